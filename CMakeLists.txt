@@ -1,0 +1,46 @@
+cmake_minimum_required(VERSION 3.25)
+project(kvq LANGUAGES NONE)
+
+# tools/kvq_build.py looks for nvcc and torch, and sets these only if it finds both.
+if(NOT KVQ_TORCH_DIR)
+  message(WARNING "kvq: building without CUDA kernels; `kvq doctor` explains how to get them.")
+  return()
+endif()
+
+# Machine code for every supported card that this nvcc knows, and Hopper's PTX for later ones.
+if(NOT KVQ_CUDA_ARCHS)
+  execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --list-gpu-code OUTPUT_VARIABLE known
+                  COMMAND_ERROR_IS_FATAL ANY)
+  set(KVQ_CUDA_ARCHS 90-virtual)
+  foreach(arch 80 89 90 100 120)
+    if(known MATCHES "sm_${arch}")
+      list(APPEND KVQ_CUDA_ARCHS ${arch}-real)
+    endif()
+  endforeach()
+endif()
+set(CMAKE_CUDA_ARCHITECTURES ${KVQ_CUDA_ARCHS})
+enable_language(CXX CUDA)
+find_package(CUDAToolkit 12.4 REQUIRED)
+
+file(GLOB sources CONFIGURE_DEPENDS csrc/kernels/*.cu csrc/bindings/*.cpp)
+add_library(kvq_kernels MODULE ${sources})
+set_target_properties(kvq_kernels PROPERTIES
+  CXX_STANDARD 20 CUDA_STANDARD 17
+  CXX_VISIBILITY_PRESET hidden CUDA_VISIBILITY_PRESET hidden
+  CUDA_RUNTIME_LIBRARY Static SKIP_BUILD_RPATH ON)
+target_include_directories(kvq_kernels PRIVATE csrc)
+target_include_directories(kvq_kernels SYSTEM PRIVATE
+  ${KVQ_TORCH_DIR}/include ${CUDAToolkit_INCLUDE_DIRS})
+
+# Torch's stable ABI as of 2.10, so that one library serves every later torch.
+target_compile_definitions(kvq_kernels PRIVATE USE_CUDA TORCH_TARGET_VERSION=0x020a000000000000)
+target_compile_options(kvq_kernels PRIVATE
+  $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra>
+  $<$<COMPILE_LANGUAGE:CUDA>:--threads=0 -Xfatbin=-compress-all>)
+
+# libtorch.so must stay NEEDED: on a CUDA torch, it is what resolves the weak stream symbol.
+target_link_directories(kvq_kernels PRIVATE ${KVQ_TORCH_DIR}/lib)
+target_link_libraries(kvq_kernels PRIVATE -Wl,--no-as-needed torch torch_cpu -Wl,--as-needed)
+target_link_options(kvq_kernels PRIVATE -Wl,--exclude-libs,ALL)
+
+install(TARGETS kvq_kernels LIBRARY DESTINATION kvq_plugin)

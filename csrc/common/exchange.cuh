@@ -1,0 +1,110 @@
+// Gives every thread of a block, a cluster or a grid the maximum over all of them.
+// A kernel constructs its exchange before it loads, and calls `max` once.
+#pragma once
+
+#include <cooperative_groups.h>
+
+#include <cuda/ptx>
+
+#include "common/reduce.cuh"
+
+namespace kvq {
+
+namespace cg = cooperative_groups;
+namespace ptx = cuda::ptx;
+
+// Every thread gets the maximum of `count` values, which the whole warp reads.
+template <int kMaxCount>
+__device__ float max_of(const float* magnitudes, int count) {
+  float magnitude = 0.0f;
+#pragma unroll
+  for (int first = 0; first < kMaxCount; first += kWarpSize) {
+    const int index = first + threadIdx.x % kWarpSize;
+    if (index < count) magnitude = fmaxf(magnitude, magnitudes[index]);
+  }
+  return warp_max(magnitude);
+}
+
+class BlockExchange {
+ public:
+  __device__ explicit BlockExchange(float* /*scratch*/) {}
+
+  __device__ float max(float magnitude) {
+    __shared__ float per_warp[kWarpSize];
+    magnitude = warp_max(magnitude);
+    if (threadIdx.x % kWarpSize == 0) per_warp[threadIdx.x / kWarpSize] = magnitude;
+    __syncthreads();
+    return max_of<kWarpSize>(per_warp, blockDim.x / kWarpSize);
+  }
+};
+
+// For a grid that is one cluster. Each warp sends its maximum into every block's shared memory,
+// where a transaction barrier counts the arrivals. That needs none of cluster.sync()'s fences.
+class ClusterExchange {
+ public:
+  static constexpr int kMaxWarps = 4 * kWarpSize;  // in the whole cluster
+
+#if __CUDA_ARCH__ >= 900
+  __device__ explicit ClusterExchange(float* /*scratch*/) {
+    if (threadIdx.x == 0) {
+      ptx::mbarrier_init(&inbox().arrivals, 1);
+      ptx::fence_mbarrier_init(ptx::sem_release, ptx::scope_cluster);
+      ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared,
+                                     &inbox().arrivals, warps() * sizeof(float));
+    }
+    // No block may send before all have an inbox. The loads hide the wait for that.
+    __cluster_barrier_arrive_relaxed();
+  }
+
+  __device__ float max(float magnitude) {
+    const int lane = threadIdx.x % kWarpSize;
+    const int warp = (blockIdx.x * blockDim.x + threadIdx.x) / kWarpSize;
+    magnitude = warp_max(magnitude);
+    __cluster_barrier_wait();
+    if (lane < gridDim.x) {
+      Inbox* theirs = cg::cluster_group::map_shared_rank(&inbox(), lane);
+      ptx::st_async(&theirs->maxima[warp], magnitude, &theirs->arrivals);
+    }
+    while (!ptx::mbarrier_try_wait_parity(&inbox().arrivals, 0)) {
+    }
+    return max_of<kMaxWarps>(inbox().maxima, warps());
+  }
+
+ private:
+  struct Inbox {
+    uint64_t arrivals;
+    float maxima[kMaxWarps];
+  };
+
+  __device__ static Inbox& inbox() {
+    __shared__ Inbox instance;
+    return instance;
+  }
+
+  __device__ static int warps() { return gridDim.x * blockDim.x / kWarpSize; }
+#else
+  __device__ explicit ClusterExchange(float* /*scratch*/) {}
+  __device__ float max(float) { __trap(); }
+#endif
+};
+
+// For a cooperative grid. No state outlives the launch, so launches on other streams share none.
+// Polling for the other blocks' values, in place of the barrier, is slower.
+class GridExchange {
+ public:
+  static constexpr int kMaxBlocks = 8 * kWarpSize;
+
+  __device__ explicit GridExchange(float* scratch) : per_block_(scratch) {}
+
+  __device__ float max(float magnitude) {
+    magnitude = BlockExchange(nullptr).max(magnitude);
+    if (threadIdx.x == 0) per_block_[blockIdx.x] = magnitude;
+    cg::this_grid().sync();
+    return max_of<kMaxBlocks>(per_block_, gridDim.x);
+  }
+
+ private:
+  float* per_block_;
+};
+
+}  // namespace kvq

@@ -1,0 +1,70 @@
+// Launches kernels, and knows what the device and the loaded code allow.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <array>
+#include <mutex>
+
+#include "common/types.h"
+
+namespace kvq {
+
+__host__ __device__ constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+struct DeviceTraits {
+  int multiprocessors;
+  int shared_bytes_per_block;
+  bool has_clusters;
+};
+
+template <int = 0>
+__global__ void probe_kernel() {}
+
+// If a query fails the traits stay minimal, and the launch that follows reports the cause.
+inline const DeviceTraits& device_traits(int device) {
+  constexpr int kMaxDevices = 128;  // torch's device index is an int8
+  static std::array<DeviceTraits, kMaxDevices> traits;
+  static std::array<std::once_flag, kMaxDevices> queried;
+  std::call_once(queried[device], [device] {
+    DeviceTraits& found = traits[device] = {1, 0, false};
+    cudaDeviceGetAttribute(&found.multiprocessors, cudaDevAttrMultiProcessorCount, device);
+    cudaDeviceGetAttribute(&found.shared_bytes_per_block, cudaDevAttrMaxSharedMemoryPerBlockOptin,
+                           device);
+    // Ask about the code, not the card: a newer card may be running older PTX.
+    cudaFuncAttributes code{};
+    cudaFuncGetAttributes(&code, probe_kernel<>);
+    found.has_clusters = code.ptxVersion >= 90;
+  });
+  return traits[device];
+}
+
+// Which blocks must be resident together, so that they can wait for each other.
+enum class Residency { kBlock, kCluster, kGrid };
+
+struct LaunchShape {
+  dim3 grid;
+  dim3 block;
+  Residency residency = Residency::kBlock;
+  size_t shared_bytes = 0;
+};
+
+// Programmatic dependent launch is left out on purpose: between ordinary kernels it adds 0.2 µs.
+template <typename Params>
+cudaError_t launch(void (*kernel)(Params), const LaunchShape& shape, const Params& params,
+                   Queue queue) {
+  cudaLaunchAttribute attribute{};
+  if (shape.residency == Residency::kCluster) {
+    attribute.id = cudaLaunchAttributeClusterDimension;
+    attribute.val.clusterDim = {shape.grid.x, 1, 1};
+  } else if (shape.residency == Residency::kGrid) {
+    attribute.id = cudaLaunchAttributeCooperative;
+    attribute.val.cooperative = 1;
+  }
+  const unsigned attributes = shape.residency != Residency::kBlock;
+  const cudaLaunchConfig_t config{shape.grid,   shape.block, shape.shared_bytes,
+                                  queue.stream, &attribute,  attributes};
+  return cudaLaunchKernelEx(&config, kernel, params);
+}
+
+}  // namespace kvq

@@ -1,0 +1,51 @@
+#include <algorithm>
+
+#include "common/dispatch.cuh"
+#include "common/fp8.cuh"
+#include "common/launch.cuh"
+#include "common/mapping.cuh"
+#include "kernels/static_scale.h"
+
+namespace kvq {
+namespace {
+
+constexpr int kThreads = 256;
+
+// One pack a thread. More of them, or cache hints, only made this slower.
+template <typename Span, typename Convert>
+__global__ void convert_kernel(const __grid_constant__ StaticScaleParams params) {
+  const Span span = Span::of_thread(params.mapping, kThreads);
+  if (!span.contains(0)) return;
+  const float scale = __ldg(params.scale);
+  span.store(0, span.load(0), Convert(scale));
+}
+
+template <typename In, typename Out, bool kDense, typename Convert>
+cudaError_t launch_convert(const StaticScaleParams& params, Queue queue) {
+  if (params.mapping.count == 0) return cudaSuccess;
+  constexpr int kWidth = std::min(kVectorWidth<In>, kVectorWidth<Out>);
+  const LaunchShape shape{dim3(ceil_div(params.mapping.count, kWidth * kThreads)), dim3(kThreads)};
+  return launch(convert_kernel<PackSpan<In, Out, kWidth, kDense>, Convert>, shape, params, queue);
+}
+
+}  // namespace
+
+cudaError_t quantize_static(const StaticScaleParams& params, Queue queue) {
+  const bool dense = is_dense(params.mapping, params.float_type);
+  return dispatch(params.float_type, params.fp8_type, dense, [&](auto real, auto fp8, auto dense) {
+    using T = decltype(real);
+    using Fp8 = decltype(fp8);
+    return launch_convert<T, Fp8, dense, Quantizer<Fp8>>(params, queue);
+  });
+}
+
+cudaError_t dequantize(const StaticScaleParams& params, Queue queue) {
+  const bool dense = is_dense(params.mapping, params.float_type);
+  return dispatch(params.float_type, params.fp8_type, dense, [&](auto real, auto fp8, auto dense) {
+    using T = decltype(real);
+    using Fp8 = decltype(fp8);
+    return launch_convert<Fp8, T, dense, Dequantizer<T>>(params, queue);
+  });
+}
+
+}  // namespace kvq

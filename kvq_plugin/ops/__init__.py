@@ -1,0 +1,1 @@
+"""One file per op family. Each holds its schemas, checks, references and wrappers."""

@@ -1,0 +1,40 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from kvq_plugin.ops import kernels
+
+pytest.register_assert_rewrite("support")
+
+# Keep vLLM from reporting usage, and from probing NVIDIA's server for prebuilt kernels.
+os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HAS_FLASHINFER_CUBIN="1")
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=150,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        if not torch.cuda.is_available():
+            pytest.skip("needs a GPU")
+        if obstacle := kernels.obstacle(torch.device("cuda")):
+            pytest.skip(obstacle)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)

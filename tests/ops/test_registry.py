@@ -1,0 +1,144 @@
+"""What every op owes torch: an honest schema, a fake, compilation, capture and no temporaries."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import kvq_plugin as kvq
+from kvq_plugin.ops import kernels
+from support.tensors import E4M3, E5M2, assert_same_bytes
+
+OPS = [
+    "write_kv",
+    "downcast_fp8",
+    "read_kv",
+    "compute_scale",
+    "quantize",
+    "quantize_dynamic",
+    "per_tensor_quant_fp8",
+    "dequantize",
+]
+
+
+def op_arguments(name, device, tokens=4):
+    # opcheck cannot compare FP8 tensors, so the codes are plain bytes.
+    key, value = (torch.randn(tokens, 2, 16, device=device).bfloat16() for _ in range(2))
+    k_codes, v_codes = (torch.ones_like(key, dtype=torch.uint8) for _ in range(2))
+    k_scale, v_scale = (torch.tensor([scale], device=device) for scale in (0.02, 0.5))
+    slots = torch.randperm(tokens, device=device)
+    stats = kvq.WriteStats(2, device).buffer
+    return {
+        "write_kv": (key, value, k_codes, v_codes, slots, k_scale, v_scale, -1, stats),
+        "downcast_fp8": (key, value, k_codes, v_codes, k_scale, v_scale, slots, 1, 0),
+        "read_kv": (k_codes, v_codes, slots, k_scale, v_scale, key, value),
+        "compute_scale": (key, E4M3, k_scale),
+        "quantize": (key, k_scale, k_codes),
+        "quantize_dynamic": (key, k_codes, k_scale),
+        "per_tensor_quant_fp8": (key, k_codes, k_scale, False),
+        "dequantize": (k_codes, k_scale, key),
+    }[name]
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_opcheck(name, device):
+    results = torch.library.opcheck(
+        getattr(torch.ops.kvq, name).default, op_arguments(name, device)
+    )
+    assert set(results.values()) == {"SUCCESS"}
+
+
+def every_function(qkv, pages, slots, scale, stats, fp8_dtype):
+    _, key, value = (qkv * 2).split(2, dim=1)
+    caches = pages.transpose(1, 2).split(16, dim=-1)
+    kvq.write_kv(key, value, *caches, slots, scale, scale, stats=stats, fp8_dtype=fp8_dtype)
+    read = kvq.read_kv(*caches, slots, scale, scale, torch.float32, fp8_dtype=fp8_dtype)
+    rows = [torch.zeros(32, 2, 16, dtype=torch.uint8, device=qkv.device) for _ in range(2)]
+    kvq.downcast_fp8(key, value, *rows, scale, scale, slots, 2, 1)
+    q, found = kvq.quantize(key)
+    static, _ = kvq.quantize(value, kvq.compute_scale(value))
+    output_q, output_s = torch.empty_like(qkv, dtype=E4M3), torch.empty_like(scale)
+    kvq.per_tensor_quant_fp8(qkv, output_q, output_s, False)
+    return *read, *rows, kvq.dequantize(q, found, torch.float16), static, output_q, output_s
+
+
+@pytest.mark.parametrize(("cache_dtype", "fp8_dtype"), [(E4M3, None), (torch.uint8, E5M2)], ids=str)
+def test_compiles_into_one_graph(device, cache_dtype, fp8_dtype):
+    compiled = torch.compile(every_function, fullgraph=True)
+    for tokens in (3, 5):  # The second length compiles with a symbolic size.
+        qkv = torch.randn(tokens, 6, 16, device=device).bfloat16()
+        slots, scale = (
+            torch.randperm(8, device=device)[:tokens],
+            torch.tensor([0.03], device=device),
+        )
+        results = []
+        for function in (compiled, every_function):
+            pages = torch.zeros(2, 2, 4, 32, dtype=cache_dtype, device=device)
+            stats = kvq.WriteStats(2, device)
+            results.append(
+                [*function(qkv, pages, slots, scale, stats, fp8_dtype), pages, stats.buffer]
+            )
+        for actual, expected in zip(*results, strict=True):
+            assert_same_bytes(actual, expected)
+
+
+def test_fakes_check_their_arguments():
+    x = torch.empty(4, 8, device="meta")
+    assert kvq.quantize(x)[0].shape == (4, 8)
+    with pytest.raises(ValueError, match="scale must be on the same device as x"):
+        kvq.quantize(x, torch.ones(1))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", OPS)
+def test_replays_from_a_graph(name):
+    op = getattr(torch.ops.kvq, name)
+    captured, eager = op_arguments(name, "cuda"), op_arguments(name, "cuda")
+    op(*captured)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        op(*captured)
+    pairs = [pair for pair in zip(captured, eager, strict=True) if torch.is_tensor(pair[0])]
+    for target, source in pairs:
+        target.copy_(source)
+    graph.replay()
+    op(*eager)
+    for actual, expected in pairs:
+        assert_same_bytes(actual, expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", OPS)
+def test_is_one_launch_with_no_temporary_that_grows(name):
+    arguments = op_arguments(name, "cuda", tokens=2**18)
+    torch.cuda.synchronize()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        getattr(torch.ops.kvq, name)(*arguments)
+        torch.cuda.synchronize()
+    (launch,) = (event.name for event in profile.events() if event.device_type.name == "CUDA")
+    assert "kvq::" in launch
+    assert torch.cuda.max_memory_allocated() - before <= 2048
+
+
+@pytest.mark.skipif(kernels.library_path() is None, reason="built without kernels")
+class TestLibrary:
+    @pytest.mark.parametrize("name", OPS)
+    def test_registers_a_kernel(self, name):
+        assert kernels.load() is None
+        assert torch._C._dispatch_has_kernel_for_dispatch_key(f"kvq::{name}", "CUDA")
+
+    def test_needs_libtorch_and_no_cuda_library(self):
+        """Without libtorch.so the stream symbol stays null, which only a GPU would show."""
+        dynamic = subprocess.check_output(["readelf", "-d", kernels.library_path()], text=True)
+        assert "[libtorch.so]" in dynamic
+        assert "cuda" not in dynamic
+
+
+def test_importing_loads_no_engine_or_server():
+    code = "import sys, kvq_plugin; print(*{name.split('.')[0] for name in sys.modules})"
+    loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+    assert "torch" in loaded
+    assert not loaded & {"vllm", "sglang", "fastapi", "transformers", "typer", "matplotlib"}
