@@ -1,0 +1,61 @@
+# Every target sets up what it needs in .venv.
+
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --constraint tools/constraints.txt
+NATIVE := CMakeLists.txt tools/kvq_build.py $(wildcard csrc/*/*)
+VLLM_VERSIONS := 0.35.0 0.26.0
+
+.PHONY: demo test test-engines lint format bench wheel
+
+demo: .venv/.kvq
+	$(BIN)/kvq demo
+
+test: .venv/.test
+	$(BIN)/pytest
+
+# The adapter against each real vLLM wheel. Their Python code runs without a GPU.
+test-engines: .venv/.test .venv/engines/common $(VLLM_VERSIONS:%=.venv/engines/vllm-%)
+	for version in $(VLLM_VERSIONS); do \
+	  export PYTHONPATH=$(CURDIR)/.venv/engines/vllm-$$version:$(CURDIR)/.venv/engines/common; \
+	  $(BIN)/python -c "import vllm" && $(BIN)/pytest tests/engines -m "not engine" || exit; \
+	done
+
+lint: .venv/.lint
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/clang-format --dry-run --Werror csrc/*/*
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: .venv/.lint
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+	$(BIN)/clang-format -i csrc/*/*
+
+bench: .venv/.test
+	$(BIN)/kvq bench
+
+wheel: .venv/.torch
+	$(BIN)/python -m pip wheel --no-deps --wheel-dir dist .
+
+# Torch comes first, because the kernels build against its headers.
+.venv/.torch: tools/constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(PIP) "pip>=25.1" torch
+	touch $@
+
+.venv/.kvq: .venv/.torch pyproject.toml $(NATIVE)
+	@echo "Installing kvq. With nvcc this compiles the kernels, which takes a few minutes."
+	$(PIP) --editable .
+	touch $@
+
+.venv/.test .venv/.lint: .venv/.%: .venv/.kvq
+	$(PIP) --group $*
+	touch $@
+
+.venv/engines/common: tools/engine-requirements.txt | .venv/.torch
+	rm -rf $@ && $(PIP) --no-deps --target $@ --requirement $<
+
+.venv/engines/vllm-%: | .venv/.torch
+	$(PIP) --no-deps --no-compile --target $@ vllm==$*

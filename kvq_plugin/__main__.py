@@ -1,0 +1,3 @@
+from kvq_plugin.cli import main
+
+main()

@@ -1,0 +1,42 @@
+"""A run's timings as one picture."""
+
+import io
+import math
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import NullFormatter, StrMethodFormatter
+
+from kvq_plugin.bench.results import KVQ, KVQ_STATS, SGLANG, VLLM, VLLM_TRITON, Results
+
+COLOURS = {
+    KVQ: "#0072b2",
+    KVQ_STATS: "#56b4e9",
+    VLLM: "#d55e00",
+    VLLM_TRITON: "#e69f00",
+    SGLANG: "#009e73",
+}
+
+
+def png(results: Results) -> bytes:
+    tables = results.tables()
+    columns = min(len(tables), 3)
+    rows = math.ceil(len(tables) / columns)
+    figure = Figure(figsize=(4.2 * columns, 3.2 * rows), layout="constrained")
+    figure.suptitle(f"{results.card}: time a call, lower is better")
+    for index, ((suite, shape), measurements) in enumerate(tables.items(), start=1):
+        axes = figure.add_subplot(rows, columns, index)
+        sizes = [measurement.rows for measurement in measurements]
+        for name in reversed(measurements[0].timings):
+            times = [measurement.timings[name].microseconds for measurement in measurements]
+            axes.loglog(sizes, times, ".-", label=name, color=COLOURS.get(name))
+        axes.set_ylim(axes.get_ylim())
+        limits = [results.limit_microseconds(measurement) for measurement in measurements]
+        axes.loglog(sizes, limits, ":", label="bandwidth limit", color="grey")
+        axes.set(title=f"{suite.capitalize()}, {shape}", xlabel="rows", ylabel="µs")
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
+            axis.set_minor_formatter(NullFormatter())
+        axes.legend(fontsize="small", frameon=False, reverse=True)
+    picture = io.BytesIO()
+    figure.savefig(picture, format="png", dpi=100)
+    return picture.getvalue()

@@ -1,0 +1,69 @@
+"""A run's results as Markdown tables."""
+
+import statistics
+from collections.abc import Iterable, Iterator, Sequence
+
+from kvq_plugin.bench.results import Measurement, Results, Verdict
+
+
+def markdown(results: Results) -> str:
+    return "\n\n".join(_sections(results)) + "\n"
+
+
+def _sections(results: Results) -> Iterator[str]:
+    versions = ", ".join(f"{name} {version}" for name, version in results.versions.items())
+    yield f"# kvq on {results.card}"
+    yield f"{versions}. The limit is {results.bytes_per_second / 1e12:.2f} TB/s."
+    for peer, cause in results.missing_peers.items():
+        yield f"Not timed: {peer} (`{cause}`)."
+    for (suite, shape), measurements in results.tables().items():
+        yield f"## {suite.capitalize()}, {shape} (µs)"
+        yield _timings(results, measurements)
+    if results.verdicts:
+        yield "## Targets"
+        yield _targets(results.verdicts)
+    if results.serving:
+        yield "## vLLM, tokens a second: median (least to most)"
+        yield _serving(results)
+
+
+def _timings(results: Results, measurements: list[Measurement]) -> str:
+    names = list(measurements[0].timings)
+    rows = (
+        [
+            f"{measurement.rows:,}",
+            *(f"{measurement.timings[name].microseconds:.2f}" for name in names),
+            f"{results.limit_microseconds(measurement):.2f}",
+        ]
+        for measurement in measurements
+    )
+    return _table(["Rows", *names, "Limit"], rows)
+
+
+def _targets(verdicts: list[Verdict]) -> str:
+    by_target: dict[str, list[Verdict]] = {}
+    for verdict in verdicts:
+        by_target.setdefault(verdict.target, []).append(verdict)
+    rows = ([target, *_outcome(cases)] for target, cases in by_target.items())
+    return _table(["Target", "Needs", "Worst", "At", "Result"], rows)
+
+
+def _outcome(cases: list[Verdict]) -> list[str]:
+    worst = min(cases, key=lambda case: case.measured or 0)
+    if worst.measured is None:
+        return [f"{worst.required:.2f}", "", "", "not judged: a peer is missing"]
+    missed = sum(not case.met for case in cases)
+    result = f"**missed** in {missed} of {len(cases)}" if missed else "met"
+    return [f"{worst.required:.2f}", f"{worst.measured:.3f}", worst.case, result]
+
+
+def _serving(results: Results) -> str:
+    def cell(rates: list[float]) -> str:
+        return f"{statistics.median(rates):,.1f} ({min(rates):,.1f} to {max(rates):,.1f})"
+
+    rows = ([run.scenario, *map(cell, run.tokens_per_second.values())] for run in results.serving)
+    return _table(["Scenario", *results.serving[0].tokens_per_second], rows)
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))

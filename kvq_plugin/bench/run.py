@@ -1,0 +1,52 @@
+"""Runs the chosen suites on the current GPU."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+import torch
+
+from kvq_plugin.bench import quantize, serving, write
+from kvq_plugin.bench.peers import Peers, load_peers
+from kvq_plugin.bench.results import Measurement, Results
+from kvq_plugin.bench.targets import judge
+from kvq_plugin.bench.timing import time_calls
+from kvq_plugin.version import __version__, installed_version
+
+KERNEL_SUITES: dict[str, Callable[[Peers], Iterator[Measurement]]] = {
+    "write": write.measure,
+    "static": partial(quantize.measure, is_static=True),
+    "dynamic": partial(quantize.measure, is_static=False),
+}
+SERVING_SUITE = "serving"
+
+# What a large copy reaches, counting bytes read and written.
+KNOWN_BYTES_PER_SECOND = {"NVIDIA H100 80GB HBM3": 3.0e12, "NVIDIA H200": 4.3e12}
+
+
+def run_suites(suites: Sequence[str], on_progress: Callable[[str], None]) -> Results:
+    card = torch.cuda.get_device_name()
+    peers = load_peers() if set(suites) & set(KERNEL_SUITES) else Peers()
+    found = {name: installed_version(name) for name in ("torch", "vllm", "sglang")}
+    results = Results(
+        card=card,
+        versions={"kvq": __version__} | {name: text for name, text in found.items() if text},
+        bytes_per_second=KNOWN_BYTES_PER_SECOND.get(card) or _copy_bytes_per_second(),
+        missing_peers=peers.missing,
+    )
+    torch.manual_seed(0)
+    for suite in suites:
+        on_progress(suite)
+        if suite == SERVING_SUITE:
+            torch.cuda.empty_cache()
+            results.serving = serving.measure()
+        else:
+            results.measurements += KERNEL_SUITES[suite](peers)
+    results.verdicts = judge(results)
+    return results
+
+
+def _copy_bytes_per_second() -> float:
+    source = torch.randn(2**27, device="cuda")
+    target = torch.empty_like(source)
+    timing = time_calls({"copy": lambda _: target.copy_(source)}, sets=1, rows=len(source))["copy"]
+    return 2 * source.nbytes / timing.microseconds * 1e6

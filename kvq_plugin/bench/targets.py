@@ -1,0 +1,77 @@
+"""The speed targets, judged on one run's measurements."""
+
+from collections.abc import Iterator
+
+from kvq_plugin.bench.results import (
+    KVQ,
+    KVQ_STATS,
+    SGLANG,
+    VLLM,
+    VLLM_TRITON,
+    Measurement,
+    Results,
+    Verdict,
+)
+
+NO_SLOWER = 1 / 1.03
+LARGEST = 32768
+
+
+def judge(results: Results) -> list[Verdict]:
+    verdicts = []
+    for measurement in results.measurements:
+        case = f"{measurement.shape}, {measurement.rows:,}"
+        ours = measurement.timings[KVQ].microseconds
+        share_of_limit = results.limit_microseconds(measurement) / ours
+        for target, measured, required in _TARGETS[measurement.suite](measurement, share_of_limit):
+            met = None if measured is None else measured >= required
+            verdicts.append(Verdict(target, case, measured, required, met))
+    return verdicts
+
+
+# A target's name, the measured ratio and the least that it may be.
+Check = tuple[str, float | None, float]
+
+
+def _speedup(measurement: Measurement, *peers: str) -> float | None:
+    """Over the fastest of `peers`. Beating some of them would not show the target met."""
+    if not all(peer in measurement.timings for peer in peers):
+        return None
+    fastest = min(measurement.timings[peer].microseconds for peer in peers)
+    return fastest / measurement.timings[KVQ].microseconds
+
+
+def _write(measurement: Measurement, share_of_limit: float) -> Iterator[Check]:
+    if measurement.shape == "8x128":
+        if measurement.rows <= 64:
+            yield "Write, small: speed-up over vLLM", _speedup(measurement, VLLM), 1.7
+        if measurement.rows >= 8192:
+            yield "Write, large: speed-up over vLLM", _speedup(measurement, VLLM), 4.0
+        if measurement.rows == LARGEST:
+            yield "Write: share of the bandwidth limit", share_of_limit, 0.9
+    over_all = _speedup(measurement, VLLM, VLLM_TRITON, SGLANG)
+    yield "Write: speed-up over the fastest peer", over_all, NO_SLOWER
+
+    plain, counted = (measurement.timings[name].microseconds for name in (KVQ, KVQ_STATS))
+    yield (
+        "Write with stats: allowed time over its time",
+        max(plain * 1.05, plain + 0.3) / counted,
+        1,
+    )
+
+
+def _static(measurement: Measurement, share_of_limit: float) -> Iterator[Check]:
+    yield "Static: speed-up over the faster peer", _speedup(measurement, VLLM, SGLANG), NO_SLOWER
+    if measurement.rows == LARGEST:
+        yield "Static: share of the bandwidth limit", share_of_limit, 0.95
+
+
+def _dynamic(measurement: Measurement, share_of_limit: float) -> Iterator[Check]:
+    speedup, rows = _speedup(measurement, VLLM, SGLANG), measurement.rows
+    if rows <= 16:
+        yield "Dynamic, up to 16 rows: speed-up over the faster peer", speedup, 1.7
+    elif required := {2048: 1.4, 8192: 1.2, LARGEST: 1.0}.get(rows):
+        yield f"Dynamic, {rows:,} rows: speed-up over the faster peer", speedup, required
+
+
+_TARGETS = {"write": _write, "static": _static, "dynamic": _dynamic}

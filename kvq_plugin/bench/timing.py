@@ -1,0 +1,80 @@
+"""Times kernels by replaying CUDA graphs of many calls."""
+
+import math
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+SMALL_ROWS = 256
+REPLAYS = 15
+MIN_CALLS, MAX_CALLS = 16, 128
+
+# Launches the kernel under test on the input set with this index.
+Call = Callable[[int], object]
+
+
+@dataclass(frozen=True)
+class Timing:
+    microseconds: float  # the median replay
+    spread: float  # the interquartile range
+
+
+def input_sets(bytes_per_call: int) -> int:
+    """How many inputs to rotate through, so that large ones are never found in L2."""
+    l2_bytes: int = torch.cuda.get_device_properties().L2_cache_size
+    return min(max(math.ceil(6 * l2_bytes / bytes_per_call), 2), MAX_CALLS)
+
+
+def time_calls(calls: dict[str, Call], *, sets: int, rows: int) -> dict[str, Timing]:
+    """Time each contender in turns, so that all see the same clocks and temperature.
+
+    Up to SMALL_ROWS, the time is what a call adds between two ordinary torch kernels. Copies of
+    one kernel back to back would overlap their launches, which never happens in a model.
+    """
+    is_small = rows <= SMALL_ROWS
+    count = MAX_CALLS if is_small else sets * math.ceil(MIN_CALLS / sets)
+    neighbour = torch.zeros(1024, device="cuda")
+
+    def sequence(call: Call) -> Callable[[], None]:
+        def run() -> None:
+            for index in range(count):
+                call(index % sets)
+                if is_small:
+                    neighbour.add_(1)
+
+        return run
+
+    graphs = {name: _capture(sequence(call)) for name, call in calls.items()}
+    baseline = _capture(sequence(lambda _: None)) if is_small else None
+    samples: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(REPLAYS):
+        overhead = _replay(baseline) if baseline else 0.0
+        for name, graph in graphs.items():
+            samples[name].append((_replay(graph) - overhead) / count)
+    return {name: _summarise(values) for name, values in samples.items()}
+
+
+def _capture(run: Callable[[], None]) -> torch.cuda.CUDAGraph:
+    run()  # Peers compile and load on their first call.
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        run()
+    return graph
+
+
+def _replay(graph: torch.cuda.CUDAGraph) -> float:
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    # The untimed replay hides the host's launch, and clears what the last contender left in L2.
+    graph.replay()
+    start.record()
+    graph.replay()
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end)) * 1000
+
+
+def _summarise(samples: list[float]) -> Timing:
+    low, median, high = statistics.quantiles(samples, n=4)
+    return Timing(round(median, 3), round(high - low, 3))

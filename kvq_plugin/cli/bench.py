@@ -1,0 +1,78 @@
+"""`kvq bench`."""
+
+import dataclasses
+import json
+import tempfile
+from enum import Enum
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import typer
+
+from kvq_plugin.cli.output import console, fail
+from kvq_plugin.files import write_atomically
+from kvq_plugin.ops import kernels
+from kvq_plugin.version import installed_version
+
+
+class Suite(str, Enum):
+    WRITE = "write"
+    STATIC = "static"
+    DYNAMIC = "dynamic"
+    SERVING = "serving"
+
+
+def bench(
+    suite: Annotated[
+        list[Suite] | None,
+        typer.Option(
+            help="Repeat for several. By default all but serving, which starts two vLLM engines "
+            "and needs 60 GB of GPU memory."
+        ),
+    ] = None,
+    output: Annotated[
+        Path, typer.Option("--output", "-o", help="The folder for the table, JSON and plot.")
+    ] = Path("kvq-bench"),
+) -> None:
+    """Time the kernels beside those of the installed engines."""
+    suites = list(dict.fromkeys(suite or [one for one in Suite if one is not Suite.SERVING]))
+    _check_ready(suites, output)
+
+    from rich.markdown import Markdown
+
+    from kvq_plugin.bench import report
+    from kvq_plugin.bench.run import run_suites
+
+    results = run_suites(
+        [one.value for one in suites], lambda name: typer.echo(f"Timing {name}...", err=True)
+    )
+    table = report.markdown(results)
+    files = {
+        "results.md": table.encode(),
+        "results.json": json.dumps(dataclasses.asdict(results), indent=1).encode(),
+    }
+    if results.measurements and installed_version("matplotlib"):
+        from kvq_plugin.bench import plot
+
+        files["results.png"] = plot.png(results)
+    elif results.measurements:
+        typer.echo("No plot: install matplotlib to get one.", err=True)
+    for name, contents in files.items():
+        write_atomically(output / name, contents)
+    console().print(Markdown(table))
+    typer.echo(f"Wrote {', '.join(files)} in {output}")
+
+
+def _check_ready(suites: list[Suite], output: Path) -> None:
+    if not torch.cuda.is_available():
+        fail("the benchmarks need an NVIDIA GPU, and torch sees none; run `kvq doctor`")
+    if obstacle := kernels.obstacle(torch.device("cuda")):
+        fail(obstacle)
+    if Suite.SERVING in suites and not installed_version("vllm"):
+        fail("the serving suite needs vLLM, which is not installed")
+    try:
+        output.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=output).close()
+    except OSError as error:
+        fail(f"cannot write in {output}: {error.strerror}")

@@ -1,0 +1,60 @@
+import pytest
+
+from kvq_plugin.bench import plot, report
+from kvq_plugin.bench.results import (
+    KVQ,
+    KVQ_STATS,
+    SGLANG,
+    VLLM,
+    VLLM_TRITON,
+    Measurement,
+    Results,
+    Throughput,
+)
+from kvq_plugin.bench.targets import judge
+from kvq_plugin.bench.timing import Timing
+
+
+def judged(suite, rows, times):
+    timings = {name: Timing(time, 0.0) for name, time in times.items()}
+    measurement = Measurement(suite, "8x128", rows, 200_000_000, timings)
+    results = Results("A card", {"kvq": "1"}, 2e12, {}, [measurement])
+    results.verdicts = judge(results)
+    return results
+
+
+def outcomes(results):
+    return [verdict.met for verdict in results.verdicts]
+
+
+@pytest.mark.parametrize(
+    ("times", "expected"),
+    [
+        ((110, 115, 440, 200, 107), [True, True, True, True]),
+        ((112, 118, 440, 200, 107), [False, False, False, False]),
+    ],
+)
+def test_large_writes_are_judged_against_each_target(times, expected):
+    names = (KVQ, KVQ_STATS, VLLM, VLLM_TRITON, SGLANG)
+    assert outcomes(judged("write", 32768, dict(zip(names, times, strict=True)))) == expected
+
+
+def test_small_writes_may_spend_three_tenths_of_a_microsecond_on_stats():
+    assert outcomes(judged("write", 256, {KVQ: 1.0, KVQ_STATS: 1.29}))[-1] is True
+    assert outcomes(judged("write", 256, {KVQ: 1.0, KVQ_STATS: 1.31}))[-1] is False
+
+
+def test_a_target_is_not_judged_without_all_its_peers():
+    results = judged("dynamic", 16, {KVQ: 1.0, VLLM: 9.0})
+    assert outcomes(results) == [None]
+    assert "not judged: a peer is missing" in report.markdown(results)
+
+
+def test_report_shows_times_misses_and_spread():
+    results = judged("dynamic", 2048, {KVQ: 13.0, VLLM: 17.0, SGLANG: 16.0})
+    results.serving = [Throughput("batch 1", {VLLM: [150.0, 152.0, 151.0]})]
+    text = report.markdown(results)
+    assert "| 2,048 | 13.00 | 17.00 | 16.00 | 100.00 |" in text
+    assert "| 1.40 | 1.231 | 8x128, 2,048 | **missed** in 1 of 1 |" in text
+    assert "| batch 1 | 151.0 (150.0 to 152.0) |" in text
+    assert plot.png(results).startswith(b"\x89PNG")
