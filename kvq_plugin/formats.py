@@ -34,3 +34,11 @@ def format_of(dtype: torch.dtype, name: str = "fp8_dtype") -> Fp8Format:
             f"not {dtype}"
         )
     return FORMATS[dtype]
+
+
+def scale_factor(dtype: torch.dtype) -> float:
+    """What turns a stored scale, which is always E4M3's, into one for a cache of `dtype`.
+
+    The same bits mean half as much in E4M3FNUZ. E5M2 holds E4M3's whole range as it is.
+    """
+    return 2.0 if dtype == E4M3FNUZ.dtype else 1.0

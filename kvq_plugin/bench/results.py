@@ -6,6 +6,7 @@ from kvq_plugin.bench.timing import Timing
 
 KVQ = "kvq"
 KVQ_STATS = "kvq + stats"
+KVQ_POLLED = "kvq, polled 10 times a second"
 VLLM = "vLLM"
 VLLM_TRITON = "vLLM Triton"
 SGLANG = "SGLang"

@@ -1,24 +1,36 @@
 """vLLM's tokens a second with and without kvq, on a model of Llama-8B's shapes.
 
-Both engines stay loaded and take turns, so that drift in the card's clocks hits both alike.
+Both servers stay loaded and take turns, so that drift in the card's clocks hits both alike.
 """
 
+import itertools
 import json
-import multiprocessing
-import os
 import random
+import sys
 import tempfile
+import threading
 import time
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from kvq_plugin.bench.results import KVQ, VLLM, Throughput
+from kvq_plugin.bench.results import KVQ, KVQ_POLLED, VLLM, Throughput
+from kvq_plugin.bench.server import Server, running
 
 REPEATS = 5
-CONTENDERS = {VLLM: {"KVQ_DISABLE": "1"}, KVQ: {"KVQ_DISABLE": "0"}}
+POLLS_PER_SECOND = 10
+ENGINE_FLAGS = (
+    "--load-format=dummy",
+    "--kv-cache-memory-bytes=9663676416",
+    "--gpu-memory-utilization=0.3",
+    "--max-model-len=4352",
+    "--max-num-seqs=32",
+    "--no-enable-prefix-caching",
+    '--compilation-config={"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY", '
+    '"cudagraph_capture_sizes": [1, 32]}',
+)
 VOCABULARY = 128256
 LLAMA_8B = {
     "architectures": ["LlamaForCausalLM"],
@@ -42,70 +54,89 @@ class Scenario:
     new_tokens: int
 
 
-SCENARIOS = (Scenario("batch 1", 1, 1, 128), Scenario("32 prompts of 4,096", 32, 4096, 16))
-
-_engine: Any = None  # one to each child process
+SCENARIOS = (Scenario("batch 1", 1, 1, 256), Scenario("32 prompts of 4,096", 32, 4096, 16))
 
 
 def measure() -> list[Throughput]:
-    with ExitStack() as stack:
-        model = stack.enter_context(tempfile.TemporaryDirectory())
-        Path(model, "config.json").write_text(json.dumps(LLAMA_8B))
-        context = multiprocessing.get_context("spawn")
-        engines = {
-            name: stack.enter_context(ProcessPoolExecutor(1, context)) for name in CONTENDERS
-        }
-        starts = [engines[name].submit(_start, model, env) for name, env in CONTENDERS.items()]
-        for start in starts:
-            start.result()
-        return [_measure_scenario(engines, scenario) for scenario in SCENARIOS]
+    with tempfile.TemporaryDirectory() as scratch:
+        model = Path(scratch)
+        _write_model(model)
+        command = [sys.executable, "-m", "kvq_plugin", "serve", model, *ENGINE_FLAGS]
+        with (
+            running(command, model / "stock.log", {"KVQ_DISABLE": "1", "KVQ_PROFILE": ""}) as stock,
+            running(command, model / "kvq.log", {"KVQ_DISABLE": "0", "KVQ_PROFILE": ""}) as ours,
+        ):
+            stock.wait_until_ready()
+            ours.wait_until_ready()
+            layers = json.loads(ours.request("/v1/kvq/status")[1])["layers"]
+            if reasons := {layer["reason"] for layer in layers} - {None}:
+                raise RuntimeError(f"kvq does not write this engine's cache: {reasons.pop()}")
+            servers = {VLLM: stock, KVQ: ours, KVQ_POLLED: ours}
+            return [_measure_scenario(servers, scenario) for scenario in SCENARIOS]
 
 
-def _measure_scenario(engines: dict[str, ProcessPoolExecutor], scenario: Scenario) -> Throughput:
-    rates: dict[str, list[float]] = {name: [] for name in engines}
-    for repeat in range(1 + REPEATS):
-        for name in reversed(engines) if repeat % 2 else engines:
-            rates[name].append(engines[name].submit(_generate, scenario, repeat).result())
-    return Throughput(scenario.name, {name: values[1:] for name, values in rates.items()})
+def _write_model(folder: Path) -> None:
+    from tokenizers import Tokenizer, models
+    from transformers import PreTrainedTokenizerFast
+
+    (folder / "config.json").write_text(json.dumps(LLAMA_8B))
+    words = models.WordLevel({f"w{token}": token for token in range(VOCABULARY)}, unk_token="w0")
+    PreTrainedTokenizerFast(tokenizer_object=Tokenizer(words)).save_pretrained(folder)
 
 
-def _start(model: str, environment: dict[str, str]) -> None:
-    global _engine
-    os.environ.update(environment, VLLM_ENABLE_V1_MULTIPROCESSING="0")
-    from vllm import LLM
-
-    _engine = LLM(
-        model,
-        load_format="dummy",
-        skip_tokenizer_init=True,
-        kv_cache_dtype="fp8",
-        kv_cache_memory_bytes=9 * 2**30,
-        gpu_memory_utilization=0.3,
-        max_model_len=4352,
-        max_num_seqs=32,
-        enable_prefix_caching=False,
-        compilation_config={
-            "mode": 0,
-            "cudagraph_mode": "FULL_DECODE_ONLY",
-            "cudagraph_capture_sizes": [1, 32],
-        },
-    )
+def _measure_scenario(servers: dict[str, Server], scenario: Scenario) -> Throughput:
+    for name in (VLLM, KVQ):
+        _tokens_per_second(servers[name], scenario, seed=REPEATS)
+    names = list(servers)
+    rates: dict[str, list[float]] = {name: [] for name in names}
+    for repeat in range(REPEATS):
+        first = repeat % len(names)
+        for name in names[first:] + names[:first]:
+            with _polled(servers[name]) if name == KVQ_POLLED else nullcontext():
+                rates[name].append(_tokens_per_second(servers[name], scenario, seed=repeat))
+    return Throughput(scenario.name, rates)
 
 
-def _generate(scenario: Scenario, seed: int) -> float:
-    """Prompt and generated tokens a second."""
-    from vllm import SamplingParams
-
+def _tokens_per_second(server: Server, scenario: Scenario, seed: int) -> float:
+    """Prompt and generated tokens together."""
     generator = random.Random(seed)
     prompts = [
-        {"prompt_token_ids": generator.choices(range(VOCABULARY), k=scenario.prompt_tokens)}
+        generator.choices(range(VOCABULARY), k=scenario.prompt_tokens)
         for _ in range(scenario.prompts)
     ]
-    sampling = SamplingParams(
-        max_tokens=scenario.new_tokens, ignore_eos=True, temperature=0, detokenize=False
-    )
+    body = {
+        "prompt": prompts,
+        "max_tokens": scenario.new_tokens,
+        "ignore_eos": True,
+        "temperature": 0,
+    }
     start = time.perf_counter()
-    outputs = _engine.generate(prompts, sampling, use_tqdm=False)
+    reply = _successful(*server.request("/v1/completions", body))
     seconds = time.perf_counter() - start
-    tokens = sum(len(out.prompt_token_ids) + len(out.outputs[0].token_ids) for out in outputs)
-    return round(tokens / seconds, 1)
+    return round(float(json.loads(reply)["usage"]["total_tokens"]) / seconds, 1)
+
+
+@contextmanager
+def _polled(server: Server) -> Iterator[None]:
+    stop = threading.Event()
+
+    def poll() -> None:
+        start = time.monotonic()
+        for count, route in enumerate(itertools.cycle(("scales", "metrics", "status")), start=1):
+            _successful(*server.request(f"/v1/kvq/{route}"))
+            if stop.wait(start + count / POLLS_PER_SECOND - time.monotonic()):
+                return
+
+    with ThreadPoolExecutor(1) as pool:
+        poller = pool.submit(poll)
+        try:
+            yield
+        finally:
+            stop.set()
+        poller.result()
+
+
+def _successful(status: int, reply: bytes) -> bytes:
+    if status != 200:
+        raise RuntimeError(f"the server answered {status}: {reply[:500]!r}")
+    return reply

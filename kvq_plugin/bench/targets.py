@@ -1,9 +1,11 @@
 """The speed targets, judged on one run's measurements."""
 
+import statistics
 from collections.abc import Iterator
 
 from kvq_plugin.bench.results import (
     KVQ,
+    KVQ_POLLED,
     KVQ_STATS,
     SGLANG,
     VLLM,
@@ -26,6 +28,10 @@ def judge(results: Results) -> list[Verdict]:
         for target, measured, required in _TARGETS[measurement.suite](measurement, share_of_limit):
             met = None if measured is None else measured >= required
             verdicts.append(Verdict(target, case, measured, required, met))
+    for run in results.serving:
+        polled, alone = (statistics.median(run.tokens_per_second[n]) for n in (KVQ_POLLED, KVQ))
+        kept = polled / alone
+        verdicts.append(Verdict("Polling: throughput kept", run.scenario, kept, 0.99, kept >= 0.99))
     return verdicts
 
 

@@ -10,7 +10,8 @@ from typing import Annotated
 import torch
 import typer
 
-from kvq_plugin.cli.output import console, fail
+from kvq_plugin.cli.output import console
+from kvq_plugin.errors import InputError, about_file
 from kvq_plugin.files import write_atomically
 from kvq_plugin.ops import kernels
 from kvq_plugin.version import installed_version
@@ -66,13 +67,11 @@ def bench(
 
 def _check_ready(suites: list[Suite], output: Path) -> None:
     if not torch.cuda.is_available():
-        fail("the benchmarks need an NVIDIA GPU, and torch sees none; run `kvq doctor`")
+        raise InputError("the benchmarks need an NVIDIA GPU, and torch sees none; run `kvq doctor`")
     if obstacle := kernels.obstacle(torch.device("cuda")):
-        fail(obstacle)
+        raise InputError(obstacle)
     if Suite.SERVING in suites and not installed_version("vllm"):
-        fail("the serving suite needs vLLM, which is not installed")
-    try:
+        raise InputError("the serving suite needs vLLM, which is not installed")
+    with about_file(output):
         output.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=output).close()
-    except OSError as error:
-        fail(f"cannot write in {output}: {error.strerror}")

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from kvq_plugin.cli.output import fail
+from kvq_plugin.errors import InputError
 from kvq_plugin.ops import kernels
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -21,11 +21,8 @@ def demo(
     try:
         model, tokenizer = load_model(MODEL)
     except OSError as error:
-        fail(f"could not download {MODEL}: {error}")
-    try:
-        comparison = compare_caches(model, tokenizer, prompt, tokens)
-    except ValueError as error:
-        fail(error)
+        raise InputError(f"could not download {MODEL}: {error}") from error
+    comparison = compare_caches(model, tokenizer, prompt, tokens)
 
     writer = "the PyTorch reference, on the CPU"
     if model.device.type == "cuda":

@@ -1,9 +1,16 @@
-"""How commands speak."""
+"""How commands print, and the checks on where they write."""
 
-from typing import NoReturn
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 
-import typer
+from rich import box
 from rich.console import Console
+from rich.progress import Progress
+from rich.table import Table
+
+from kvq_plugin.errors import InputError, about_file
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -11,7 +18,30 @@ def console(*, stderr: bool = False) -> Console:
     return Console(stderr=stderr, markup=False, highlight=False, emoji=False)
 
 
-def fail(cause: object) -> NoReturn:
-    """Exit with one line."""
-    typer.echo(f"kvq: {' '.join(str(cause).split())}", err=True)
-    raise typer.Exit(2)
+@contextmanager
+def progress_bar(title: str) -> Iterator[Callable[[float], None]]:
+    """Yields a function that takes the share done."""
+    with Progress(console=console(stderr=True)) as progress:
+        task = progress.add_task(title, total=1)
+        yield lambda share: progress.update(task, completed=share)
+        progress.update(task, completed=1)
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    table = Table(*header, box=box.SIMPLE_HEAD, pad_edge=False)
+    for row in rows:
+        table.add_row(*row)
+    console().print(table)
+
+
+def require_writable(path: Path) -> None:
+    """Find out before the work, not after it."""
+    with about_file(path):
+        if path.is_dir():
+            raise InputError("is a folder; name a file")
+        tempfile.TemporaryFile(dir=path.parent).close()
+
+
+def require_distinct(output: Path, *inputs: Path | None) -> None:
+    if any(path and path.resolve() == output.resolve() for path in inputs):
+        raise InputError(f"{output}: is an input too, and would be overwritten")

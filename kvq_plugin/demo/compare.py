@@ -9,6 +9,7 @@ import transformers
 from torch.nn.functional import kl_div
 
 from kvq_plugin.demo.paged_cache import PagedFp8Layer
+from kvq_plugin.errors import InputError
 from kvq_plugin.ops import kernels
 
 
@@ -37,7 +38,7 @@ def compare_caches(model: Any, tokenizer: Any, prompt: str, max_tokens: int) -> 
     ).input_ids.to(model.device)
     length, context = inputs.shape[1] + max_tokens, model.config.max_position_embeddings
     if length > context:
-        raise ValueError(f"the prompt and reply take {length} tokens; the model holds {context}")
+        raise InputError(f"the prompt and reply take {length} tokens; the model holds {context}")
     layers = [PagedFp8Layer(length) for _ in range(model.config.num_hidden_layers)]
     fp8_cache = transformers.Cache(layers=list(layers))
     plain_cache: Any = transformers.DynamicCache()

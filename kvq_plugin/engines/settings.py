@@ -1,17 +1,21 @@
 """The environment variables through which users steer kvq inside an engine."""
 
 import os
+from pathlib import Path
+
+from kvq_plugin.errors import InputError
 
 _TRUE = ("1", "true", "yes", "on")
 _FALSE = ("", "0", "false", "no", "off")
 
 
 def is_disabled() -> bool:
-    return _flag("KVQ_DISABLE", default=False)
+    text = os.environ.get("KVQ_DISABLE", "")
+    if text.strip().lower() not in _TRUE + _FALSE:
+        raise InputError(f"KVQ_DISABLE must be 1 or 0, not {text!r}")
+    return text.strip().lower() in _TRUE
 
 
-def _flag(name: str, *, default: bool) -> bool:
-    text = os.environ.get(name, "").strip().lower()
-    if text not in _TRUE + _FALSE:
-        raise ValueError(f"{name} must be 1 or 0, not {os.environ[name]!r}")
-    return text in _TRUE if text else default
+def profile_path() -> Path | None:
+    text = os.environ.get("KVQ_PROFILE", "").strip()
+    return Path(text) if text else None

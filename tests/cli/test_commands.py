@@ -3,15 +3,11 @@ import re
 
 import pytest
 import torch
-from typer.testing import CliRunner
 
 import kvq_plugin as kvq
-from kvq_plugin.cli import app, doctor
+from kvq_plugin.cli import doctor
 from kvq_plugin.ops import kernels
-
-
-def run(*arguments):
-    return CliRunner().invoke(app, [str(argument) for argument in arguments])
+from support.commands import run
 
 
 def test_version():

@@ -1,14 +1,27 @@
 """Real vLLM attention layers and workers, built on the CPU, where its kernels cannot run."""
 
+import pytest
 import torch
-from vllm.config import CacheConfig, DeviceConfig, VllmConfig, set_current_vllm_config
+
+pytest.importorskip("vllm")
+pytest.importorskip("flashinfer")
+if torch.cuda.is_available():
+    pytest.skip("the tests on the GPU cover this machine", allow_module_level=True)
+
+from vllm.config import CacheConfig, DeviceConfig, ModelConfig, VllmConfig, set_current_vllm_config
+from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.attention.attention import (
+    set_default_quant_scales,
+    unified_kv_cache_update,
+)
 from vllm.plugins import load_general_plugins
 from vllm.v1.attention.backends import flash_attn, flashinfer
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from vllm.v1.worker.worker_base import WorkerBase
 
-# Without a GPU, stand in for the three calls that the backends make to the card.
+# Without a GPU, stand in for the calls that the backends make to the card: a Hopper.
+flash_attn.FlashAttentionBackend.supports_per_head_quant_scales = classmethod(lambda _: True)
 flash_attn.flash_attn_supports_kv_cache_dtype = lambda *_, **__: True
 flashinfer.get_device_sm_count = lambda _: 132
 flashinfer._get_multi_ctas_kv_counter_buffer = lambda *_: None
@@ -16,10 +29,13 @@ flashinfer._get_multi_ctas_kv_counter_buffer = lambda *_: None
 HEADS, KV_HEADS, HEAD_SIZE, BLOCK_SIZE = 4, 2, 64, 16
 
 
-def make_config(cache_dtype="fp8", **cache_options):
+def make_config(cache_dtype="fp8", model=None, **cache_options):
     load_general_plugins()
     cache = CacheConfig(cache_dtype=cache_dtype, block_size=BLOCK_SIZE, **cache_options)
-    return VllmConfig(device_config=DeviceConfig("cpu"), cache_config=cache)
+    config = VllmConfig(device_config=DeviceConfig("cpu"), cache_config=cache)
+    if model:
+        config.model_config = ModelConfig(str(model), dtype="bfloat16", enforce_eager=True)
+    return config
 
 
 def add_layer(config, backend="FLASH_ATTN", index=0, *, name=None, kv_heads=KV_HEADS, **options):
@@ -41,10 +57,37 @@ def add_layer(config, backend="FLASH_ATTN", index=0, *, name=None, kv_heads=KV_H
 
 
 class Worker(WorkerBase):
-    """An out-of-tree worker, whose model is the layers already in its configuration."""
+    """An out-of-tree worker, whose model is the given layers, or all in its configuration."""
 
-    def __init__(self, config):
+    def __init__(self, config, layers=None):
         super().__init__(config, local_rank=0, rank=0, distributed_init_method="")
+        self._layers = layers
+
+    def get_model(self):
+        everything = self.vllm_config.compilation_config.static_forward_context.values()
+        return torch.nn.ModuleList(self._layers or everything)
 
     def load_model(self, **_):
+        self._reset_scales()
+
+    def compile_or_warm_up_model(self):
         pass
+
+    def reload_weights(self):
+        self._reset_scales()
+
+    def sleep(self, level=1):
+        pass
+
+    def wake_up(self, tags=None):
+        self._reset_scales()
+
+    def _reset_scales(self):
+        for layer in self.get_model():
+            set_default_quant_scales(layer)
+
+
+def write(config, layer, key, value, slots):
+    """Through the op that vLLM's models call."""
+    with set_forward_context(None, config, slot_mapping={layer.layer_name: torch.tensor(slots)}):
+        unified_kv_cache_update(key, value, layer.layer_name)

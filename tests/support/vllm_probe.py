@@ -1,6 +1,7 @@
 """Generates in a real vLLM engine, and saves its tokens, its cache and the kernels that ran.
 
 Usage: vllm_probe.py OUTPUT ENGINE_ARGUMENTS_AS_JSON
+Among the arguments, "uneven_scales" is the probe's own. With sleep mode on, it also sleeps.
 """
 
 import json
@@ -32,30 +33,59 @@ def use_uneven_scales():
     Attention.process_weights_after_loading = process_and_scale
 
 
+def scales_of(layers):
+    return [
+        {side: getattr(layer, f"_{side}_scale").flatten().tolist() for side in "qkv"}
+        for layer in layers
+    ]
+
+
+def generate(engine, tokens):
+    from vllm import SamplingParams
+
+    sampling = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True)
+    return [list(reply.outputs[0].token_ids) for reply in engine.generate(PROMPTS, sampling)]
+
+
+def sleep_and_reload(engine, layers):
+    """The scales and the tokens after each way of losing them."""
+    engine.sleep(level=1)
+    engine.wake_up()
+    yield scales_of(layers), generate(engine, 24)
+    engine.sleep(level=2)
+    engine.wake_up(tags=["weights"])
+    engine.collective_rpc("reload_weights")
+    engine.wake_up(tags=["kv_cache"])
+    yield scales_of(layers), generate(engine, 24)
+
+
 def main(output, arguments):
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-    from vllm import LLM, SamplingParams
+    from vllm import LLM
 
-    use_uneven_scales()
-    engine = LLM(**json.loads(arguments))
+    arguments = json.loads(arguments)
+    if arguments.pop("uneven_scales"):
+        use_uneven_scales()
+    engine = LLM(**arguments)
     layers = engine.llm_engine.vllm_config.compilation_config.static_forward_context.values()
     for layer in layers:
         layer.kv_cache.zero_()
-    engine.generate(PROMPTS, SamplingParams(temperature=0, max_tokens=1))
+    generate(engine, 1)
     first_layer_prompts = next(iter(layers)).kv_cache.view(torch.uint8).cpu()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        replies = engine.generate(
-            PROMPTS, SamplingParams(temperature=0, max_tokens=24, ignore_eos=True)
-        )
+        tokens = generate(engine, 24)
     names = [event.name for event in profile.events()]
     result = {
-        "tokens": [list(reply.outputs[0].token_ids) for reply in replies],
+        "tokens": tokens,
+        "scales": scales_of(layers),
         "caches": [layer.kv_cache.view(torch.uint8).cpu() for layer in layers],
         "first_layer_prompts": first_layer_prompts,
         "kvq_writes": sum("kvq::" in name for name in names),
         "stock_writes": sum("reshape_and_cache" in name for name in names),
         "graph_launches": sum("cudaGraphLaunch" in name for name in names),
     }
+    if arguments.get("enable_sleep_mode"):
+        result["after_sleep"] = list(sleep_and_reload(engine, layers))
     torch.save(result, output)
 
 

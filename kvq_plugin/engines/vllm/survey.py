@@ -1,6 +1,5 @@
 """Finds a worker's attention layers, and who writes the cache of each."""
 
-from collections import Counter
 from typing import Any
 
 from kvq_plugin.engines.vllm import BACKENDS
@@ -42,14 +41,3 @@ def reason_left_to_vllm(layer: Any) -> str | None:
     if getattr(layer, "kv_cache_update_bypass", False):
         return "the model writes the cache in a fused kernel of its own"
     return None
-
-
-def describe_takeover(layers: dict[str, Any]) -> str:
-    reasons = {name: reason_left_to_vllm(layer) for name, layer in layers.items()}
-    taken = [layers[name] for name, reason in reasons.items() if reason is None]
-    line = f"writes the FP8 KV cache of {len(taken)} of {len(layers)} layers"
-    if taken:
-        kinds = sorted({f"{backend_name(layer)}, {layer.kv_cache_dtype}" for layer in taken})
-        line += f" ({'; '.join(kinds)})"
-    left = Counter(reason for reason in reasons.values() if reason)
-    return "; ".join([line, *(f"{count} left to vLLM: {why}" for why, count in left.items())])

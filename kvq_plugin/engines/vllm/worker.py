@@ -1,48 +1,129 @@
-"""Follows a vLLM worker through its start-up, whichever worker class it is."""
+"""Follows a vLLM worker through its life, whichever worker class it is."""
 
 import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import vllm
+from vllm.distributed import parallel_state
 from vllm.v1.worker.worker_base import WorkerBase
 
-from kvq_plugin.engines.vllm import TESTED_VERSIONS, is_tested
-from kvq_plugin.engines.vllm.survey import cached_layers, describe_takeover
+from kvq_plugin.engines.settings import profile_path
+from kvq_plugin.engines.vllm import REPORT_METHOD, TESTED_VERSIONS, is_tested
+from kvq_plugin.engines.vllm.layer import VllmLayer
+from kvq_plugin.engines.vllm.survey import cached_layers
 from kvq_plugin.engines.vllm.writer import logger
-from kvq_plugin.version import __version__
+from kvq_plugin.profile.identity import ModelIdentity
+from kvq_plugin.runtime.announcement import profile_warnings, takeover_line
+from kvq_plugin.runtime.sharding import HeadShard
+from kvq_plugin.runtime.worker import WorkerRuntime
 
 
 @functools.cache
 def install_hooks() -> None:
-    _after(WorkerBase, "__init__", _follow)
+    _after(WorkerBase, "__init__", lambda worker, *_, **__: _Follower(worker))
 
 
-def _follow(worker: Any) -> None:
-    _after(worker, "load_model", lambda: _announce(worker))
-
-
-def _announce(worker: Any) -> None:
-    layers = cached_layers(worker.vllm_config)
-    if not any("fp8" in layer.kv_cache_dtype for layer in layers.values()):
-        return
-    logger.info("kvq %s %s.", __version__, describe_takeover(layers))
-    if not is_tested(vllm.__version__):
-        logger.warning(
-            "kvq was tested with vLLM %s, not %s. KVQ_DISABLE=1 turns it off.",
-            " and ".join(TESTED_VERSIONS),
-            vllm.__version__,
+class _Follower:
+    def __init__(self, worker: Any) -> None:
+        self._worker = worker
+        self._config = worker.vllm_config
+        self._layers: list[VllmLayer] = []
+        self._weights_are_asleep = False
+        model = self._config.model_config
+        self._runtime = WorkerRuntime(
+            engine="vLLM",
+            engine_version=vllm.__version__,
+            model=ModelIdentity.from_config(model.hf_config.to_dict(), model.model)
+            if model
+            else ModelIdentity(),
+            profile_path=profile_path(),
         )
+        setattr(worker, REPORT_METHOD, self._runtime.report)
+        hooks: dict[str, Callable[..., None]] = {
+            "load_model": self._loaded,
+            "compile_or_warm_up_model": self._warmed_up,
+            "reload_weights": self._reloaded,
+            "finish_weight_update": self._reloaded,
+            "sleep": self._slept,
+            "wake_up": self._woke,
+        }
+        for method, action in hooks.items():
+            if hasattr(worker, method):
+                _after(worker, method, action)
+
+    def _loaded(self, *_: Any, **__: Any) -> None:
+        modules = cached_layers(self._config)
+        has_fp8 = any("fp8" in module.kv_cache_dtype for module in modules.values())
+        # A draft model's layers are registered too, but are not part of the served model.
+        served = set(self._worker.get_model().modules()) if has_fp8 else set(modules.values())
+        self._layers = [
+            VllmLayer(name, module, self._shard(module), is_draft=module not in served)
+            for name, module in modules.items()
+        ]
+        parallel = self._config.parallel_config
+        # Ranks that split a sequence between them each write different tokens.
+        context_rank = self._rank() % parallel.decode_context_parallel_size
+        self._runtime.attach(
+            list(self._layers),
+            self._worker.device or torch.device("cpu"),
+            workers=parallel.world_size_across_dp,
+            replica=f"{parallel.data_parallel_index}/{context_rank}",
+        )
+        for warning in profile_warnings(self._runtime.state):
+            logger.warning("%s", warning)
+        if has_fp8:
+            self._announce()
+
+    def _announce(self) -> None:
+        logger.info("%s", takeover_line(self._runtime.state))
+        if not is_tested(vllm.__version__):
+            logger.warning(
+                "kvq was tested with vLLM %s, not %s. KVQ_DISABLE=1 turns it off.",
+                " and ".join(TESTED_VERSIONS),
+                vllm.__version__,
+            )
+        if self._runtime.state.profile and self._config.kv_transfer_config:
+            logger.warning("KV transfer does not compare scales: give every peer this profile.")
+
+    def _warmed_up(self, *_: Any, **__: Any) -> None:
+        for layer in self._layers:
+            layer.has_run = layer.state.index is not None
+        self._runtime.adopt_scales()  # vLLM 0.26 may have calculated some.
+        self._runtime.start_counting()
+
+    def _reloaded(self, *_: Any, **__: Any) -> None:
+        self._runtime.adopt_scales()
+
+    def _slept(self, *_: Any, **__: Any) -> None:
+        self._weights_are_asleep = True
+
+    def _woke(self, tags: list[str] | None = None, **_: Any) -> None:
+        # The scales share the weights' memory, which must not be touched while it is unmapped.
+        self._weights_are_asleep &= tags is not None and "weights" not in tags
+        if not self._weights_are_asleep:
+            self._runtime.restore_scales()
+
+    def _rank(self) -> int:
+        if self._config.parallel_config.tensor_parallel_size == 1:
+            return 0
+        return int(parallel_state.get_tensor_model_parallel_rank())
+
+    def _shard(self, module: Any) -> HeadShard:
+        ranks, model = self._config.parallel_config.tensor_parallel_size, self._config.model_config
+        model_heads = model.get_total_num_kv_heads() if ranks > 1 else module.num_kv_heads
+        return HeadShard.of_rank(self._rank(), ranks, module.num_kv_heads, model_heads)
 
 
-def _after(owner: Any, method: str, action: Callable[..., None]) -> None:
-    """Run `action` after each call of a method. On a class, it is given the instance."""
+def _after(owner: Any, method: str, action: Callable[..., object]) -> None:
+    """Run `action`, with the same arguments, after each call of a method."""
     original = getattr(owner, method)
 
     @functools.wraps(original)
     def hooked(*args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
-        action(*args[: isinstance(owner, type)])
+        action(*args, **kwargs)
         return result
 
     setattr(owner, method, hooked)

@@ -12,6 +12,7 @@ from vllm.platforms import current_platform
 from kvq_plugin.ops import kernels
 from kvq_plugin.ops.checks import FLOAT_DTYPES
 from kvq_plugin.ops.kv_cache import write_kv
+from kvq_plugin.ops.write_stats import WriteStats
 
 logger = init_logger("vllm.kvq")
 
@@ -41,6 +42,8 @@ class Fp8Writer:
     head_size: int
     kv_cache_dtype: str
     kv_sharing_target_layer_name: str | None
+    kvq_stats: WriteStats | None = None
+    kvq_was_called = False
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         # Other caches get the stock class itself: some models test for it by identity.
@@ -72,9 +75,11 @@ class Fp8Writer:
             # [blocks, heads, block_size, K|V] -> 2 x [blocks, block_size, heads, head_size]
             pages = kv_cache.view(self.stored_dtype()).transpose(1, 2)
             key_cache, value_cache = pages.split(self.head_size, dim=-1)
+            scales = (layer._k_scale, layer._v_scale)
             write_kv(
-                key, value, key_cache, value_cache, slot_mapping, layer._k_scale, layer._v_scale
+                key, value, key_cache, value_cache, slot_mapping, *scales, stats=self.kvq_stats
             )
+            self.kvq_was_called = True
             return
         if self.kvq_writes:
             logger.warning_once("kvq leaves K of %s and V of %s to vLLM.", key.dtype, value.dtype)

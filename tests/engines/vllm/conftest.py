@@ -9,6 +9,7 @@ def kvq_log():
     messages, handler = [], logging.Handler()
     handler.emit = lambda record: messages.append(record.getMessage())
     logger = logging.getLogger("vllm.kvq")
+    logger.setLevel(logging.INFO)
     logger.addHandler(handler)
     yield messages
     logger.removeHandler(handler)

@@ -8,20 +8,16 @@ import sys
 import pytest
 import torch
 
-vllm = pytest.importorskip("vllm")
-pytest.importorskip("flashinfer")
-if torch.cuda.is_available():
-    pytest.skip("test_on_gpu.py covers a machine with a GPU", allow_module_level=True)
+from support.vllm_cpu import BLOCK_SIZE, HEAD_SIZE, KV_HEADS, Worker, add_layer, make_config, write
 
-from vllm.forward_context import set_forward_context
-from vllm.model_executor.layers.attention.attention import unified_kv_cache_update
+# isort: split
+import vllm
 from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from kvq_plugin.engines.vllm import BACKENDS
 from kvq_plugin.engines.vllm.writer import HOOK_PARAMETERS
 from support.tensors import E4M3, E5M2, assert_same_bytes, oracle_codes
-from support.vllm_cpu import BLOCK_SIZE, HEAD_SIZE, KV_HEADS, Worker, add_layer, make_config
 
 
 def stock_backend(name):
@@ -54,9 +50,7 @@ def test_vllms_own_update_op_reaches_our_write(backend, cache_dtype, stored, phy
     layer._k_scale.fill_(0.3)
     layer._v_scale.fill_(0.02)
     key, value = torch.randn(3, 2 * KV_HEADS, HEAD_SIZE).bfloat16().split(KV_HEADS, dim=1)
-    slots = {layer.layer_name: torch.tensor([-1, BLOCK_SIZE + 5])}
-    with set_forward_context(None, config, slot_mapping=slots):
-        unified_kv_cache_update(key, value, layer.layer_name)
+    write(config, layer, key, value, [-1, BLOCK_SIZE + 5])
 
     expected = torch.zeros_like(layer.kv_cache)
     expected[1, :, 5, :HEAD_SIZE] = oracle_codes(key[1], layer._k_scale, stored)
@@ -85,7 +79,7 @@ def test_one_line_says_what_was_taken_over_and_what_was_left(kvq_log):
     Worker(config).load_model()
     (line,) = kvq_log
     assert (
-        "writes the FP8 KV cache of 1 of 4 layers (FLASH_ATTN, fp8); "
+        "writes the FP8 KV cache of 1 of 4 layers (FLASH_ATTN, float8_e4m3fn); "
         "1 left to vLLM: its cache dtype is auto; "
         "1 left to vLLM: it reads another layer's cache; "
         "1 left to vLLM: the model or another plugin chose TritonAttentionImpl"

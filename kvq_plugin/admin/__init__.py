@@ -1,0 +1,1 @@
+"""The read-only HTTP endpoint and its page, over a status snapshot."""

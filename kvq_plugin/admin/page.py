@@ -1,0 +1,37 @@
+"""The page: one file with no data in it, so that it can lie outside the engine's API key."""
+
+import base64
+import functools
+import hashlib
+from pathlib import Path
+
+from fastapi import APIRouter
+from fastapi.responses import HTMLResponse
+
+router = APIRouter()
+
+
+@router.get("/kvq", response_class=HTMLResponse, tags=["kvq"])
+async def kvq_page() -> HTMLResponse:
+    """A heat map of headroom and clipping, by layer and head."""
+    html, policy = _assemble()
+    return HTMLResponse(html, headers={"Content-Security-Policy": policy})
+
+
+@functools.cache
+def _assemble() -> tuple[str, str]:
+    html, style, script = (
+        Path(__file__).with_name("static").joinpath(f"page.{kind}").read_text(encoding="utf-8")
+        for kind in ("html", "css", "js")
+    )
+    html = html.replace("<style></style>", f"<style>{style}</style>")
+    html = html.replace("<script></script>", f"<script>{script}</script>")
+    policy = (
+        f"default-src 'none'; connect-src 'self'; style-src {_hash(style)}; "
+        f"script-src {_hash(script)}; img-src data:; form-action 'none'; frame-ancestors 'none'"
+    )
+    return html, policy
+
+
+def _hash(source: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"

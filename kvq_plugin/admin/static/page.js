@@ -1,0 +1,154 @@
+"use strict";
+
+const REFRESH_MS = 2000;
+const byId = (id) => document.getElementById(id);
+const compact = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
+const whole = new Intl.NumberFormat("en");
+
+// The key lives only in this variable, and goes only to this server.
+let key = "";
+let latest = null;
+let timer = null;
+
+// What each view shows for one head, and in which colour.
+const MEASURES = {
+  headroom: {
+    legend: "The scale's range over the largest value seen. Red clips, orange is within 25% of it.",
+    cell: ({ headroom: room }) => room === null ? null : [
+      `${room < 1 ? room.toPrecision(2) : compact.format(room)}×`,
+      room < 1 ? "bad" : room < 1.25 ? "tight" : room < 8 ? "good" : room < 128 ? "ample" : "vast",
+    ],
+  },
+  clipped: {
+    legend: "Values clipped since start-up. Red is more than one in 100 tokens.",
+    cell: ({ clipped }, { tokens }) => clipped === null ? null : [
+      compact.format(clipped),
+      clipped === 0 ? "good" : clipped * 100 > tokens ? "bad" : "tight",
+    ],
+  },
+  scale: {
+    legend: "The scale in force. Darker is larger.",
+    cell: ({ scale }) => [
+      scale.toPrecision(2),
+      scale < 0.02 ? "good" : scale < 0.2 ? "ample" : "vast",
+    ],
+  },
+};
+
+// Everything from the server enters the page as text, never as markup.
+function element(tag, text = "", properties = {}) {
+  return Object.assign(document.createElement(tag), { textContent: text }, properties);
+}
+
+function showProblem(text) {
+  Object.assign(byId("problem"), { textContent: text, hidden: !text });
+}
+
+async function get(route) {
+  const headers = key ? { Authorization: `Bearer ${key}` } : {};
+  const reply = await fetch(`v1/kvq/${route}`, { headers, cache: "no-store" });
+  if (reply.ok) return reply;
+  const body = await reply.json().catch(() => ({}));
+  const cause = body.detail ?? body.error?.message ?? `HTTP ${reply.status}`;
+  throw Object.assign(new Error(cause), { needsKey: [401, 403].includes(reply.status) });
+}
+
+function describeHead(layer, side, head) {
+  const facts = { scale: head.scale, maximum: head.amax, clipped: head.clipped, "non-finite": head.non_finite };
+  const lines = Object.entries(facts).filter(([, value]) => value !== null);
+  const title = `${layer.name}, ${side.toUpperCase()} head ${head.head} (${layer.source} scale)`;
+  return [title, ...lines.map(([name, value]) => `${name}: ${value}`)].join("\n");
+}
+
+function drawMap(layers, measure) {
+  const width = Math.max(0, ...layers.flatMap((layer) => [layer.k.length, layer.v.length]));
+  const columns = [...Array(width).keys()];
+  const row = (label, cellsOf) => {
+    const tr = element("tr");
+    tr.append(label, ...cellsOf("k"), element("td", "", { className: "gap" }), ...cellsOf("v"));
+    return tr;
+  };
+  const cell = (layer, side, head) => {
+    if (!head) return element("td");
+    const [text, className] = measure.cell(head, layer) ?? ["–", "none"];
+    return element("td", text, { className, title: describeHead(layer, side, head) });
+  };
+  byId("map").replaceChildren(
+    row(element("th"), (side) => [element("th", `${side.toUpperCase()} heads`, { colSpan: width })]),
+    row(element("th", "Layer"), () => columns.map((head) => element("th", head, { scope: "col" }))),
+    ...layers.map((layer) => row(
+      element("th", layer.index ?? layer.name, { scope: "row", title: layer.name }),
+      (side) => columns.map((head) => cell(layer, side, layer[side][head])),
+    )),
+  );
+}
+
+function summarise(status, layers) {
+  if (!status.engine) return "A profile alone: no engine is attached, so there are no live figures.";
+  const heads = layers.flatMap((layer) => [...layer.k, ...layer.v]);
+  const total = (field) => whole.format(heads.reduce((sum, head) => sum + head[field], 0));
+  const written = status.layers.filter((layer) => layer.written_by_kvq).length;
+  const tokens = whole.format(Math.max(0, ...layers.map((layer) => layer.tokens)));
+  return `kvq writes ${written} of ${status.layers.length} layers. ` +
+    `${tokens} tokens, ${total("clipped")} clipped values, ${total("non_finite")} non-finite.`;
+}
+
+function notesOf(status) {
+  const layersByNote = new Map();
+  for (const layer of status.engine ? status.layers : []) {
+    for (const note of [...(layer.reason ? [`not written by kvq: ${layer.reason}`] : []), ...layer.notes]) {
+      layersByNote.set(note, [...(layersByNote.get(note) ?? []), layer.index ?? layer.name]);
+    }
+  }
+  const name = (layers) => layers.length === status.layers.length ? "All layers" : `Layer ${layers.join(", ")}`;
+  return [...status.warnings, ...[...layersByNote].map(([note, layers]) => `${name(layers)}: ${note}`)];
+}
+
+function draw() {
+  const [status, { layers }] = latest;
+  const measure = MEASURES[document.querySelector("[name=measure]:checked").value];
+  const profile = status.profile ? `${status.profile.path} (${status.profile.recipe.name})` : "none";
+  const versions = Object.entries(status.versions).map((pair) => pair.join(" "));
+  byId("model").textContent = status.model.name ?? "";
+  byId("facts").textContent = [...versions, `kernels: ${status.kernels}`, `profile: ${profile}`].join(" · ");
+  byId("summary").textContent = summarise(status, layers);
+  byId("legend").textContent = measure.legend;
+  byId("notes").replaceChildren(...notesOf(status).map((note) => element("li", note)));
+  drawMap(layers, measure);
+}
+
+async function refresh() {
+  let needsKey = false;
+  try {
+    const previous = JSON.stringify(latest);
+    latest = await Promise.all(["status", "scales"].map(async (route) => (await get(route)).json()));
+    if (previous === "null" && !latest[0].engine) document.querySelector("[value=scale]").checked = true;
+    if (JSON.stringify(latest) !== previous) draw();
+    showProblem("");
+  } catch (error) {
+    needsKey = Boolean(error.needsKey);
+    showProblem(needsKey ? (key && "That key was refused.") : `No fresh figures: ${error.message}`);
+  }
+  byId("login").hidden = !needsKey;
+  document.querySelector("main").hidden = needsKey || !latest;
+  clearTimeout(timer);
+  if (needsKey) byId("key").focus();
+  else timer = setTimeout(refresh, REFRESH_MS);
+}
+
+byId("login").addEventListener("submit", (event) => {
+  event.preventDefault();
+  key = byId("key").value.trim();
+  if (/^[\x20-\xff]*$/.test(key)) refresh();
+  else showProblem("That key has characters that an HTTP header cannot carry.");
+});
+byId("measure").addEventListener("change", draw);
+byId("download").addEventListener("click", async () => {
+  try {
+    const href = URL.createObjectURL(await (await get("profile")).blob());
+    element("a", "", { href, download: "kvq-profile.safetensors" }).click();
+  } catch (error) {
+    alert(`No profile: ${error.message}`);
+  }
+});
+refresh();

@@ -1,0 +1,81 @@
+"""The absmax recipe: each scale covers the largest value seen, with headroom."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Literal
+
+import torch
+from pydantic import BaseModel, ConfigDict, Field
+from torch import Tensor
+
+from kvq_plugin.calibrate import text
+from kvq_plugin.calibrate.model import Attend, LoadedModel
+from kvq_plugin.errors import InputError
+from kvq_plugin.profile.profile import DEFAULT_HEADROOM, LayerScales, Profile, Recipe, scale_for
+
+SEQUENCE_TOKENS = 2048
+
+
+class Settings(BaseModel):
+    """What a recipe file holds."""
+
+    model_config = ConfigDict(extra="forbid", str_to_lower=True, str_strip_whitespace=True)
+
+    format_version: Literal[1] = 1
+    recipe: str = Field(default="absmax", pattern="(?i)^absmax$")
+    per: str = Field(default="head", pattern="(?i)^(head|tensor)$")
+    headroom: float = Field(default=DEFAULT_HEADROOM, ge=1, le=256)
+
+
+class Maxima:
+    """A tap that keeps each head's largest magnitude, and nothing that grows with the text."""
+
+    def __init__(self) -> None:
+        self.layers: dict[int, list[Tensor]] = {}
+
+    def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, attend: Attend) -> Tensor:
+        found = [x.abs().amax(dim=(0, 2, 3)).float() for x in (q, k, v)]
+        self.layers[layer] = list(map(torch.maximum, found, self.layers.get(layer, found)))
+        return attend(q, k, v)
+
+
+@torch.inference_mode()
+def calibrate(
+    model: LoadedModel,
+    settings: Settings,
+    path: Path = text.CALIBRATION_TEXT,
+    *,
+    max_model_len: int | None = None,
+    on_progress: Callable[[float], None] = lambda _: None,
+) -> Profile:
+    length = min(filter(None, (SEQUENCE_TOKENS, max_model_len, model.context)))
+    maxima, tokens = Maxima(), 0
+    with model.tapped(maxima):
+        for sequence in text.sequences(path, model.tokenizer, length, on_progress):
+            model.network.base_model(model.inputs(sequence), use_cache=False)
+            model.require_attention(maxima.layers)
+            tokens += len(sequence)
+    if tokens == 0:
+        raise InputError(f"{path}: holds no text")
+
+    layers = {index: _fit(index, found, settings) for index, found in maxima.layers.items()}
+    recipe = Recipe(
+        name=settings.recipe,
+        per="head" if settings.per == "head" else "tensor",
+        headroom=settings.headroom,
+        max_model_len=max_model_len or model.context,
+        tokens=tokens,
+        text_sha256=text.digest(path),
+    )
+    return Profile(layers, recipe, model.identity)
+
+
+def _fit(index: int, maxima: list[Tensor], settings: Settings) -> LayerScales:
+    q, k, v = maxima
+    if not all(amax.isfinite().all() for amax in maxima):
+        raise InputError(f"layer {index} produced NaN or infinity; try --device cpu, which is fp32")
+    if settings.per == "tensor":
+        k, v = k.amax(0, keepdim=True), v.amax(0, keepdim=True)
+    # The engines quantise Q by one scale.
+    q = q.amax(0, keepdim=True)
+    return LayerScales(*(scale_for(amax.cpu(), settings.headroom) for amax in (k, v, q)))

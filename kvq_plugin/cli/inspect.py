@@ -1,0 +1,47 @@
+"""`kvq inspect`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from pydantic import BaseModel
+
+from kvq_plugin.cli import options
+from kvq_plugin.cli.output import print_table
+from kvq_plugin.errors import one_line
+from kvq_plugin.profile.load import load_profile
+from kvq_plugin.runtime.profiles import scales_as_lists
+
+_SCALES = ("k_scale", "v_scale", "q_scale")
+
+
+def inspect(
+    path: Annotated[
+        Path, typer.Argument(help="A profile, a scales JSON, or a checkpoint's file or folder.")
+    ],
+    as_json: options.Json = False,
+) -> None:
+    """Show the KV cache scales in a file or a checkpoint."""
+    profile = load_profile(path)
+    layers = scales_as_lists(profile)
+    if as_json:
+        about = {"model": profile.model.model_dump(), "recipe": profile.recipe.model_dump()}
+        typer.echo(json.dumps({"format_version": 1, **about, "layers": layers}, indent=2))
+        return
+    typer.echo(f"Model   {_facts(profile.model)}\nRecipe  {_facts(profile.recipe)}")
+    rows = (
+        [str(index), *(_range(one.get(name)) for name in _SCALES)] for index, one in layers.items()
+    )
+    print_table(["Layer", "K scale", "V scale", "Q scale"], rows)
+
+
+def _facts(record: BaseModel) -> str:
+    facts = record.model_dump(exclude_none=True)
+    return one_line(", ".join(f"{name}={value}" for name, value in facts.items()) or "not stated")
+
+
+def _range(values: list[float] | None) -> str:
+    if values is None:
+        return "-"
+    return f"{values[0]:.4g}" if len(values) == 1 else f"{min(values):.4g} to {max(values):.4g}"

@@ -1,0 +1,72 @@
+"""`kvq verify`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kvq_plugin.calibrate import text as texts
+from kvq_plugin.cli import options
+from kvq_plugin.cli.output import print_table, progress_bar, require_distinct, require_writable
+from kvq_plugin.errors import InputError, about_file
+from kvq_plugin.files import write_atomically
+from kvq_plugin.profile.load import load_profile
+from kvq_plugin.version import installed_version
+
+
+def verify(
+    model: options.Model,
+    profile: Annotated[Path, typer.Option(help="The scales to compare with stock FP8.")],
+    text: options.Text = None,
+    length: Annotated[int, typer.Option(min=2, help="Tokens in a sequence.")] = 512,
+    tokens: Annotated[int, typer.Option(min=128, help="Stop after about this many.")] = 4096,
+    fp8_query: Annotated[
+        bool, typer.Option(help="Round Q to FP8 too, as FlashAttention-3 has it.")
+    ] = True,
+    as_json: options.Json = False,
+    report: Annotated[Path | None, typer.Option(help="Write an HTML page with plots.")] = None,
+    device: options.Device = "auto",
+    trust_remote_code: options.TrustRemoteCode = False,
+) -> None:
+    """Measure what FP8 costs a model, with stock scales and with a profile's.
+
+    Exits with 1 if the profile is worse than stock beyond the noise.
+    """
+    scales = load_profile(profile)
+    text = text or texts.VERIFICATION_TEXT
+    texts.check(text)
+    if report:
+        require_writable(report)
+        require_distinct(report, profile, text)
+        if not installed_version("matplotlib"):
+            raise InputError("--report needs matplotlib; install it with `pip install matplotlib`")
+    if scales.recipe.text_sha256 == texts.digest(text):
+        typer.echo("kvq: the profile was calibrated on this text, which flatters it", err=True)
+
+    from kvq_plugin.calibrate import report as reporting
+    from kvq_plugin.calibrate.model import load_model
+    from kvq_plugin.calibrate.verify import verify as measure
+
+    loaded = load_model(model, device=device, trust_remote_code=trust_remote_code)
+    with progress_bar("Verifying") as advance:
+        result = measure(
+            loaded,
+            scales,
+            text,
+            length=length,
+            max_tokens=tokens,
+            fp8_query=fp8_query,
+            by_layer=report is not None,
+            on_progress=advance,
+        )
+    if result.length < length:
+        typer.echo(f"kvq: the text's longest sequence has only {result.length} tokens", err=True)
+    if as_json:
+        typer.echo(result.model_dump_json(indent=2))
+    else:
+        print_table(reporting.HEADER, reporting.rows(result))
+        typer.echo(reporting.summary(result))
+    if report:
+        with about_file(report):
+            write_atomically(report, reporting.page(result).encode())
+    raise typer.Exit(int(result.verdict == "worse"))

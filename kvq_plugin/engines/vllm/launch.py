@@ -1,0 +1,59 @@
+"""The command line and environment of `kvq serve`."""
+
+import os
+import re
+import shutil
+import sys
+from collections.abc import Sequence
+from importlib import metadata
+from itertools import pairwise
+from pathlib import Path
+
+from kvq_plugin.errors import InputError
+
+_ENDPOINT_GROUP = "vllm.endpoint_plugins"
+_DTYPE_KEY = re.compile(r"""^[^#\n]*?\bkv[-_]cache[-_]dtype["']?\s*:""", re.MULTILINE)
+
+
+def command(arguments: Sequence[str]) -> list[str]:
+    search = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
+    program = shutil.which("vllm", path=search)
+    if program is None:
+        raise InputError("vLLM is not installed here; install it with `pip install vllm`")
+    dtype = [] if _names_cache_dtype(arguments) else ["--kv-cache-dtype", "fp8"]
+    return [program, "serve", *arguments, *dtype]
+
+
+def environment() -> dict[str, str]:
+    """vLLM loads an endpoint only if VLLM_PLUGINS names it, and then nothing that it omits."""
+    chosen = os.environ.get("VLLM_PLUGINS")
+    names = _default_plugins() if chosen is None else chosen.split(",")
+    return {"VLLM_PLUGINS": ",".join(dict.fromkeys(filter(None, [*names, "kvq"])))}
+
+
+def _default_plugins() -> list[str]:
+    """Those that vLLM loads when VLLM_PLUGINS is unset."""
+    points = [
+        point
+        for distribution in metadata.distributions()
+        for point in distribution.entry_points
+        if point.group.startswith("vllm.") and point.name != "kvq"
+    ]
+    names = {point.name for point in points if point.group != _ENDPOINT_GROUP}
+    if shared := names & {point.name for point in points if point.group == _ENDPOINT_GROUP}:
+        raise InputError(
+            f"keeping the plugin {min(shared)} would also switch on its HTTP routes; "
+            "set VLLM_PLUGINS to the plugins that you want"
+        )
+    return sorted(names)
+
+
+def _names_cache_dtype(arguments: Sequence[str]) -> bool:
+    words = [word for argument in arguments for word in argument.split("=", 1)]
+    if "--kv-cache-dtype" in (word.replace("_", "-") for word in words):
+        return True
+    # A flag would override the user's configuration file.
+    files = (Path(after) for word, after in pairwise(words) if word == "--config")
+    return any(
+        _DTYPE_KEY.search(file.read_text(errors="ignore")) for file in files if file.is_file()
+    )

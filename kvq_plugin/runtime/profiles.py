@@ -1,0 +1,89 @@
+"""Between profiles and snapshots."""
+
+import hashlib
+import json
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from kvq_plugin.errors import InputError
+from kvq_plugin.formats import scale_factor
+from kvq_plugin.profile.profile import DEFAULT_HEADROOM, LayerScales, Profile, Recipe, scale_for
+from kvq_plugin.runtime.merge import merge
+from kvq_plugin.runtime.sharding import HeadShard
+from kvq_plugin.runtime.snapshot import Head, Snapshot
+from kvq_plugin.runtime.worker_report import LayerState, ProfileInfo, WorkerState
+from kvq_plugin.version import __version__
+
+
+def scales_as_lists(profile: Profile) -> dict[int, dict[str, list[float]]]:
+    return {
+        index: {name: scale.tolist() for name, scale in layer.items()}
+        for index, layer in profile.layers.items()
+    }
+
+
+def describe(profile: Profile, path: Path) -> ProfileInfo:
+    """The digest is of the scales, so it is the same in every format that holds them."""
+    digest = hashlib.sha256(json.dumps(scales_as_lists(profile)).encode()).hexdigest()
+    return ProfileInfo(path=str(path), sha256=digest, recipe=profile.recipe, model=profile.model)
+
+
+def snapshot_of(profile: Profile, path: Path) -> Snapshot:
+    """A profile alone, with no engine and so no live figures."""
+    layers = []
+    for index, scales in profile.layers.items():
+        heads = max(len(scales.k_scale), len(scales.v_scale))
+        layers.append(
+            LayerState(
+                name=f"layers.{index}",
+                index=index,
+                backend=None,
+                heads=HeadShard(0, heads, heads),
+                reason="no engine is attached",
+                fp8_dtype="float8_e4m3fn",
+                source="profile",
+                k_scale=scales.k_scale.tolist(),
+                v_scale=scales.v_scale.tolist(),
+                q_scale=None if scales.q_scale is None else float(scales.q_scale.max()),
+            )
+        )
+    worker = WorkerState(
+        engine=None,
+        versions={"kvq": __version__},
+        kernels="not in use",
+        model=profile.model,
+        profile=describe(profile, path),
+        workers=0,
+        replica="",
+        layers=layers,
+    )
+    snapshot = merge([(worker, b"")])
+    snapshot.status.workers = 0
+    return snapshot
+
+
+def live_profile(snapshot: Snapshot) -> Profile:
+    """K and V scales for the traffic so far. Q is not observed, so it keeps its scale."""
+    by_name = {layer.name: layer for layer in snapshot.scales.layers}
+    layers, tokens = {}, 0
+    for layer in snapshot.scales.layers:
+        if layer.index is None:
+            continue
+        writer = by_name.get(layer.shares_with or "", layer)
+        if not writer.tokens:
+            cause = "kvq does not write it" if writer.tokens is None else "send some requests first"
+            raise InputError(f"layer {layer.index} ({layer.name}) has not been observed: {cause}")
+        factor = scale_factor(getattr(torch, layer.fp8_dtype))
+        q_scale = torch.tensor([layer.q_scale / factor]) if layer.q_scale else None
+        layers[layer.index] = LayerScales(_covering(writer.k), _covering(writer.v), q_scale)
+        tokens = max(tokens, writer.tokens)
+    if not layers:
+        raise InputError("this engine's KV cache is not FP8, so nothing was observed")
+    recipe = Recipe(name="live", per="head", headroom=DEFAULT_HEADROOM, tokens=tokens)
+    return Profile(layers, recipe, snapshot.status.model)
+
+
+def _covering(heads: list[Head]) -> Tensor:
+    return scale_for(torch.tensor([head.amax for head in heads]))

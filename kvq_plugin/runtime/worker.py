@@ -1,0 +1,148 @@
+"""kvq's state inside one engine worker. An adapter supplies the layers and moves the scales."""
+
+from abc import ABC, abstractmethod
+from pathlib import Path
+
+import torch
+
+from kvq_plugin.errors import InputError, about_file
+from kvq_plugin.ops import kernels
+from kvq_plugin.ops.write_stats import WriteStats
+from kvq_plugin.profile.identity import ModelIdentity
+from kvq_plugin.profile.load import load_profile
+from kvq_plugin.profile.profile import LayerScales
+from kvq_plugin.runtime.counters import Counters
+from kvq_plugin.runtime.profiles import describe
+from kvq_plugin.runtime.sharding import collapse_notes, scales_for_rank
+from kvq_plugin.runtime.worker_report import LayerState, WorkerState
+from kvq_plugin.version import __version__
+
+BYPASSED = "the model or a compiler pass writes the cache without calling the backend"
+
+
+class EngineLayer(ABC):
+    """One attention layer, as an adapter presents it."""
+
+    def __init__(self, state: LayerState, *, reads_per_head: bool, refusal: str | None) -> None:
+        self.state = state
+        self.reads_per_head = reads_per_head
+        self.refusal = refusal  # why a profile would give wrong results here
+
+    @abstractmethod
+    def get_scales(self) -> LayerScales:
+        """The scales in force, on the CPU."""
+
+    @abstractmethod
+    def set_scales(self, scales: LayerScales) -> None:
+        """Put them in every place that the engine reads them from."""
+
+    @abstractmethod
+    def count_into(self, stats: WriteStats) -> None: ...
+
+    @abstractmethod
+    def was_bypassed(self) -> bool:
+        """Whether the engine has run this layer without calling kvq's write."""
+
+
+class WorkerRuntime:
+    def __init__(
+        self,
+        *,
+        engine: str,
+        engine_version: str,
+        model: ModelIdentity,
+        profile_path: Path | None,
+    ) -> None:
+        """Reads the profile at once, so that a bad one stops the engine before it loads weights."""
+        self._path = profile_path
+        self._profile = load_profile(profile_path) if profile_path else None
+        if self._profile and profile_path:
+            with about_file(profile_path):
+                self._profile.model.require_same_as(model)
+        self._layers: list[EngineLayer] = []
+        self._scales: dict[str, LayerScales] = {}
+        self._counters = Counters([], torch.device("cpu"))
+        self.state = WorkerState(
+            engine=engine,
+            versions={"kvq": __version__, engine: engine_version, "torch": torch.__version__},
+            kernels="not in use",
+            model=model,
+            profile=describe(self._profile, profile_path)
+            if self._profile and profile_path
+            else None,
+            workers=1,
+            replica="",
+            layers=[],
+        )
+
+    def attach(
+        self, layers: list[EngineLayer], device: torch.device, *, workers: int, replica: str
+    ) -> None:
+        """Call once the weights are loaded, and before any graph is captured."""
+        self._layers = layers
+        written = [layer for layer in layers if layer.state.reason is None]
+        self._counters = Counters([layer.state.heads.count for layer in written], device)
+        for layer, stats in zip(written, self._counters.layers, strict=True):
+            layer.state.has_counters = True
+            layer.count_into(stats)
+        self.state.layers = [layer.state for layer in layers]
+        self.state.workers, self.state.replica = workers, replica
+        if written:
+            on_gpu = device.type == "cuda" and kernels.load() is None
+            self.state.kernels = "CUDA" if on_gpu else "PyTorch reference"
+        self.adopt_scales()
+
+    def adopt_scales(self) -> None:
+        """After the engine has loaded weights: apply the profile, and note the scales in force."""
+        layers = {layer.state.name: layer for layer in self._layers if layer.state.fp8_dtype}
+        planned = {name: self._plan(layer, layers) for name, layer in layers.items()}
+        for name, layer in layers.items():
+            if scales := planned[name]:
+                layer.set_scales(scales)
+            self._note_scales(layer, from_profile=scales is not None)
+
+    def restore_scales(self) -> None:
+        """After the engine has woken, which may have reset them."""
+        for layer in self._layers:
+            if scales := self._scales.get(layer.state.name):
+                layer.set_scales(scales)
+
+    def start_counting(self) -> None:
+        """After the engine's warm-up, which must count for nothing."""
+        self._counters.reset()
+
+    def report(self) -> tuple[str, bytes]:
+        """The state as JSON, and the raw counters. This runs between steps, so it does little."""
+        for layer in self._layers:
+            if layer.state.has_counters:
+                layer.state.reason = BYPASSED if layer.was_bypassed() else None
+        return self.state.model_dump_json(), self._counters.to_bytes()
+
+    def _plan(self, layer: EngineLayer, layers: dict[str, EngineLayer]) -> LayerScales | None:
+        # A cache has its writer's K and V scales, in a form that all of its readers can use.
+        writer = layers.get(layer.state.shares_with or "", layer)
+        if self._profile is None or self._path is None or writer.state.index is None:
+            return None
+        users = [
+            one
+            for one in layers.values()
+            if writer.state.name in (one.state.name, one.state.shares_with)
+        ]
+        per_head = all(user.reads_per_head for user in users)
+        with about_file(self._path):
+            if layer.refusal:
+                raise InputError(f"cannot be used for {layer.state.name}: {layer.refusal}")
+            stored = self._profile.layer(writer.state.index, writer.state.heads.total)
+        own = None if layer.state.index is None else self._profile.layers.get(layer.state.index)
+        wanted = LayerScales(stored.k_scale, stored.v_scale, own.q_scale if own else None)
+        layer.state.notes = collapse_notes(wanted, layer.state.backend or "", per_head=per_head)
+        dtype = getattr(torch, layer.state.fp8_dtype or "")
+        return scales_for_rank(wanted, layer.state.heads, per_head=per_head, dtype=dtype)
+
+    def _note_scales(self, layer: EngineLayer, *, from_profile: bool) -> None:
+        state = layer.state
+        scales = self._scales[state.name] = layer.get_scales()
+        state.k_scale, state.v_scale = scales.k_scale.tolist(), scales.v_scale.tolist()
+        state.q_scale = None if scales.q_scale is None else float(scales.q_scale.max())
+        is_default = set(state.k_scale + state.v_scale) == {1.0}
+        state.source = "profile" if from_profile else "default" if is_default else "checkpoint"

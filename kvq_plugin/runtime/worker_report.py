@@ -1,0 +1,49 @@
+"""What one worker tells the server about its layers. It is never stored, so it has no version."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from kvq_plugin.profile.identity import ModelIdentity
+from kvq_plugin.profile.profile import Recipe
+from kvq_plugin.runtime.sharding import HeadShard
+
+ScaleSource = Literal["profile", "checkpoint", "default"]
+
+
+class ProfileInfo(BaseModel):
+    path: str
+    sha256: str
+    recipe: Recipe
+    model: ModelIdentity
+
+
+class LayerState(BaseModel):
+    """A layer whose cache is FP8 has scales. One that kvq writes has counters as well."""
+
+    model_config = ConfigDict(ser_json_inf_nan="constants")
+
+    name: str
+    index: int | None  # None in a draft model
+    backend: str | None
+    heads: HeadShard
+    reason: str | None  # why kvq does not write it
+    has_counters: bool = False
+    shares_with: str | None = None
+    fp8_dtype: str | None = None
+    source: ScaleSource = "default"
+    k_scale: list[float] = []
+    v_scale: list[float] = []
+    q_scale: float | None = None
+    notes: list[str] = []
+
+
+class WorkerState(BaseModel):
+    engine: str | None
+    versions: dict[str, str]
+    kernels: str
+    model: ModelIdentity
+    profile: ProfileInfo | None
+    workers: int  # in the whole deployment
+    replica: str  # workers of one replica see the same tokens
+    layers: list[LayerState]

@@ -1,0 +1,111 @@
+import dataclasses
+import json
+import time
+
+import pytest
+import torch
+
+import kvq_plugin as kvq
+from kvq_plugin.admin.source import MAX_AGE_SECONDS
+from kvq_plugin.bench.server import running
+from kvq_plugin.profile.native import save_profile
+from support.commands import KVQ, succeed
+from support.vllm_gpu import (
+    FLAGS,
+    LAYERS,
+    MARKS,
+    MODEL,
+    assert_same_cache_and_tokens,
+    run_both,
+)
+
+pytestmark = MARKS
+
+
+@pytest.fixture(scope="module")
+def profile_path(tmp_path_factory):
+    path = tmp_path_factory.mktemp("profile") / "pythia.safetensors"
+    succeed("calibrate", MODEL, "-o", path)
+    return path
+
+
+def test_per_head_profile_equals_stock_on_the_overlay_and_survives_sleep(tmp_path, profile_path):
+    overlay = tmp_path / "overlay"
+    succeed("export", profile_path, "--to", "compressed-tensors", "--per-head", "-o", overlay)
+    stock, ours = run_both(
+        tmp_path,
+        attention_backend="FLASH_ATTN",
+        profile=profile_path,
+        stock_only={"model": str(overlay)},
+        kvq_only={"enable_sleep_mode": True},
+    )
+    for index, layer in kvq.load_profile(profile_path).layers.items():
+        for run in (stock, ours):
+            assert run["scales"][index]["k"] == layer.k_scale.tolist()
+            assert run["scales"][index]["v"] == layer.v_scale.tolist()
+            assert set(run["scales"][index]["q"]) == {layer.q_scale.item()}
+    assert ours["after_sleep"] == [(ours["scales"], ours["tokens"])] * 2
+    assert_same_cache_and_tokens(stock, ours)
+
+
+def test_triton_gets_the_maximum_like_stock_on_the_overlay(tmp_path, profile_path):
+    overlay = tmp_path / "overlay"
+    succeed("export", profile_path, "--to", "compressed-tensors", "-o", overlay)
+    stock, ours = run_both(
+        tmp_path,
+        attention_backend="TRITON_ATTN",
+        profile=profile_path,
+        stock_only={"model": str(overlay)},
+    )
+    assert "collapsed to their maximum" in ours["log"]
+    assert ours["scales"] == stock["scales"]
+    assert ours["scales"][3]["k"] == [kvq.load_profile(profile_path).layers[3].k_scale.max().item()]
+
+
+def test_endpoint_in_the_real_server(tmp_path, profile_path):
+    profile = kvq.load_profile(profile_path)
+    too_small = profile.layers[2].k_scale * torch.tensor([1, 0.01, 1, 1])
+    profile.layers[2] = dataclasses.replace(profile.layers[2], k_scale=too_small)
+    save_profile(profile, tmp_path / "small.safetensors")
+    environment = {"KVQ_PROFILE": str(tmp_path / "small.safetensors")}
+    command = [*KVQ, "serve", MODEL, *FLAGS, "--api-key", "secret"]
+
+    with running(command, tmp_path / "server.log", environment) as server:
+
+        def get(route):
+            status, reply = server.request(f"/v1/kvq/{route}", key="secret")
+            assert status == 200, reply
+            return reply
+
+        def complete():
+            body = {"prompt": [11, 22, 33, 44, 55], "max_tokens": 8, "ignore_eos": True}
+            assert server.request("/v1/completions", body, key="secret")[0] == 200
+            time.sleep(MAX_AGE_SECONDS)
+            return json.loads(get("scales/2"))
+
+        server.wait_until_ready()
+        for route in ("status", "scales", "scales/2", "metrics", "profile"):
+            assert server.request(f"/v1/kvq/{route}")[0] == 401
+        assert server.request("/kvq")[0] == 200
+        assert server.request("/v1/kvq/scales/99", key="secret")[0] == 404
+        assert server.request("/v1/kvq/profile", key="secret")[0] == 409
+
+        status = json.loads(get("status"))
+        assert [layer["written_by_kvq"] for layer in status["layers"]] == [True] * LAYERS
+        assert (status["kernels"], status["warnings"]) == ("CUDA", [])
+        for layer in json.loads(get("scales"))["layers"]:
+            stored = profile.layers[layer["index"]]
+            assert [head["scale"] for head in layer["k"]] == stored.k_scale.tolist()
+            assert [head["scale"] for head in layer["v"]] == stored.v_scale.tolist()
+            assert (layer["source"], layer["tokens"], layer["k"][0]["amax"]) == ("profile", 0, 0)
+
+        first, second = complete(), complete()
+        assert (first["tokens"], second["tokens"]) == (12, 24)
+        assert 0 < first["k"][1]["clipped"] < second["k"][1]["clipped"]
+        assert second["k"][1]["headroom"] < 1 < second["k"][0]["headroom"]
+        assert second["k"][0]["clipped"] == 0
+        assert b"kvq_clipped_values_total" in get("metrics")
+
+        (tmp_path / "live.safetensors").write_bytes(get("profile"))
+        live = kvq.load_profile(tmp_path / "live.safetensors")
+        assert live.layers[2].k_scale[1].item() == pytest.approx(second["k"][1]["amax"] * 2 / 448)

@@ -1,0 +1,48 @@
+"""Tiny transformers models with random weights, and profiles for them."""
+
+import torch
+import transformers
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+from kvq_plugin.profile.identity import ModelIdentity
+from kvq_plugin.profile.profile import LayerScales, Profile, Recipe
+
+SHAPES = {
+    "num_hidden_layers": 3,
+    "hidden_size": 256,
+    "intermediate_size": 64,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "vocab_size": 256,
+    "max_position_embeddings": 1024,
+    "pad_token_id": None,
+    "bos_token_id": None,
+    "eos_token_id": None,
+}
+
+
+def save_model(folder, model_type="llama", *, shard_size="1GB", **overrides):
+    """With a tokenizer of one token a byte."""
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(model_type, **{**SHAPES, **overrides})
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(
+        folder, max_shard_size=shard_size
+    )
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({byte: index for index, byte in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    return folder
+
+
+def make_profile(layers=3, heads=2, **identity):
+    """Every scale differs: layer i's K scale for head h is (i + 1) / 8 + h / 64."""
+    by_head = torch.arange(heads) / 64
+    scales = {
+        index: LayerScales(
+            (index + 1) / 8 + by_head, (index + 1) / 128 + by_head, torch.tensor([index + 2.0])
+        )
+        for index in range(layers)
+    }
+    facts = {"model_type": "llama", "layers": layers, "kv_heads": heads, **identity}
+    return Profile(scales, Recipe(name="absmax"), ModelIdentity(**facts))

@@ -1,0 +1,78 @@
+"""Runs real vLLM with real weights. KVQ_TEST_MODEL names a local copy of pythia-14m."""
+
+import json
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+from support import vllm_probe
+
+MARKS = [
+    pytest.mark.gpu,
+    pytest.mark.engine,
+    pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM"),
+]
+MODEL = os.environ.get("KVQ_TEST_MODEL", "EleutherAI/pythia-14m")
+LAYERS = 6
+TAKEOVER = f"FP8 KV cache of {LAYERS} of {LAYERS} layers"
+ENGINE = {
+    "dtype": "bfloat16",
+    "kv_cache_memory_bytes": 2**23,
+    "gpu_memory_utilization": 0.05,
+    "max_model_len": 512,
+    "max_num_seqs": 4,
+    "compilation_config": {
+        "mode": 0,
+        "cudagraph_mode": "FULL_DECODE_ONLY",
+        "cudagraph_capture_sizes": [1, 4],
+    },
+}
+FLAGS = [
+    f"--{name.replace('_', '-')}={json.dumps(value) if isinstance(value, dict) else value}"
+    for name, value in ENGINE.items()
+]
+
+
+def run_engine(folder, name, environment, arguments):
+    output, log = folder / f"{name}.pt", folder / f"{name}.log"
+    arguments = {"model": MODEL, "kv_cache_dtype": "fp8", **ENGINE, **arguments}
+    # A compiled graph is not shared between the two engines.
+    environment = {**os.environ, "VLLM_DISABLE_COMPILE_CACHE": "1", **environment}
+    with log.open("w") as file:
+        command = [sys.executable, vllm_probe.__file__, output, json.dumps(arguments)]
+        run = subprocess.run(command, env=environment, stdout=file, stderr=file, timeout=900)
+    assert run.returncode == 0, log.read_text()[-6000:]
+    return {**torch.load(output), "log": log.read_text()}
+
+
+def run_both(folder, *, profile=None, stock_only=None, kvq_only=None, **arguments):
+    """Stock vLLM's run and kvq's, after checking who wrote each cache."""
+    arguments["uneven_scales"] = profile is None
+    environment = {"KVQ_DISABLE": "0", "KVQ_PROFILE": str(profile or "")}
+    with ThreadPoolExecutor() as pool:
+        stock = pool.submit(
+            run_engine, folder, "stock", {"KVQ_DISABLE": "1"}, arguments | (stock_only or {})
+        )
+        ours = run_engine(folder, "kvq", environment, arguments | (kvq_only or {}))
+        stock = stock.result()
+    assert ours["log"].count(f"{TAKEOVER} ({arguments['attention_backend']}, float8_e4m3fn") == 1
+    assert "FP8 KV cache of" not in stock["log"]
+    assert ours["kvq_writes"] == stock["stock_writes"] > 0
+    assert ours["stock_writes"] == stock["kvq_writes"] == 0
+    assert ours["graph_launches"] > 0
+    assert all(cache.count_nonzero() > 30_000 for cache in ours["caches"])
+    return stock, ours
+
+
+def differing_bytes(stock, ours):
+    return [int((a != b).sum()) for a, b in zip(stock["caches"], ours["caches"], strict=True)]
+
+
+def assert_same_cache_and_tokens(stock, ours):
+    assert differing_bytes(stock, ours) == [0] * LAYERS
+    assert ours["tokens"] == stock["tokens"]
