@@ -1,14 +1,19 @@
 """Fast, exact FP8 KV cache kernels for LLM servers.
 
-The names listed here are the public API. Importing them loads no engine, server or model code.
+The names listed here are the public API. The ops need nothing but torch.
 """
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
 from kvq_plugin.ops.kv_cache import downcast_fp8, read_kv, write_kv
 from kvq_plugin.ops.quantize import compute_scale, dequantize, per_tensor_quant_fp8, quantize
 from kvq_plugin.ops.write_stats import WriteStats
-from kvq_plugin.profile.load import load_profile
-from kvq_plugin.profile.profile import Profile
 from kvq_plugin.version import __version__
+
+if TYPE_CHECKING:
+    from kvq_plugin.profile.load import load_profile
+    from kvq_plugin.profile.profile import Profile
 
 __all__ = [
     "Profile",
@@ -23,3 +28,11 @@ __all__ = [
     "read_kv",
     "write_kv",
 ]
+
+_ON_FIRST_USE = {"load_profile": "kvq_plugin.profile.load", "Profile": "kvq_plugin.profile.profile"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _ON_FIRST_USE:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_ON_FIRST_USE[name]), name)

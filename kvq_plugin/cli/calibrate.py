@@ -5,12 +5,9 @@ from typing import Annotated, Any
 
 import typer
 
-from kvq_plugin.calibrate import text as texts
 from kvq_plugin.cli import options
 from kvq_plugin.cli.output import progress_bar, require_distinct, require_writable
 from kvq_plugin.errors import InputError, about_file
-from kvq_plugin.profile.native import save_profile
-from kvq_plugin.text_formats import read_json, validated
 
 
 def calibrate(
@@ -24,14 +21,18 @@ def calibrate(
     ] = None,
     per: Annotated[str | None, typer.Option(help="head (the default) or tensor.")] = None,
     headroom: Annotated[
-        float | None, typer.Option(help="The range over the largest value seen. By default, 2.")
+        float | None,
+        typer.Option(help="The least range over the largest value seen. By default, 2."),
     ] = None,
     device: options.Device = "auto",
     trust_remote_code: options.TrustRemoteCode = False,
 ) -> None:
     """Measure a model's K, V and Q, and save their scales as a profile."""
     from kvq_plugin.calibrate import absmax
+    from kvq_plugin.calibrate import text as texts
     from kvq_plugin.calibrate.model import load_model
+    from kvq_plugin.profile.native import save_profile
+    from kvq_plugin.text_formats import read_json, validated
 
     fields: dict[str, Any] = {}
     if recipe.lower() != "absmax":

@@ -9,9 +9,6 @@ import typer
 from kvq_plugin.cli.output import require_distinct, require_writable
 from kvq_plugin.errors import InputError, about_file
 from kvq_plugin.files import write_atomically
-from kvq_plugin.profile import scale_json
-from kvq_plugin.profile.load import load_profile
-from kvq_plugin.profile.overlay import export_overlay
 
 
 class Target(str, Enum):
@@ -38,6 +35,10 @@ def export(
     ] = False,
 ) -> None:
     """Write a profile in a form that an engine loads without kvq."""
+    from kvq_plugin.profile import scale_json
+    from kvq_plugin.profile.load import load_profile
+    from kvq_plugin.profile.overlay import export_overlay
+
     scales = load_profile(profile)
     require_distinct(output, profile)
     if to is Target.SGLANG_JSON:

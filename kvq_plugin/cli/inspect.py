@@ -2,16 +2,13 @@
 
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
-from pydantic import BaseModel
 
 from kvq_plugin.cli import options
 from kvq_plugin.cli.output import print_table
 from kvq_plugin.errors import one_line
-from kvq_plugin.profile.load import load_profile
-from kvq_plugin.runtime.profiles import scales_as_lists
 
 _SCALES = ("k_scale", "v_scale", "q_scale")
 
@@ -23,6 +20,9 @@ def inspect(
     as_json: options.Json = False,
 ) -> None:
     """Show the KV cache scales in a file or a checkpoint."""
+    from kvq_plugin.profile.load import load_profile
+    from kvq_plugin.runtime.profiles import scales_as_lists
+
     profile = load_profile(path)
     layers = scales_as_lists(profile)
     if as_json:
@@ -36,7 +36,7 @@ def inspect(
     print_table(["Layer", "K scale", "V scale", "Q scale"], rows)
 
 
-def _facts(record: BaseModel) -> str:
+def _facts(record: Any) -> str:
     facts = record.model_dump(exclude_none=True)
     return one_line(", ".join(f"{name}={value}" for name, value in facts.items()) or "not stated")
 

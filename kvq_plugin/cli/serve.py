@@ -8,7 +8,6 @@ import typer
 
 from kvq_plugin.engines import settings
 from kvq_plugin.engines.vllm import launch
-from kvq_plugin.profile.load import load_profile
 
 # Everything that kvq does not know goes to the engine.
 CONTEXT = {"allow_extra_args": True, "ignore_unknown_options": True}
@@ -22,6 +21,8 @@ def serve(
     profile: Annotated[Path | None, typer.Option(help="The same as setting KVQ_PROFILE.")] = None,
 ) -> None:
     """Run `vllm serve` with the FP8 cache and kvq's endpoint. The page is at /kvq."""
+    from kvq_plugin.profile.load import load_profile
+
     environment = {**os.environ, **launch.environment()}
     if profile := profile or settings.profile_path():
         load_profile(profile)  # A bad one should not cost the user an engine start.

@@ -5,12 +5,10 @@ from typing import Annotated
 
 import typer
 
-from kvq_plugin.calibrate import text as texts
 from kvq_plugin.cli import options
 from kvq_plugin.cli.output import print_table, progress_bar, require_distinct, require_writable
 from kvq_plugin.errors import InputError, about_file
 from kvq_plugin.files import write_atomically
-from kvq_plugin.profile.load import load_profile
 from kvq_plugin.version import installed_version
 
 
@@ -32,6 +30,9 @@ def verify(
 
     Exits with 1 if the profile is worse than stock beyond the noise.
     """
+    from kvq_plugin.calibrate import text as texts
+    from kvq_plugin.profile.load import load_profile
+
     scales = load_profile(profile)
     text = text or texts.VERIFICATION_TEXT
     texts.check(text)

@@ -71,8 +71,13 @@ class Profile:
 
 
 def scale_for(amax: Tensor, headroom: float = DEFAULT_HEADROOM) -> Tensor:
-    """The scale under which values up to `headroom` times `amax` are not clipped."""
-    return (amax.float() * (headroom / E4M3.max)).clamp_min(E4M3.min_scale)
+    """The least power of two under which `headroom` times `amax` is not clipped.
+
+    A power of two moves the range and leaves the rounding as it is at scale 1. Any other scale
+    rounds differently, and is as likely to be worse than no calibration as better.
+    """
+    least = (amax.double() * headroom / E4M3.max).clamp_min(E4M3.min_scale)
+    return least.log2().ceil().exp2().float()
 
 
 def require_layers(present: set[int], expected: set[int]) -> None:

@@ -141,4 +141,4 @@ def test_importing_loads_no_engine_or_server():
     code = "import sys, kvq_plugin; print(*{name.split('.')[0] for name in sys.modules})"
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
     assert "torch" in loaded
-    assert not loaded & {"vllm", "sglang", "fastapi", "transformers", "typer", "matplotlib"}
+    assert not loaded & {"vllm", "sglang", "fastapi", "transformers", "typer", "pydantic"}

@@ -50,7 +50,7 @@ def run_engine(folder, name, environment, arguments):
     return {**torch.load(output), "log": log.read_text()}
 
 
-def run_both(folder, *, profile=None, stock_only=None, kvq_only=None, **arguments):
+def run_both(folder, *, profile=None, stock_only=None, **arguments):
     """Stock vLLM's run and kvq's, after checking who wrote each cache."""
     arguments["uneven_scales"] = profile is None
     environment = {"KVQ_DISABLE": "0", "KVQ_PROFILE": str(profile or "")}
@@ -58,7 +58,7 @@ def run_both(folder, *, profile=None, stock_only=None, kvq_only=None, **argument
         stock = pool.submit(
             run_engine, folder, "stock", {"KVQ_DISABLE": "1"}, arguments | (stock_only or {})
         )
-        ours = run_engine(folder, "kvq", environment, arguments | (kvq_only or {}))
+        ours = run_engine(folder, "kvq", environment, arguments)
         stock = stock.result()
     assert ours["log"].count(f"{TAKEOVER} ({arguments['attention_backend']}, float8_e4m3fn") == 1
     assert "FP8 KV cache of" not in stock["log"]

@@ -1,7 +1,7 @@
 """Generates in a real vLLM engine, and saves its tokens, its cache and the kernels that ran.
 
 Usage: vllm_probe.py OUTPUT ENGINE_ARGUMENTS_AS_JSON
-Among the arguments, "uneven_scales" is the probe's own. With sleep mode on, it also sleeps.
+Among the arguments, "uneven_scales" is the probe's own. With sleep mode on, it sleeps instead.
 """
 
 import json
@@ -48,7 +48,8 @@ def generate(engine, tokens):
 
 
 def sleep_and_reload(engine, layers):
-    """The scales and the tokens after each way of losing them."""
+    """The scales and the tokens at the start, and after each way of losing them."""
+    yield scales_of(layers), generate(engine, 24)
     engine.sleep(level=1)
     engine.wake_up()
     yield scales_of(layers), generate(engine, 24)
@@ -68,6 +69,8 @@ def main(output, arguments):
         use_uneven_scales()
     engine = LLM(**arguments)
     layers = engine.llm_engine.vllm_config.compilation_config.static_forward_context.values()
+    if arguments.get("enable_sleep_mode"):
+        return torch.save({"stages": list(sleep_and_reload(engine, layers))}, output)
     for layer in layers:
         layer.kv_cache.zero_()
     generate(engine, 1)
@@ -84,9 +87,7 @@ def main(output, arguments):
         "stock_writes": sum("reshape_and_cache" in name for name in names),
         "graph_launches": sum("cudaGraphLaunch" in name for name in names),
     }
-    if arguments.get("enable_sleep_mode"):
-        result["after_sleep"] = list(sleep_and_reload(engine, layers))
-    torch.save(result, output)
+    return torch.save(result, output)
 
 
 if __name__ == "__main__":

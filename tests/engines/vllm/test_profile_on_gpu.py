@@ -17,6 +17,7 @@ from support.vllm_gpu import (
     MODEL,
     assert_same_cache_and_tokens,
     run_both,
+    run_engine,
 )
 
 pytestmark = MARKS
@@ -29,7 +30,7 @@ def profile_path(tmp_path_factory):
     return path
 
 
-def test_per_head_profile_equals_stock_on_the_overlay_and_survives_sleep(tmp_path, profile_path):
+def test_per_head_profile_equals_stock_on_the_overlay(tmp_path, profile_path):
     overlay = tmp_path / "overlay"
     succeed("export", profile_path, "--to", "compressed-tensors", "--per-head", "-o", overlay)
     stock, ours = run_both(
@@ -37,15 +38,22 @@ def test_per_head_profile_equals_stock_on_the_overlay_and_survives_sleep(tmp_pat
         attention_backend="FLASH_ATTN",
         profile=profile_path,
         stock_only={"model": str(overlay)},
-        kvq_only={"enable_sleep_mode": True},
     )
     for index, layer in kvq.load_profile(profile_path).layers.items():
         for run in (stock, ours):
             assert run["scales"][index]["k"] == layer.k_scale.tolist()
             assert run["scales"][index]["v"] == layer.v_scale.tolist()
             assert set(run["scales"][index]["q"]) == {layer.q_scale.item()}
-    assert ours["after_sleep"] == [(ours["scales"], ours["tokens"])] * 2
     assert_same_cache_and_tokens(stock, ours)
+
+
+def test_scales_survive_sleep_and_a_weight_reload(tmp_path, profile_path):
+    # vLLM checks that sleeping frees memory, so the cache must outweigh other users of the card.
+    arguments = {"uneven_scales": False, "enable_sleep_mode": True, "kv_cache_memory_bytes": 2**31}
+    run = run_engine(tmp_path, "kvq", {"KVQ_PROFILE": str(profile_path)}, arguments)
+    start, *later = run["stages"]
+    assert start[0][4]["k"] == kvq.load_profile(profile_path).layers[4].k_scale.tolist()
+    assert later == [start, start]
 
 
 def test_triton_gets_the_maximum_like_stock_on_the_overlay(tmp_path, profile_path):
@@ -108,4 +116,4 @@ def test_endpoint_in_the_real_server(tmp_path, profile_path):
 
         (tmp_path / "live.safetensors").write_bytes(get("profile"))
         live = kvq.load_profile(tmp_path / "live.safetensors")
-        assert live.layers[2].k_scale[1].item() == pytest.approx(second["k"][1]["amax"] * 2 / 448)
+        assert 2 <= live.layers[2].k_scale[1] * 448 / second["k"][1]["amax"] < 4

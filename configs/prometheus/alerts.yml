@@ -1,0 +1,48 @@
+groups:
+  - name: kvq
+    rules:
+      - alert: KvqClipping
+        expr: >
+          sum by (instance, layer) (rate(kvq_clipped_values_total[5m]))
+          > 0.01 * sum by (instance, layer) (rate(kvq_tokens_total[5m]))
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.layer }} clips more than one value in 100 tokens"
+          description: Download /v1/kvq/profile and restart with it.
+
+      - alert: KvqLowHeadroom
+        expr: min by (instance) (kvq_headroom) < 1.1
+        for: 30m
+        labels: {severity: info}
+        annotations:
+          summary: A head has come within 10% of its scale's range, or passed it
+          description: Download /v1/kvq/profile for the next start.
+
+      - alert: KvqNonFiniteValues
+        expr: sum by (instance) (increase(kvq_non_finite_values_total[5m])) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: The model is writing NaN or infinity to its KV cache
+          description: The first layer with a count in /v1/kvq/scales is nearest to the cause.
+
+      - alert: KvqSlotsOutOfRange
+        expr: sum by (instance) (increase(kvq_out_of_range_slots_total[5m])) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: The engine asked for slots outside its cache, and those tokens were dropped
+
+      - alert: KvqNotWriting
+        expr: max by (instance) (kvq_layer_written) == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: kvq writes none of this engine's layers
+          description: /v1/kvq/status gives the reason for each.
+
+      - alert: KvqEndpointDown
+        expr: up{job="kvq"} == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The kvq endpoint does not answer; the engine is down or a worker is stuck

@@ -1,0 +1,13 @@
+global:
+  scrape_interval: 15s
+
+rule_files:
+  - alerts.yml
+
+scrape_configs:
+  - job_name: kvq
+    metrics_path: /v1/kvq/metrics
+    authorization:
+      credentials_file: /run/secrets/api_key
+    static_configs:
+      - targets: ["engine:8000"]

@@ -1,0 +1,65 @@
+"""The page in a real browser."""
+
+import shutil
+
+import pytest
+
+import kvq_plugin as kvq
+from kvq_plugin.admin.standalone import profile_app, relay_app
+from kvq_plugin.profile.native import save_profile
+from support.models import make_profile
+
+playwright = pytest.importorskip("playwright.sync_api")
+expect = playwright.expect
+
+BROWSER = next(
+    filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None
+)
+pytestmark = pytest.mark.skipif(BROWSER is None, reason="needs Chromium on PATH")
+
+
+@pytest.fixture
+def page():
+    errors = []
+    with playwright.sync_playwright() as driver:
+        page = driver.chromium.launch(executable_path=BROWSER).new_page()
+        page.on("pageerror", lambda error: errors.append(error))
+        yield page
+    assert not errors
+
+
+def test_asks_for_the_key_then_maps_headroom_and_clipping(page, serve, guarded_url, tmp_path):
+    url, requested = serve(relay_app(guarded_url, None)), []
+    page.on("request", lambda request: requested.append(request.url))
+    page.goto(url)
+    expect(page.locator("main")).to_be_hidden()
+    for key in ("wrong", "secret"):
+        page.get_by_label("API key").fill(key)
+        page.get_by_role("button", name="Show").click()
+        if key == "wrong":
+            expect(page.get_by_role("alert")).to_have_text("That key was refused.")
+
+    expect(page.locator("#summary")).to_contain_text("kvq writes 2 of 2 layers")
+    expect(page.locator("td.bad")).to_have_text("0.50\u00d7")
+    expect(page.locator("td.tight")).to_have_text("1.12\u00d7")
+    expect(page.locator("td.bad")).to_have_css("background-color", "rgb(178, 24, 43)")
+    page.get_by_label("Clipped values").check()
+    expect(page.locator("td.bad")).to_have_text("4")
+
+    expect(page.locator("#model")).to_contain_text("<img src=x")
+    expect(page.locator("#notes")).to_contain_text("All layers: <img src=x")
+    assert page.locator("img").count() == 0
+    assert all(address.startswith(url) and "secret" not in address for address in requested)
+
+    with page.expect_download() as download:
+        page.get_by_role("button", name="Download a profile").click()
+    assert kvq.load_profile(download.value.path()).recipe.name == "live"
+
+
+def test_shows_a_profiles_scales_without_asking_for_a_key(page, serve, tmp_path):
+    save_profile(make_profile(), tmp_path / "p")
+    page.goto(serve(profile_app(tmp_path / "p", None)) + "/kvq")
+    expect(page.locator("#summary")).to_contain_text("no engine is attached")
+    expect(page.locator("td[title]").first).to_have_text("0.13")
+    expect(page.locator("td[title]")).to_have_count(12)
+    expect(page.get_by_label("API key")).to_be_hidden()

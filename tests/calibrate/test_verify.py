@@ -1,0 +1,113 @@
+import dataclasses
+import json
+
+import pytest
+import torch
+
+import kvq_plugin as kvq
+from kvq_plugin.calibrate import logits, text, verify
+from kvq_plugin.calibrate.model import load_model
+from kvq_plugin.profile.native import save_profile
+from support.commands import refusal, run, succeed
+from support.models import make_profile, save_model
+
+
+@pytest.fixture(scope="module")
+def profile_path(tiny_model, tmp_path_factory):
+    path = tmp_path_factory.mktemp("profile") / "p.safetensors"
+    succeed("calibrate", tiny_model, "-o", path)
+    return path
+
+
+def command(model, profile, *flags):
+    return ["verify", model, "--profile", profile, "--tokens", 512, *flags]
+
+
+def test_a_calibrated_profile_matches_stock_and_fp8_queries_cost_more(tiny_model, profile_path):
+    with_q, without_q = (
+        json.loads(succeed(*command(tiny_model, profile_path, "--json", *flags)))
+        for flags in ([], ["--no-fp8-query"])
+    )
+    assert with_q["verdict"] == "same"
+    assert with_q["kl"]["profile"] == pytest.approx(with_q["kl"]["stock"], rel=0.15)
+    assert 0 < without_q["kl"]["stock"] < with_q["kl"]["stock"]
+    assert 0.3 < with_q["top1"]["stock"] < 1
+    assert with_q["clipped"] == {"stock": 0, "profile": 0}
+
+
+def test_a_profile_that_clips_exits_with_1(tiny_model, profile_path, tmp_path):
+    profile = kvq.load_profile(profile_path)
+    profile.layers[0] = dataclasses.replace(profile.layers[0], k_scale=torch.tensor([0.002]))
+    save_profile(profile, tmp_path / "small")
+    result = run(*command(tiny_model, tmp_path / "small", "--json"))
+    assert result.exit_code == 1
+    assert json.loads(result.stdout)["clipped"]["profile"] > 1000
+
+
+def test_a_profile_rescues_a_model_whose_values_pass_448(tiny_model, tmp_path):
+    model = load_model(str(tiny_model), device="cpu")
+    for layer in model.network.model.layers:
+        layer.self_attn.v_proj.weight.data *= 1024
+        layer.self_attn.o_proj.weight.data /= 1024
+    for part in (model.network, model.tokenizer):
+        part.save_pretrained(tmp_path)
+    succeed("calibrate", tmp_path, "-o", tmp_path / "p")
+    result = json.loads(succeed(*command(tmp_path, tmp_path / "p", "--json")))
+    assert result["verdict"] == "better"
+    assert result["kl"]["stock"] > 5 * result["kl"]["profile"]
+
+
+@pytest.mark.parametrize(
+    ("model_type", "overrides"),
+    [("gemma2", {"final_logit_softcapping": 0.5}), ("granite", {"logits_scaling": 4.0})],
+)
+@torch.inference_mode()
+def test_logits_in_pieces_equal_the_models_own(tmp_path, model_type, overrides):
+    model, tokens = (
+        load_model(str(save_model(tmp_path, model_type, **overrides)), device="cpu"),
+        list(range(40)),
+    )
+    pieces = [
+        logits.log_probs(model, part)
+        for part in logits.final_states(model, tokens).split(16, dim=1)
+    ]
+    torch.testing.assert_close(
+        torch.cat(pieces), model.network(model.inputs(tokens)).logits[0].log_softmax(-1)
+    )
+
+
+def test_perplexity_is_the_models_loss_and_logits_come_in_pieces(tiny_model, profile_path):
+    model, widths = load_model(str(tiny_model), device="cpu"), []
+    hook = model.network.lm_head.register_forward_hook(
+        lambda *call: widths.append(call[2].shape[1])
+    )
+    result = verify.verify(model, kvq.load_profile(profile_path), length=1000, max_tokens=1000)
+    hook.remove()
+    assert max(widths) == verify.POSITIONS_AT_ONCE
+    inputs = model.inputs(next(text.sequences(text.VERIFICATION_TEXT, model.tokenizer, 1000)))
+    loss = model.network(inputs, labels=inputs).loss
+    assert result.perplexity["unquantised"] == pytest.approx(loss.exp().item(), rel=1e-4)
+
+
+def test_the_report_has_both_plots_and_keeps_names_as_text(tiny_model, profile_path, tmp_path):
+    model = tmp_path / "<b>model"
+    save_model(model, initializer_range=0.1)
+    succeed(*command(model, profile_path, "--report", tmp_path / "r.html"))
+    page = (tmp_path / "r.html").read_text()
+    assert page.count("data:image/svg+xml") == 2
+    assert "&lt;b&gt;model" in page
+    assert "<b>" not in page
+
+
+def test_bad_input_is_named(tiny_model, profile_path, tmp_path):
+    save_profile(make_profile(layers=5), tmp_path / "other")
+    (tmp_path / "short.txt").write_text("Too short.")
+    assert "layers 5 against 3" in refusal(*command(tiny_model, tmp_path / "other"))
+    assert "holds 1024 tokens" in refusal(*command(tiny_model, profile_path, "--length", 2000))
+    assert "too little text" in refusal(
+        *command(tiny_model, profile_path, "--text", tmp_path / "short.txt")
+    )
+    assert (
+        "flatters"
+        in run(*command(tiny_model, profile_path, "--text", text.CALIBRATION_TEXT)).stderr
+    )

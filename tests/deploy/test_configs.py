@@ -1,0 +1,51 @@
+import json
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import yaml
+from prometheus_client.parser import text_string_to_metric_families
+
+from kvq_plugin.admin import metrics
+from kvq_plugin.calibrate.absmax import Settings
+from support.deployments import snapshot
+
+ROOT = Path(__file__).parents[2]
+DASHBOARD, ALERTS = ROOT / "configs/grafana/dashboard.json", ROOT / "configs/prometheus/alerts.yml"
+needs_promtool = pytest.mark.skipif(not shutil.which("promtool"), reason="needs promtool")
+
+
+def promtool(*arguments, **options):
+    run = subprocess.run(["promtool", *arguments], capture_output=True, **options)
+    assert run.returncode == 0, run.stdout + run.stderr
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("configs/recipes/*")), ids=lambda path: path.name)
+def test_recipes_are_valid(path):
+    assert Settings.model_validate_json(path.read_text()).recipe == "absmax"
+
+
+@pytest.mark.parametrize("path", [DASHBOARD, ALERTS], ids=lambda path: path.name)
+def test_every_metric_that_is_used_is_served(path):
+    families = text_string_to_metric_families(metrics.render(snapshot()).decode())
+    served = {sample.name for family in families for sample in family.samples}
+    used = set(re.findall(r"kvq_\w+", path.read_text()))
+    assert len(used) > 4
+    assert used <= served
+
+
+@needs_promtool
+def test_alerts_fire_when_they_should():
+    promtool("test", "rules", Path(__file__).with_name("alerts_test.yml"))
+
+
+@needs_promtool
+def test_prometheus_accepts_the_metrics_the_queries_and_its_configuration(tmp_path):
+    promtool("check", "metrics", input=metrics.render(snapshot()))
+    promtool("check", "config", "--syntax-only", ROOT / "configs/prometheus/prometheus.yml")
+    panels = json.loads(DASHBOARD.read_text())["panels"]
+    rules = [{"record": f"panel{one['id']}", "expr": one["targets"][0]["expr"]} for one in panels]
+    (tmp_path / "rules.yml").write_text(yaml.dump({"groups": [{"name": "g", "rules": rules}]}))
+    promtool("check", "rules", tmp_path / "rules.yml")
