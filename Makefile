@@ -4,6 +4,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint tools/constraints.txt
 NATIVE := CMakeLists.txt tools/kvq_build.py $(wildcard csrc/*/*)
+ENGINES := $(CURDIR)/.venv/engines
 VLLM_VERSIONS := 0.35.0 0.26.0
 
 .PHONY: demo test test-engines lint format bench wheel
@@ -14,12 +15,14 @@ demo: .venv/.kvq
 test: .venv/.test
 	$(BIN)/pytest
 
-# The adapter against each real vLLM wheel. Their Python code runs without a GPU.
-test-engines: .venv/.test .venv/engines/common $(VLLM_VERSIONS:%=.venv/engines/vllm-%)
+# The adapters against each real engine wheel. Their Python code runs without a GPU.
+test-engines: .venv/.test $(ENGINES)/common $(ENGINES)/sglang $(VLLM_VERSIONS:%=$(ENGINES)/vllm-%)
 	for version in $(VLLM_VERSIONS); do \
-	  export PYTHONPATH=$(CURDIR)/.venv/engines/vllm-$$version:$(CURDIR)/.venv/engines/common; \
-	  $(BIN)/python -c "import vllm" && $(BIN)/pytest tests/engines -m "not engine" || exit; \
+	  export PYTHONPATH=$(ENGINES)/vllm-$$version:$(ENGINES)/common; \
+	  $(BIN)/python -c "import vllm" && $(BIN)/pytest tests/engines/vllm -m "not gpu" || exit; \
 	done
+	export PYTHONPATH=$(CURDIR)/tests/support/sglang_site:$(ENGINES)/sglang:$(ENGINES)/common; \
+	$(BIN)/python -c "import sglang" && $(BIN)/pytest tests/engines/sglang -m "not gpu"
 
 lint: .venv/.lint
 	$(BIN)/ruff check
@@ -54,8 +57,8 @@ wheel: .venv/.torch
 	$(PIP) --group $*
 	touch $@
 
-.venv/engines/common: tools/engine-requirements.txt | .venv/.torch
-	rm -rf $@ && $(PIP) --no-deps --target $@ --requirement $<
+$(ENGINES)/common $(ENGINES)/sglang: $(ENGINES)/%: tools/%-requirements.txt | .venv/.torch
+	rm -rf $@ && $(PIP) --no-deps --no-compile --target $@ --requirement $<
 
-.venv/engines/vllm-%: | .venv/.torch
+$(ENGINES)/vllm-%: | .venv/.torch
 	$(PIP) --no-deps --no-compile --target $@ vllm==$*

@@ -7,6 +7,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from kvq_plugin.ops.kv_cache import downcast_fp8, read_kv, write_kv
+from kvq_plugin.ops.mla import write_mla
+from kvq_plugin.ops.paged_append import append_paged_kv_cache
 from kvq_plugin.ops.quantize import compute_scale, dequantize, per_tensor_quant_fp8, quantize
 from kvq_plugin.ops.write_stats import WriteStats
 from kvq_plugin.version import __version__
@@ -19,6 +21,7 @@ __all__ = [
     "Profile",
     "WriteStats",
     "__version__",
+    "append_paged_kv_cache",
     "compute_scale",
     "dequantize",
     "downcast_fp8",
@@ -27,6 +30,7 @@ __all__ = [
     "quantize",
     "read_kv",
     "write_kv",
+    "write_mla",
 ]
 
 _ON_FIRST_USE = {"load_profile": "kvq_plugin.profile.load", "Profile": "kvq_plugin.profile.profile"}

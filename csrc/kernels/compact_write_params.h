@@ -31,6 +31,7 @@ struct CompactWriteParams {
   uint32_t block_magic, block_shift;  // slot / block_size == mulhi(slot, magic) >> shift
   int64_t* stats;
   CompactSide sides[2];
+  PageTable table;
 };
 
 inline std::optional<CompactWriteParams> compact(const KvCacheParams& params, int pack_width) {
@@ -53,6 +54,7 @@ inline std::optional<CompactWriteParams> compact(const KvCacheParams& params, in
   result.multiplier = narrow(slots.multiplier);
   result.offset = narrow(slots.offset);
   result.stats = params.stats;
+  result.table = slots.table;
 
   // The magic number is exact for slots below 2^31.
   narrow(slots.capacity);

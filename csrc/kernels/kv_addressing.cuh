@@ -49,7 +49,21 @@ inline bool splits_into_packs(const KvCacheParams& params) {
   });
 }
 
+// A token's slot; -1 for padding, and past any cache if the table does not reach it.
+__device__ inline int64_t look_up(const PageTable& table, uint32_t token) {
+  const int32_t sequence = __ldg(table.sequences + token),
+                position = __ldg(table.positions + token);
+  if ((sequence | position) < 0) return -1;
+  if (sequence >= table.sequence_count) return INT64_MAX;
+  const uint32_t page = position / table.page_size;
+  const int64_t index = int64_t{__ldg(table.starts + sequence)} + page;
+  const int64_t end = min(int64_t{__ldg(table.starts + sequence + 1)}, int64_t{table.page_count});
+  if (index < 0 || index >= end) return INT64_MAX;
+  return (int64_t{__ldg(table.pages + index)} - page) * table.page_size + position;
+}
+
 __device__ inline int64_t load_entry(const SlotMap& slots, uint32_t token) {
+  if (slots.table.sequences) return look_up(slots.table, token);
   const int64_t index = token * slots.stride;
   return slots.is_int64 ? __ldg(static_cast<const long long*>(slots.entries) + index)
                         : __ldg(static_cast<const int*>(slots.entries) + index);

@@ -18,6 +18,14 @@ struct KvSide {
   int64_t column_stride, cache_column_stride;
 };
 
+// FlashInfer's addressing: token t lies at positions[t] of sequence sequences[t], whose pages are
+// pages[starts[s]] to pages[starts[s + 1] - 1].
+struct PageTable {
+  const int32_t *sequences, *positions;  // [tokens]; null where slots are given directly
+  const int32_t *pages, *starts;
+  uint32_t page_count, sequence_count, page_size;
+};
+
 // Token t uses slot entries[t] * multiplier + offset.
 struct SlotMap {
   const void* entries;  // [tokens]
@@ -28,6 +36,7 @@ struct SlotMap {
   int64_t capacity, block_size;
   uint64_t block_reciprocal;  // ceil(2^64 / block_size), or 0 where slots are evenly spaced
   bool is_int64;
+  PageTable table;  // if set, gives the entries
 };
 
 // The statistics are int64. kvq_plugin/ops/write_stats.py mirrors their layout:
@@ -46,7 +55,7 @@ struct KvCacheParams {
   int heads;
   FloatType float_type;
   Fp8Type fp8_type;
-  int64_t* stats;  // may be null; only writes use it
+  int64_t* stats;  // may be null; only writes by slot use it
   SlotMap slots;
   KvSide sides[2];  // K, V
 };

@@ -7,22 +7,35 @@
 namespace kvq {
 namespace {
 
-template <typename T, typename Fp8, bool kStats, int kSide>
+enum class Mode { kPlain, kWithStats, kByPageTable };
+
+// The low and high words of a token's entry.
+template <Mode kMode>
+__device__ uint2 load_entry_words(const CompactWriteParams& params, uint32_t token) {
+  if constexpr (kMode == Mode::kByPageTable) {
+    const uint64_t entry = look_up(params.table, token);
+    return {uint32_t(entry), uint32_t(entry >> 32)};
+  } else {
+    const char* address = params.entries + uint64_t{token} * params.entry_stride;
+    const auto* words = reinterpret_cast<const uint32_t*>(address);
+    return {__ldg(words), params.is_int64 ? __ldg(words + 1) : 0};
+  }
+}
+
+template <typename T, typename Fp8, Mode kMode, int kSide>
 __device__ void write_pack(const CompactWriteParams& params) {
+  constexpr bool kStats = kMode == Mode::kWithStats;
   const CompactSide& side = params.sides[kSide];
   const uint32_t token = thread_token(), head = thread_head(), pack = threadIdx.x;
   if (token >= params.tokens || head >= params.heads || pack >= side.packs) return;
 
   // Load. Nothing waits for the slot, so a small launch pays for one trip to memory.
-  const auto* entry_words =
-      reinterpret_cast<const uint32_t*>(params.entries + uint64_t{token} * params.entry_stride);
-  const uint32_t entry = __ldg(entry_words);
-  const uint32_t entry_high = params.is_int64 ? __ldg(entry_words + 1) : 0;
   const float scale =
       __ldg(reinterpret_cast<const float*>(side.scale + uint64_t{head} * side.scale_stride));
   const char* row =
       side.rows + uint64_t{token} * side.token_stride + uint64_t{head} * side.head_stride;
   const auto x = load_pack<kKvPackWidth>(reinterpret_cast<const T*>(row) + pack * kKvPackWidth);
+  const auto [entry, entry_high] = load_entry_words<kMode>(params, token);
   const auto stats = [&] {
     if constexpr (kStats)
       return HeadStats(params.stats, params.heads, head, kSide);
@@ -54,12 +67,12 @@ __device__ void write_pack(const CompactWriteParams& params) {
 }
 
 // One copy of the code a side, so that each reads its parameters as immediate operands.
-template <typename T, typename Fp8, bool kStats>
+template <typename T, typename Fp8, Mode kMode>
 __global__ void write_packs_kernel(const __grid_constant__ CompactWriteParams params) {
   if (thread_side() == 0) {
-    write_pack<T, Fp8, kStats, 0>(params);
+    write_pack<T, Fp8, kMode, 0>(params);
   } else {
-    write_pack<T, Fp8, kStats, 1>(params);
+    write_pack<T, Fp8, kMode, 1>(params);
   }
 }
 
@@ -101,17 +114,20 @@ std::optional<CompactWriteParams> vector_params(const KvCacheParams& params) {
 cudaError_t write_kv(const KvCacheParams& params, Queue queue) {
   if (params.tokens == 0) return cudaSuccess;
   const bool has_stats = params.stats != nullptr;
-  return dispatch(params.float_type, params.fp8_type, has_stats,
-                  [&](auto real, auto fp8, auto stats) {
-                    using T = decltype(real);
-                    using Fp8 = decltype(fp8);
-                    if (const auto vector = vector_params(params)) {
-                      return launch(write_packs_kernel<T, Fp8, stats>,
-                                    kv_launch_shape(params, kKvPackWidth), *vector, queue);
-                    }
-                    return launch(write_elements_kernel<T, Fp8, stats>, kv_launch_shape(params, 1),
-                                  params, queue);
-                  });
+  return dispatch(
+      params.float_type, params.fp8_type, has_stats, [&](auto real, auto fp8, auto stats) {
+        using T = decltype(real);
+        using Fp8 = decltype(fp8);
+        if (const auto vector = vector_params(params)) {
+          constexpr Mode kBySlots = decltype(stats)::value ? Mode::kWithStats : Mode::kPlain;
+          const auto kernel = params.slots.table.sequences
+                                  ? write_packs_kernel<T, Fp8, Mode::kByPageTable>
+                                  : write_packs_kernel<T, Fp8, kBySlots>;
+          return launch(kernel, kv_launch_shape(params, kKvPackWidth), *vector, queue);
+        }
+        return launch(write_elements_kernel<T, Fp8, stats>, kv_launch_shape(params, 1), params,
+                      queue);
+      });
 }
 
 }  // namespace kvq

@@ -6,14 +6,25 @@ import math
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter, StrMethodFormatter
 
-from kvq_plugin.bench.results import KVQ, KVQ_STATS, SGLANG, VLLM, VLLM_TRITON, Results
+from kvq_plugin.bench.results import (
+    FLASHINFER,
+    KVQ,
+    KVQ_STATS,
+    SGLANG,
+    VLLM,
+    VLLM_TRITON,
+    VLLM_UNSCALED,
+    Results,
+)
 
 COLOURS = {
     KVQ: "#0072b2",
     KVQ_STATS: "#56b4e9",
     VLLM: "#d55e00",
     VLLM_TRITON: "#e69f00",
+    VLLM_UNSCALED: "#e69f00",
     SGLANG: "#009e73",
+    FLASHINFER: "#cc79a7",
 }
 
 
@@ -32,7 +43,7 @@ def png(results: Results) -> bytes:
         axes.set_ylim(axes.get_ylim())
         limits = [results.limit_microseconds(measurement) for measurement in measurements]
         axes.loglog(sizes, limits, ":", label="bandwidth limit", color="grey")
-        axes.set(title=f"{suite.capitalize()}, {shape}", xlabel="rows", ylabel="µs")
+        axes.set(title=f"{suite[0].upper()}{suite[1:]}, {shape}", xlabel="rows", ylabel="µs")
         for axis in (axes.xaxis, axes.yaxis):
             axis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
             axis.set_minor_formatter(NullFormatter())

@@ -17,7 +17,7 @@ def _sections(results: Results) -> Iterator[str]:
     for peer, cause in results.missing_peers.items():
         yield f"Not timed: {peer} (`{cause}`)."
     for (suite, shape), measurements in results.tables().items():
-        yield f"## {suite.capitalize()}, {shape} (µs)"
+        yield f"## {suite[0].upper()}{suite[1:]}, {shape} (µs)"
         yield _timings(results, measurements)
     if results.verdicts:
         yield "## Targets"

@@ -9,7 +9,9 @@ KVQ_STATS = "kvq + stats"
 KVQ_POLLED = "kvq, polled 10 times a second"
 VLLM = "vLLM"
 VLLM_TRITON = "vLLM Triton"
+VLLM_UNSCALED = "vLLM at scale 1"
 SGLANG = "SGLang"
+FLASHINFER = "torch + FlashInfer"
 
 
 @dataclass(frozen=True)

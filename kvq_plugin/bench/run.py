@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from kvq_plugin.bench import quantize, serving, write
+from kvq_plugin.bench import append, mla, quantize, serving, sglang_pool, write
 from kvq_plugin.bench.peers import Peers, load_peers
 from kvq_plugin.bench.results import Measurement, Results
 from kvq_plugin.bench.targets import judge
@@ -17,6 +17,12 @@ KERNEL_SUITES: dict[str, Callable[[Peers], Iterator[Measurement]]] = {
     "static": partial(quantize.measure, is_static=True),
     "dynamic": partial(quantize.measure, is_static=False),
 }
+# Each of these is a comparison with one package, and means nothing without it.
+PEER_SUITES: dict[str, Callable[[], Iterator[Measurement]]] = {
+    "sglang": sglang_pool.measure,
+    "append": append.measure,
+    "mla": mla.measure,
+}
 SERVING_SUITE = "serving"
 
 # What a large copy reaches, counting bytes read and written.
@@ -26,7 +32,9 @@ KNOWN_BYTES_PER_SECOND = {"NVIDIA H100 80GB HBM3": 3.0e12, "NVIDIA H200": 4.3e12
 def run_suites(suites: Sequence[str], on_progress: Callable[[str], None]) -> Results:
     card = torch.cuda.get_device_name()
     peers = load_peers() if set(suites) & set(KERNEL_SUITES) else Peers()
-    found = {name: installed_version(name) for name in ("torch", "vllm", "sglang")}
+    found = {
+        name: installed_version(name) for name in ("torch", "vllm", "sglang", "flashinfer-python")
+    }
     results = Results(
         card=card,
         versions={"kvq": __version__} | {name: text for name, text in found.items() if text},
@@ -39,6 +47,11 @@ def run_suites(suites: Sequence[str], on_progress: Callable[[str], None]) -> Res
         if suite == SERVING_SUITE:
             torch.cuda.empty_cache()
             results.serving = serving.measure()
+        elif suite in PEER_SUITES:
+            try:
+                results.measurements += list(PEER_SUITES[suite]())
+            except ImportError as error:
+                results.missing_peers[f"the {suite} suite"] = f"{type(error).__name__}: {error}"
         else:
             results.measurements += KERNEL_SUITES[suite](peers)
     results.verdicts = judge(results)

@@ -3,7 +3,9 @@
 import statistics
 from collections.abc import Iterator
 
+from kvq_plugin.bench import append, mla, sglang_pool
 from kvq_plugin.bench.results import (
+    FLASHINFER,
     KVQ,
     KVQ_POLLED,
     KVQ_STATS,
@@ -80,4 +82,27 @@ def _dynamic(measurement: Measurement, share_of_limit: float) -> Iterator[Check]
         yield f"Dynamic, {rows:,} rows: speed-up over the faster peer", speedup, required
 
 
-_TARGETS = {"write": _write, "static": _static, "dynamic": _dynamic}
+def _pool(measurement: Measurement, share_of_limit: float) -> Iterator[Check]:
+    speedup, name = _speedup(measurement, SGLANG), f"SGLang pool, {measurement.shape}"
+    has_scales = measurement.shape == sglang_pool.WITH_SCALES
+    if has_scales and measurement.rows <= 64:
+        yield f"{name}, up to 64 tokens: speed-up", speedup, 4.0
+    yield f"{name}: speed-up", speedup, 2.5 if has_scales else 1.5
+
+
+def _append(measurement: Measurement, share_of_limit: float) -> Iterator[Check]:
+    yield "Append: speed-up over torch and FlashInfer", _speedup(measurement, FLASHINFER), 2.5
+
+
+def _mla(measurement: Measurement, share_of_limit: float) -> Iterator[Check]:
+    yield "MLA: speed-up over vLLM", _speedup(measurement, *measurement.timings.keys() - {KVQ}), 1
+
+
+_TARGETS = {
+    sglang_pool.SUITE: _pool,
+    append.SUITE: _append,
+    mla.SUITE: _mla,
+    "write": _write,
+    "static": _static,
+    "dynamic": _dynamic,
+}

@@ -23,13 +23,13 @@ class WriteCase:
         self.bytes_moved = tokens * 2 * heads * head_size * 3
         self.sets = input_sets(self.bytes_moved)
         slots = min(MAX_SLOTS, MAX_CACHE_BYTES // (2 * heads * head_size))
-        self._slots = [_random_slots(tokens, slots) for _ in range(self.sets)]
+        self.slots = [random_slots(tokens, slots) for _ in range(self.sets)]
 
         query_heads = min(4 * heads, 32)
         shape = (self.sets, tokens, query_heads + 2 * heads, head_size)
         qkv = torch.randn(shape, dtype=torch.bfloat16, device="cuda")
-        _, self._keys, self._values = qkv.split([query_heads, heads, heads], dim=2)
-        self._scales = [torch.tensor([scale], device="cuda") for scale in (0.03, 0.02)]
+        _, self.keys, self.values = qkv.split([query_heads, heads, heads], dim=2)
+        self.scales = [torch.tensor([scale], device="cuda") for scale in (0.03, 0.02)]
 
         # One allocation in both engines' layouts: vLLM packs K and V, SGLang keeps them apart.
         memory = torch.empty(slots * heads * 2 * head_size, dtype=torch.uint8, device="cuda")
@@ -38,8 +38,12 @@ class WriteCase:
 
     def call(self, write: Kernel, caches: tuple[Tensor, ...]) -> Call:
         return lambda index: write(
-            self._keys[index], self._values[index], *caches, self._slots[index], *self._scales
+            self.keys[index], self.values[index], *caches, self.slots[index], *self.scales
         )
+
+    def call_with(self, write: Kernel) -> Call:
+        """For a writer that knows its own cache and scales."""
+        return lambda index: write(self.keys[index], self.values[index], self.slots[index])
 
 
 def measure(peers: Peers) -> Iterator[Measurement]:
@@ -60,7 +64,7 @@ def _measure_case(peers: Peers, heads: int, head_size: int, tokens: int) -> Meas
     return Measurement("write", f"{heads}x{head_size}", tokens, case.bytes_moved, timings)
 
 
-def _random_slots(tokens: int, capacity: int) -> Tensor:
+def random_slots(tokens: int, capacity: int) -> Tensor:
     """Scattered slots as in decoding; above SMALL_ROWS, whole pages as in a prefill."""
     run = 1 if tokens <= SMALL_ROWS else BLOCK_SIZE
     # Slot 0 is SGLang's padding.

@@ -21,6 +21,9 @@ class Suite(str, Enum):
     WRITE = "write"
     STATIC = "static"
     DYNAMIC = "dynamic"
+    SGLANG = "sglang"
+    APPEND = "append"
+    MLA = "mla"
     SERVING = "serving"
 
 

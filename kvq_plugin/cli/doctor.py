@@ -1,18 +1,18 @@
 """`kvq doctor`."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from importlib import metadata
 
 import torch
 import typer
 
-from kvq_plugin.engines import vllm
+from kvq_plugin.engines import sglang, vllm
 from kvq_plugin.engines.settings import is_disabled
 from kvq_plugin.ops import kernels
 from kvq_plugin.ops.kv_cache import write_kv
-from kvq_plugin.version import __version__, installed_version
+from kvq_plugin.version import __version__, installed_version, is_among
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ def doctor() -> None:
 
     Exits with 1 if something keeps kvq from serving a GPU or an engine that is here.
     """
-    findings = [Finding("kvq", __version__), _torch(), *_cards(), _kernels(), _vllm(), _sglang()]
+    findings = [Finding("kvq", __version__), _torch(), *_cards(), _kernels(), *_engines()]
     for finding in findings:
         typer.echo(f"{finding.subject:<8} {finding.found}")
         if finding.advice:
@@ -85,31 +85,32 @@ def _sample_write(device: str) -> torch.Tensor:
     return cache.cpu()
 
 
-def _vllm() -> Finding:
-    version = installed_version("vllm")
-    tested = " or ".join(vllm.TESTED_VERSIONS)
+def _engine(name: str, tested: Sequence[str], group: str, allowlist: str | None) -> Finding:
+    version, releases = installed_version(name.lower()), " or ".join(tested)
     if version is None:
-        return Finding("vLLM", "not installed", f"to serve, install vLLM {tested} beside kvq")
-    if fault := _why_vllm_skips_kvq():
-        return Finding("vLLM", f"{version}, but it will not load kvq", fault, is_fault=True)
-    if not vllm.is_tested(version):
-        return Finding("vLLM", f"{version}, untested", f"kvq was tested with {tested}")
-    return Finding("vLLM", f"{version}; `--kv-cache-dtype fp8` loads kvq")
+        return Finding(name, "not installed", f"to serve, install {name} {releases} beside kvq")
+    if fault := _why_not_loaded(f"{name.upper()}_PLUGINS", allowlist, group):
+        return Finding(name, f"{version}, but it will not load kvq", fault, is_fault=True)
+    if not is_among(version, tested):
+        return Finding(name, f"{version}, untested", f"kvq was tested with {releases}")
+    return Finding(name, f"{version}; an FP8 --kv-cache-dtype loads kvq")
 
 
-def _why_vllm_skips_kvq() -> str | None:
+def _engines() -> Iterator[Finding]:
+    allowed = os.environ.get("VLLM_PLUGINS")
+    yield _engine("vLLM", vllm.TESTED_VERSIONS, "vllm.general_plugins", allowed)
+    allowed = os.environ.get("SGLANG_PLUGINS") or None  # To SGLang, an empty list means all.
+    yield _engine("SGLang", sglang.TESTED_VERSIONS, "sglang.srt.plugins", allowed)
+
+
+def _why_not_loaded(variable: str, allowlist: str | None, group: str) -> str | None:
     try:
         if is_disabled():
             return "unset KVQ_DISABLE"
     except ValueError as error:
         return str(error)
-    if "kvq" not in os.environ.get("VLLM_PLUGINS", "kvq").split(","):
-        return "add kvq to VLLM_PLUGINS"
-    if not metadata.entry_points(group="vllm.general_plugins", name="kvq"):
+    if allowlist is not None and "kvq" not in map(str.strip, allowlist.split(",")):
+        return f"add kvq to {variable}"
+    if not metadata.entry_points(group=group, name="kvq"):
         return "install kvq-plugin with pip, so that its entry point exists"
     return None
-
-
-def _sglang() -> Finding:
-    version = installed_version("sglang")
-    return Finding("SGLang", f"{version}; only `kvq bench` uses it" if version else "not installed")

@@ -28,7 +28,7 @@ def check_write(
     skip_slot: int,
     stats: Tensor | None,
 ) -> None:
-    _check_transfer(
+    check_transfer(
         key_cache=key_cache, value_cache=value_cache, key=key, value=value,
         slots=slots, k_scale=k_scale, v_scale=v_scale,
     )  # fmt: skip
@@ -54,7 +54,7 @@ def check_downcast(
         raise ValueError(f"mult must be from 1 to 2^31 - 1, not {mult}")
     if abs(offset) > _MAX_COUNT:
         raise ValueError(f"offset must be within 2^31 - 1 of 0, not {offset}")
-    _check_transfer(k_out=k_out, v_out=v_out, k=k, v=v, loc=loc, k_scale=k_scale, v_scale=v_scale)
+    check_transfer(k_out=k_out, v_out=v_out, k=k, v=v, loc=loc, k_scale=k_scale, v_scale=v_scale)
     require_no_overlap(k_out, "k_out")
     require_no_overlap(v_out, "v_out")
 
@@ -68,7 +68,7 @@ def check_read(
     key: Tensor,
     value: Tensor,
 ) -> None:
-    _check_transfer(
+    check_transfer(
         key_cache=key_cache, value_cache=value_cache, key=key, value=value,
         slots=slots, k_scale=k_scale, v_scale=v_scale,
     )  # fmt: skip
@@ -84,7 +84,7 @@ def check_cache_dims(cache: Tensor, name: str) -> None:
         )
 
 
-def _check_transfer(**tensors: Tensor) -> None:
+def check_transfer(**tensors: Tensor) -> None:
     """Takes both caches, both sets of rows, the slots and both scales, by the op's own names."""
     require_one_device(tensors)
     k_cache, v_cache, k_rows, v_rows, (slots_name, slots), k_scale, v_scale = tensors.items()

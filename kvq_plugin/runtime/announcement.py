@@ -1,13 +1,32 @@
 """What a worker logs at start-up."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from logging import Logger
 from pathlib import PurePath
 
 from kvq_plugin.runtime.worker_report import WorkerState
+from kvq_plugin.version import is_among
+
+KV_TRANSFER_WARNING = "KV transfer does not compare scales: give every peer this profile."
 
 
-def takeover_line(state: WorkerState) -> str:
+def announce(state: WorkerState, logger: Logger, *, has_fp8: bool, tested: Sequence[str]) -> None:
+    for warning in _profile_warnings(state):
+        logger.warning("%s", warning)
+    if not has_fp8:
+        return
+    logger.info("%s", _takeover_line(state))
+    if not is_among(version := state.versions[state.engine or ""], tested):
+        logger.warning(
+            "kvq was tested with %s %s, not %s. KVQ_DISABLE=1 turns it off.",
+            state.engine,
+            " and ".join(tested),
+            version,
+        )
+
+
+def _takeover_line(state: WorkerState) -> str:
     taken = [layer for layer in state.layers if layer.reason is None]
     line = (
         f"kvq {state.versions['kvq']} writes the FP8 KV cache of "
@@ -24,7 +43,7 @@ def takeover_line(state: WorkerState) -> str:
     return "; ".join([line, *parts, *notes]) + "."
 
 
-def profile_warnings(state: WorkerState) -> Iterator[str]:
+def _profile_warnings(state: WorkerState) -> Iterator[str]:
     if state.profile is None:
         return
     if not any(layer.fp8_dtype for layer in state.layers):

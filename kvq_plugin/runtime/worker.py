@@ -1,6 +1,7 @@
 """kvq's state inside one engine worker. An adapter supplies the layers and moves the scales."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -17,7 +18,7 @@ from kvq_plugin.runtime.sharding import collapse_notes, scales_for_rank
 from kvq_plugin.runtime.worker_report import LayerState, WorkerState
 from kvq_plugin.version import __version__
 
-BYPASSED = "the model or a compiler pass writes the cache without calling the backend"
+BYPASSED = "the model, its backend or a compiler pass writes the cache without calling kvq"
 
 
 class EngineLayer(ABC):
@@ -40,8 +41,8 @@ class EngineLayer(ABC):
     def count_into(self, stats: WriteStats) -> None: ...
 
     @abstractmethod
-    def was_bypassed(self) -> bool:
-        """Whether the engine has run this layer without calling kvq's write."""
+    def was_written(self) -> bool:
+        """Whether the engine has called kvq's write for this layer."""
 
 
 class WorkerRuntime:
@@ -60,6 +61,7 @@ class WorkerRuntime:
             with about_file(profile_path):
                 self._profile.model.require_same_as(model)
         self._layers: list[EngineLayer] = []
+        self._has_run = False
         self._scales: dict[str, LayerScales] = {}
         self._counters = Counters([], torch.device("cpu"))
         self.state = WorkerState(
@@ -76,10 +78,10 @@ class WorkerRuntime:
         )
 
     def attach(
-        self, layers: list[EngineLayer], device: torch.device, *, workers: int, replica: str
+        self, layers: Sequence[EngineLayer], device: torch.device, *, workers: int, replica: str
     ) -> None:
         """Call once the weights are loaded, and before any graph is captured."""
-        self._layers = layers
+        self._layers = list(layers)
         written = [layer for layer in layers if layer.state.reason is None]
         self._counters = Counters([layer.state.heads.count for layer in written], device)
         for layer, stats in zip(written, self._counters.layers, strict=True):
@@ -107,15 +109,20 @@ class WorkerRuntime:
             if scales := self._scales.get(layer.state.name):
                 layer.set_scales(scales)
 
-    def start_counting(self) -> None:
-        """After the engine's warm-up, which must count for nothing."""
+    def discard_counts(self) -> None:
         self._counters.reset()
+
+    def start_counting(self) -> None:
+        """After the engine's warm-up, which must count for nothing. It has run every layer."""
+        self.discard_counts()
+        self._has_run = True
 
     def report(self) -> tuple[str, bytes]:
         """The state as JSON, and the raw counters. This runs between steps, so it does little."""
         for layer in self._layers:
-            if layer.state.has_counters:
-                layer.state.reason = BYPASSED if layer.was_bypassed() else None
+            # Warm-up need not reach a draft model.
+            if self._has_run and layer.state.has_counters and layer.state.index is not None:
+                layer.state.reason = None if layer.was_written() else BYPASSED
         return self.state.model_dump_json(), self._counters.to_bytes()
 
     def _plan(self, layer: EngineLayer, layers: dict[str, EngineLayer]) -> LayerScales | None:
@@ -135,7 +142,8 @@ class WorkerRuntime:
             stored = self._profile.layer(writer.state.index, writer.state.heads.total)
         own = None if layer.state.index is None else self._profile.layers.get(layer.state.index)
         wanted = LayerScales(stored.k_scale, stored.v_scale, own.q_scale if own else None)
-        layer.state.notes = collapse_notes(wanted, layer.state.backend or "", per_head=per_head)
+        notes = collapse_notes(wanted, layer.state.backend or "", per_head=per_head)
+        layer.state.notes = list(dict.fromkeys(layer.state.notes + notes))
         dtype = getattr(torch, layer.state.fp8_dtype or "")
         return scales_for_rank(wanted, layer.state.heads, per_head=per_head, dtype=dtype)
 

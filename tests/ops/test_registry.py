@@ -13,6 +13,7 @@ from support.tensors import E4M3, E5M2, assert_same_bytes
 OPS = [
     "write_kv",
     "downcast_fp8",
+    "append_paged_kv",
     "read_kv",
     "compute_scale",
     "quantize",
@@ -29,7 +30,15 @@ def op_arguments(name, device, tokens=4):
     k_scale, v_scale = (torch.tensor([scale], device=device) for scale in (0.02, 0.5))
     slots = torch.randperm(tokens, device=device)
     stats = kvq.WriteStats(2, device).buffer
+    pages = (k_codes.unflatten(0, (-1, 2)), v_codes.unflatten(0, (-1, 2)))
+    table = (
+        slots * 0,
+        slots,
+        torch.arange(tokens // 2, device=device),
+        slots.new_tensor([0, tokens // 2]),
+    )
     return {
+        "append_paged_kv": (key, value, *pages, *(one.int() for one in table), k_scale, v_scale),
         "write_kv": (key, value, k_codes, v_codes, slots, k_scale, v_scale, -1, stats),
         "downcast_fp8": (key, value, k_codes, v_codes, k_scale, v_scale, slots, 1, 0),
         "read_kv": (k_codes, v_codes, slots, k_scale, v_scale, key, value),
@@ -56,6 +65,15 @@ def every_function(qkv, pages, slots, scale, stats, fp8_dtype):
     read = kvq.read_kv(*caches, slots, scale, scale, torch.float32, fp8_dtype=fp8_dtype)
     rows = [torch.zeros(32, 2, 16, dtype=torch.uint8, device=qkv.device) for _ in range(2)]
     kvq.downcast_fp8(key, value, *rows, scale, scale, slots, 2, 1)
+    rows += [
+        torch.zeros(8, 32, dtype=torch.uint8, device=qkv.device),
+        rows[0].new_zeros(2, 2, 4, 2, 16),
+    ]
+    kvq.write_mla(key[:, 0], value[:, 0], rows[2], slots, scale)
+    table = torch.tensor([[1, 0], [0, 2]], dtype=torch.int32, device=qkv.device)
+    kvq.append_paged_kv_cache(
+        key, value, slots * 0, slots, rows[3], *table, slots, k_scale=scale, v_scale=scale
+    )
     q, found = kvq.quantize(key)
     static, _ = kvq.quantize(value, kvq.compute_scale(value))
     output_q, output_s = torch.empty_like(qkv, dtype=E4M3), torch.empty_like(scale)

@@ -24,7 +24,7 @@ ENGINE = {
     "dtype": "bfloat16",
     "kv_cache_memory_bytes": 2**23,
     "gpu_memory_utilization": 0.05,
-    "max_model_len": 512,
+    "max_model_len": 1024,
     "max_num_seqs": 4,
     "compilation_config": {
         "mode": 0,

@@ -17,11 +17,9 @@ PROMPTS = [
 ]
 
 
-def use_uneven_scales():
+def use_uneven_scales(layer_class):
     """Stands in for a checkpoint's scales, in stock vLLM and under the plugin alike."""
-    from vllm.model_executor.layers.attention import Attention
-
-    process = Attention.process_weights_after_loading
+    process = layer_class.process_weights_after_loading
 
     def process_and_scale(layer, *args):
         process(layer, *args)
@@ -30,7 +28,7 @@ def use_uneven_scales():
             getattr(layer, f"_{side}_scale").fill_(scale)
             setattr(layer, f"_{side}_scale_float", scale)
 
-    Attention.process_weights_after_loading = process_and_scale
+    layer_class.process_weights_after_loading = process_and_scale
 
 
 def scales_of(layers):
@@ -63,10 +61,12 @@ def sleep_and_reload(engine, layers):
 def main(output, arguments):
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     from vllm import LLM
+    from vllm.model_executor.layers.attention import Attention, MLAAttention
 
     arguments = json.loads(arguments)
     if arguments.pop("uneven_scales"):
-        use_uneven_scales()
+        use_uneven_scales(Attention)
+        use_uneven_scales(MLAAttention)
     engine = LLM(**arguments)
     layers = engine.llm_engine.vllm_config.compilation_config.static_forward_context.values()
     if arguments.get("enable_sleep_mode"):
@@ -84,7 +84,7 @@ def main(output, arguments):
         "caches": [layer.kv_cache.view(torch.uint8).cpu() for layer in layers],
         "first_layer_prompts": first_layer_prompts,
         "kvq_writes": sum("kvq::" in name for name in names),
-        "stock_writes": sum("reshape_and_cache" in name for name in names),
+        "stock_writes": sum("_and_cache" in name for name in names),
         "graph_launches": sum("cudaGraphLaunch" in name for name in names),
     }
     return torch.save(result, output)

@@ -13,10 +13,6 @@ BACKENDS = {
 }
 
 
-def is_tested(version: str) -> bool:
-    return ".".join(version.split(".")[:2]) in TESTED_VERSIONS
-
-
 def register() -> None:
     if is_disabled():
         return

@@ -1,18 +1,16 @@
 """The command line and environment of `kvq serve`."""
 
 import os
-import re
 import shutil
 import sys
 from collections.abc import Sequence
 from importlib import metadata
-from itertools import pairwise
 from pathlib import Path
 
+from kvq_plugin.engines.flags import with_cache_dtype
 from kvq_plugin.errors import InputError
 
 _ENDPOINT_GROUP = "vllm.endpoint_plugins"
-_DTYPE_KEY = re.compile(r"""^[^#\n]*?\bkv[-_]cache[-_]dtype["']?\s*:""", re.MULTILINE)
 
 
 def command(arguments: Sequence[str]) -> list[str]:
@@ -20,8 +18,7 @@ def command(arguments: Sequence[str]) -> list[str]:
     program = shutil.which("vllm", path=search)
     if program is None:
         raise InputError("vLLM is not installed here; install it with `pip install vllm`")
-    dtype = [] if _names_cache_dtype(arguments) else ["--kv-cache-dtype", "fp8"]
-    return [program, "serve", *arguments, *dtype]
+    return [program, "serve", *with_cache_dtype(arguments, "fp8")]
 
 
 def environment() -> dict[str, str]:
@@ -46,14 +43,3 @@ def _default_plugins() -> list[str]:
             "set VLLM_PLUGINS to the plugins that you want"
         )
     return sorted(names)
-
-
-def _names_cache_dtype(arguments: Sequence[str]) -> bool:
-    words = [word for argument in arguments for word in argument.split("=", 1)]
-    if "--kv-cache-dtype" in (word.replace("_", "-") for word in words):
-        return True
-    # A flag would override the user's configuration file.
-    files = (Path(after) for word, after in pairwise(words) if word == "--config")
-    return any(
-        _DTYPE_KEY.search(file.read_text(errors="ignore")) for file in files if file.is_file()
-    )

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from vllm.platforms import current_platform
 
-from kvq_plugin.engines.vllm import BACKENDS
+from kvq_plugin.engines.vllm import BACKENDS, mla
 from kvq_plugin.engines.vllm.survey import backend_name, reason_left_to_vllm
 from kvq_plugin.engines.vllm.writer import CACHE_DTYPES, Fp8Writer
 from kvq_plugin.formats import E4M3
@@ -29,7 +29,7 @@ PROFILE_BACKENDS = (
 class VllmLayer(EngineLayer):
     def __init__(self, name: str, module: Any, shard: HeadShard, *, is_draft: bool) -> None:
         self._module = module
-        self.has_run = False
+        self._writer = module.impl
         numbers = [int(part) for part in name.split(".") if part.isdecimal()]
         state = LayerState(
             name=name,
@@ -69,10 +69,12 @@ class VllmLayer(EngineLayer):
                 getattr(module, f"_{name}_cpu").fill_(mirror)
 
     def count_into(self, stats: WriteStats) -> None:
-        self._module.impl.kvq_stats = stats
+        if self._module.get_attn_backend().is_mla():
+            self._writer = mla.take_over(self._module.impl)
+        self._writer.kvq_stats = stats
 
-    def was_bypassed(self) -> bool:
-        return self.has_run and not self._module.impl.kvq_was_called
+    def was_written(self) -> bool:
+        return bool(self._writer.kvq_was_called)
 
 
 def _fp8_dtype(module: Any) -> str | None:

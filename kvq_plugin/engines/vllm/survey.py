@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from kvq_plugin.engines.vllm import BACKENDS
+from kvq_plugin.engines.vllm import BACKENDS, mla
 from kvq_plugin.engines.vllm.writer import (
     CACHE_DTYPES,
     CACHELESS_ATTENTION,
@@ -28,12 +28,16 @@ def backend_name(layer: Any) -> str:
 
 def reason_left_to_vllm(layer: Any) -> str | None:
     """None if kvq writes this layer's cache."""
+    if layer.kv_cache_dtype.endswith("_mla"):
+        return f"its cache, {layer.kv_cache_dtype}, has block scales of its own"
     if layer.kv_cache_dtype not in CACHE_DTYPES:
         return f"its cache dtype is {layer.kv_cache_dtype}"
     if getattr(layer, "kv_sharing_target_layer_name", None):
         return "it reads another layer's cache"
     if obstacle := platform_obstacle():
         return obstacle
+    if layer.get_attn_backend().is_mla():
+        return mla.obstacle(layer.impl)
     if backend_name(layer) not in BACKENDS:
         return f"kvq does not serve the {backend_name(layer)} backend"
     if not isinstance(layer.impl, Fp8Writer):

@@ -10,12 +10,12 @@ from vllm.distributed import parallel_state
 from vllm.v1.worker.worker_base import WorkerBase
 
 from kvq_plugin.engines.settings import profile_path
-from kvq_plugin.engines.vllm import REPORT_METHOD, TESTED_VERSIONS, is_tested
+from kvq_plugin.engines.vllm import REPORT_METHOD, TESTED_VERSIONS
 from kvq_plugin.engines.vllm.layer import VllmLayer
 from kvq_plugin.engines.vllm.survey import cached_layers
 from kvq_plugin.engines.vllm.writer import logger
 from kvq_plugin.profile.identity import ModelIdentity
-from kvq_plugin.runtime.announcement import profile_warnings, takeover_line
+from kvq_plugin.runtime.announcement import KV_TRANSFER_WARNING, announce
 from kvq_plugin.runtime.sharding import HeadShard
 from kvq_plugin.runtime.worker import WorkerRuntime
 
@@ -29,7 +29,6 @@ class _Follower:
     def __init__(self, worker: Any) -> None:
         self._worker = worker
         self._config = worker.vllm_config
-        self._layers: list[VllmLayer] = []
         self._weights_are_asleep = False
         model = self._config.model_config
         self._runtime = WorkerRuntime(
@@ -58,7 +57,7 @@ class _Follower:
         has_fp8 = any("fp8" in module.kv_cache_dtype for module in modules.values())
         # A draft model's layers are registered too, but are not part of the served model.
         served = set(self._worker.get_model().modules()) if has_fp8 else set(modules.values())
-        self._layers = [
+        layers = [
             VllmLayer(name, module, self._shard(module), is_draft=module not in served)
             for name, module in modules.items()
         ]
@@ -66,30 +65,16 @@ class _Follower:
         # Ranks that split a sequence between them each write different tokens.
         context_rank = self._rank() % parallel.decode_context_parallel_size
         self._runtime.attach(
-            list(self._layers),
+            layers,
             self._worker.device or torch.device("cpu"),
             workers=parallel.world_size_across_dp,
             replica=f"{parallel.data_parallel_index}/{context_rank}",
         )
-        for warning in profile_warnings(self._runtime.state):
-            logger.warning("%s", warning)
-        if has_fp8:
-            self._announce()
-
-    def _announce(self) -> None:
-        logger.info("%s", takeover_line(self._runtime.state))
-        if not is_tested(vllm.__version__):
-            logger.warning(
-                "kvq was tested with vLLM %s, not %s. KVQ_DISABLE=1 turns it off.",
-                " and ".join(TESTED_VERSIONS),
-                vllm.__version__,
-            )
+        announce(self._runtime.state, logger, has_fp8=has_fp8, tested=TESTED_VERSIONS)
         if self._runtime.state.profile and self._config.kv_transfer_config:
-            logger.warning("KV transfer does not compare scales: give every peer this profile.")
+            logger.warning(KV_TRANSFER_WARNING)
 
     def _warmed_up(self, *_: Any, **__: Any) -> None:
-        for layer in self._layers:
-            layer.has_run = layer.state.index is not None
         self._runtime.adopt_scales()  # vLLM 0.26 may have calculated some.
         self._runtime.start_counting()
 

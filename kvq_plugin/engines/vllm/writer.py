@@ -34,6 +34,16 @@ def platform_obstacle() -> str | None:
     return f"kvq has no kernels for {current_platform.device_name}"
 
 
+def require_parameters(stock_class: Any, expected: list[str]) -> None:
+    hook = getattr(stock_class, "do_kv_cache_update", None)
+    if hook is None or list(inspect.signature(hook).parameters) != expected:
+        raise RuntimeError(
+            f"kvq cannot write the cache of vLLM {vllm.__version__}: "
+            f"{stock_class.__name__}.do_kv_cache_update has changed. "
+            "Upgrade kvq-plugin, or set KVQ_DISABLE=1."
+        )
+
+
 class Fp8Writer:
     """Mixed in before `stock_class`, whose attention it leaves as it is."""
 
@@ -62,7 +72,7 @@ class Fp8Writer:
             and platform_obstacle() is None
         )
         if self.kvq_writes:
-            self._check_hook()
+            require_parameters(self.stock_class, HOOK_PARAMETERS)
 
     def stored_dtype(self) -> torch.dtype:
         """The format in which this backend's attention reads the cache."""
@@ -84,12 +94,3 @@ class Fp8Writer:
         if self.kvq_writes:
             logger.warning_once("kvq leaves K of %s and V of %s to vLLM.", key.dtype, value.dtype)
         self.stock_class.do_kv_cache_update(self, layer, key, value, kv_cache, slot_mapping)
-
-    def _check_hook(self) -> None:
-        hook = getattr(self.stock_class, "do_kv_cache_update", None)
-        if hook is None or list(inspect.signature(hook).parameters) != HOOK_PARAMETERS:
-            raise RuntimeError(
-                f"kvq cannot write the cache of vLLM {vllm.__version__}: "
-                f"{self.stock_class.__name__}.do_kv_cache_update has changed. "
-                "Upgrade kvq-plugin, or set KVQ_DISABLE=1."
-            )

@@ -152,7 +152,7 @@ def test_warm_up_counts_for_nothing_and_shows_a_bypassed_hook(model):
     counted, bypassed = state.scales.layers
     assert (counted.tokens, counted.k[0].non_finite, counted.v[0].amax) == (1, 0, 3)
     assert bypassed.tokens is None
-    assert "without calling the backend" in state.status.layers[1].reason
+    assert "without calling kvq" in state.status.layers[1].reason
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,10 @@ from importlib.util import find_spec
 import pytest
 
 from kvq_plugin.bench.server import running
+from support.models import save_model
 from support.vllm_gpu import (
     FLAGS,
+    LAYERS,
     MARKS,
     MODEL,
     TAKEOVER,
@@ -36,6 +38,32 @@ def test_flashinfer_equals_stock(tmp_path):
         attention_config={"use_trtllm_attention": False},
         # FlashInfer has no kernels for pythia's 4 heads of 32, so its weights are cut into 2 of 64.
         hf_overrides={"num_attention_heads": 2},
+    )
+    assert_same_cache_and_tokens(stock, ours)
+
+
+def test_mla_equals_stock(tmp_path):
+    # A dense DeepSeek with random weights, and the real latent and rotary widths.
+    widths = {
+        "kv_lora_rank": 512,
+        "qk_rope_head_dim": 64,
+        "qk_nope_head_dim": 64,
+        "v_head_dim": 128,
+    }
+    model = save_model(
+        tmp_path / "model",
+        "deepseek_v2",
+        num_hidden_layers=LAYERS,
+        first_k_dense_replace=LAYERS,
+        num_attention_heads=16,
+        num_key_value_heads=16,
+        q_lora_rank=None,
+        num_experts_per_tok=2,
+        eos_token_id=0,
+        **widths,
+    )
+    stock, ours = run_both(
+        tmp_path, model=str(model), attention_backend="TRITON_MLA", enable_prefix_caching=False
     )
     assert_same_cache_and_tokens(stock, ours)
 

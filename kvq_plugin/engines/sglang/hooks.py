@@ -1,0 +1,103 @@
+"""Where kvq hooks into SGLang, and the checks that those places are as it expects.
+
+SGLang only logs a hook that fails to apply. So kvq compares every target's parameters first, and
+confirms in each worker that all of its hooks took.
+"""
+
+import inspect
+import logging
+import pkgutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from kvq_plugin.engines.settings import profile_path
+
+logger = logging.getLogger("sglang.kvq")
+
+REMEDY = "Upgrade kvq-plugin, or set KVQ_DISABLE=1."
+_MHA = "self layer loc_info cache_k cache_v k_scale v_scale layer_id_override dcp_kv_mask"
+_ATTEND = "self q k v layer forward_batch save_kv_cache"
+_NATIVE = "layers.attention.torch_native_backend.TorchNativeAttnBackend"
+
+
+@dataclass(frozen=True)
+class Hook:
+    place: str
+    parameters: str
+    handler: str  # takes the original function, then its arguments
+
+    @property
+    def target(self) -> str:
+        return f"sglang.srt.{self.place}"
+
+    def resolve(self) -> Callable[..., Any]:
+        """The handler, once the target is seen to be unchanged."""
+        found = " ".join(inspect.signature(pkgutil.resolve_name(self.target)).parameters)
+        if found != self.parameters:
+            raise TypeError(f"it takes ({found})")
+        handler: Callable[..., Any] = pkgutil.resolve_name(f"{__package__}.{self.handler}")
+        return handler
+
+
+# This one can stop a worker, so it alone is installed when another has changed.
+START = Hook(
+    "model_executor.model_runner.ModelRunner.init_attention_backends", "self", "worker:start"
+)
+HOOKS = (
+    START,
+    Hook("mem_cache.memory_pool.MHATokenToKVPool.set_kv_buffer", _MHA, "writer:write_mha"),
+    Hook("mem_cache.kv.layout.mha.MHAView.set_kv_buffer", _MHA, "writer:write_mha"),
+    Hook(
+        "mem_cache.memory_pool.MLATokenToKVPool.set_mla_kv_buffer",
+        "self layer loc_info cache_k_nope cache_k_rope layer_id_override",
+        "writer:write_mla_parts",
+    ),
+    Hook(
+        "mem_cache.memory_pool.MLATokenToKVPool.set_kv_buffer",
+        "self layer loc_info cache_k cache_v layer_id_override",
+        "writer:write_mla_rows",
+    ),
+    Hook(f"{_NATIVE}.forward_extend", _ATTEND, "torch_native:attend"),
+    Hook(f"{_NATIVE}.forward_decode", _ATTEND, "torch_native:attend"),
+    Hook("managers.scheduler.Scheduler.init_model_worker", "self", "worker:capture_graphs"),
+    Hook("managers.scheduler.Scheduler.get_internal_state", "self recv_req", "worker:answer"),
+    Hook("entrypoints.http_server.set_global_state", "global_state", "endpoint:mount"),
+    Hook(
+        "entrypoints.http_server._wait_and_warmup",
+        "server_args launch_callback execute_warmup_func post_warmup_callback",
+        "endpoint:warm_up",
+    ),
+)
+
+_changed: dict[Hook, str] = {}
+
+
+def install() -> None:
+    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+    handlers = {}
+    for hook in HOOKS:
+        try:
+            handlers[hook] = hook.resolve()
+        except Exception as error:  # An import can fail in any way.
+            _changed[hook] = f"{hook.target} has changed ({error})"
+    if START in _changed:
+        message = f"kvq cannot work with this SGLang: {_changed[START]}. {REMEDY}"
+        if profile_path():
+            raise SystemExit(message)
+        logger.error("%s SGLang keeps its own write.", message)
+        return
+    for hook in (START,) if _changed else HOOKS:
+        HookRegistry.register(hook.target, handlers[hook], HookType.AROUND)
+
+
+def problem() -> str | None:
+    """The first hook that is not in force."""
+    from sglang.srt.plugins.hook_registry import HookRegistry
+
+    applied = getattr(HookRegistry, "_patched", ())
+    missing = (
+        f"the hook on {hook.target} did not apply" for hook in HOOKS if hook.target not in applied
+    )
+    return next(iter(_changed.values()), None) or next(missing, None)

@@ -1,0 +1,105 @@
+"""One layer's SGLang attention modules, as the runtime sees them."""
+
+from typing import Any
+
+import torch
+from sglang.srt.runtime_context import get_parallel
+
+from kvq_plugin.engines.sglang import writer
+from kvq_plugin.formats import FORMATS
+from kvq_plugin.ops.write_stats import WriteStats
+from kvq_plugin.profile.profile import LayerScales
+from kvq_plugin.runtime.sharding import HeadShard
+from kvq_plugin.runtime.worker import EngineLayer
+from kvq_plugin.runtime.worker_report import LayerState
+
+DESCALING_BACKENDS = ("triton", "fa3", "flashinfer", "trtllm_mha", "torch_native")
+BYPASSING_BACKENDS = ("trtllm_mha", "hpc_ops")
+_FA3_LARGEST_SCALED_HEAD = 256
+
+
+class SglangLayer(EngineLayer):
+    """Several modules share a layer's cache in MLA, and where later layers reuse it."""
+
+    def __init__(self, runner: Any, name: str, modules: list[Any]) -> None:
+        self._modules = modules
+        self._device = torch.device(runner.device)
+        self._writes = writer.LayerWrites()
+        index = modules[0].layer_id
+        pool = _holder(runner.token_to_kv_pool, index)
+        backends = {runner.prefill_attention_backend_str, runner.decode_attention_backend_str}
+        for module in modules:
+            module.kvq_writes, module.kvq_dtype = self._writes, pool.dtype
+
+        reason = writer.obstacle(pool)
+        if reason is None:
+            address = runner.token_to_kv_pool.get_key_buffer(index).data_ptr()
+            writer.writes_by_buffer[address] = self._writes
+        bypassing = sorted(backends.intersection(BYPASSING_BACKENDS))
+        notes = [f"{backend} writes the cache without calling kvq" for backend in bypassing]
+        parallel, is_mla = get_parallel(), bool(runner.use_mla_backend)
+        state = LayerState(
+            name=name,
+            index=index,
+            backend="+".join(sorted(backends)),
+            heads=HeadShard(0, 1, 1)
+            if is_mla
+            else HeadShard.of_rank(
+                parallel.attn_tp_rank,
+                parallel.attn_tp_size,
+                modules[0].tp_k_head_num,
+                runner.model_config.get_total_num_kv_heads(),
+            ),
+            reason=reason or (notes[0] if len(bypassing) == len(backends) else None),
+            fp8_dtype=str(pool.dtype).removeprefix("torch.") if pool.dtype in FORMATS else None,
+            notes=notes if len(bypassing) < len(backends) else [],
+        )
+        refusal = _refusal(pool, backends, modules[0], is_mla=is_mla)
+        super().__init__(state, reads_per_head=False, refusal=refusal)
+
+    def get_scales(self) -> LayerScales:
+        scales = (self._modules[0].k_scale, self._modules[0].v_scale)
+        return LayerScales(*(torch.tensor([1.0 if one is None else float(one)]) for one in scales))
+
+    def set_scales(self, scales: LayerScales) -> None:
+        for module in self._modules:
+            # As plain tensors they outlast a weight update and a release of the weights' memory.
+            module.quant_method = None
+            for name, scale in (("k_scale", scales.k_scale), ("v_scale", scales.v_scale)):
+                delattr(module, name)
+                setattr(module, name, scale.reshape(()).to(self._device, copy=True))
+                setattr(module, f"{name}_float", float(scale))
+
+    def count_into(self, stats: WriteStats) -> None:
+        self._writes.stats = stats
+
+    def was_written(self) -> bool:
+        return self._writes.was_written
+
+
+def _holder(pool: Any, layer_id: int) -> Any:
+    """The pool that holds a layer's buffers, inside those that only pass its writes on."""
+    if hasattr(pool, "swa_kv_pool") and hasattr(pool, "layers_mapping"):
+        _, is_sliding = pool.layers_mapping[layer_id]
+        return pool.swa_kv_pool if is_sliding else pool.full_kv_pool
+    if hasattr(pool, "layer_router"):
+        pool = pool.layer_router.layer(layer_id).view
+    return getattr(pool, "full_kv_pool", pool)
+
+
+def _refusal(pool: Any, backends: set[str], module: Any, *, is_mla: bool) -> str | None:
+    parallel = get_parallel()
+    if is_mla:
+        return "SGLang's MLA caches take no scales; unset KVQ_PROFILE"
+    if writer.has_block_scales(pool):
+        return "this cache has block scales of its own; unset KVQ_PROFILE"
+    if others := backends.difference(DESCALING_BACKENDS):
+        return (
+            f"the {min(others)} backend is not known to undo K and V scales; "
+            f"choose one of {', '.join(DESCALING_BACKENDS)} with --attention-backend"
+        )
+    if "fa3" in backends and module.head_dim > _FA3_LARGEST_SCALED_HEAD:
+        return "fa3 ignores scales for heads larger than 256; use --attention-backend triton"
+    if parallel.dcp_enabled or parallel.attn_cp_size > 1:
+        return "context parallelism is not known to undo K and V scales; unset KVQ_PROFILE"
+    return None

@@ -1,0 +1,200 @@
+"""Replaces the FP8 writes of SGLang's pools. Each function takes the stock method first."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from sglang.srt.mem_cache import memory_pool
+from sglang.srt.mem_cache.kv.layout.mha import MHAView
+from torch import Tensor
+
+from kvq_plugin.formats import E4M3, E5M2
+from kvq_plugin.ops import kernels
+from kvq_plugin.ops.checks import FLOAT_DTYPES
+from kvq_plugin.ops.kv_cache import write_kv
+from kvq_plugin.ops.mla import write_mla
+from kvq_plugin.ops.write_stats import WriteStats
+
+PADDING_SLOT = 0
+
+Stock = Callable[..., None]
+Scale = Tensor | float | None
+
+
+@dataclass
+class LayerWrites:
+    """What the hooks know of one layer, and what they find out."""
+
+    stats: WriteStats | None = None
+    was_written: bool = False
+    forced_scales: tuple[Tensor, Tensor] | None = None  # for a backend that passes none
+
+
+# Sliding-window pools do not say which layer they write, so its buffer's address has to.
+writes_by_buffer: dict[int, LayerWrites] = {}
+_UNKNOWN = LayerWrites()  # a draft model's layers, and pools outside a server
+_constants: dict[tuple[float, torch.device], Tensor] = {}
+
+
+def obstacle(pool: Any) -> str | None:
+    """Why this pool, which holds the buffers itself, keeps its stock write."""
+    if "_kvq_obstacle" not in vars(pool):
+        pool._kvq_obstacle = _format_obstacle(pool) or _device_obstacle(torch.device(pool.device))
+    found: str | None = pool._kvq_obstacle
+    return found
+
+
+def has_block_scales(pool: Any) -> bool:
+    flags = ("is_quantized_kv_cache", "is_mxfp8", "dsa_kv_cache_store_fp8")
+    is_flagged = any(getattr(pool, flag, False) for flag in flags)
+    return is_flagged or isinstance(pool, memory_pool.MHATokenToKVPoolMXFP8)
+
+
+def write_mha(
+    stock: Stock,
+    pool: Any,
+    layer: Any,
+    loc_info: Any,
+    cache_k: Tensor,
+    cache_v: Tensor,
+    k_scale: Scale = None,
+    v_scale: Scale = None,
+    layer_id_override: int | None = None,
+    dcp_kv_mask: Tensor | None = None,
+) -> None:
+    if dcp_kv_mask is not None or not _can_write(pool, loc_info, cache_k, cache_v):
+        if forced := getattr(layer, "kvq_writes", _UNKNOWN).forced_scales:
+            cache_k, cache_v, (k_scale, v_scale) = cache_k.clone(), cache_v.clone(), forced
+        stock(
+            pool,
+            layer,
+            loc_info,
+            cache_k,
+            cache_v,
+            k_scale,
+            v_scale,
+            layer_id_override,
+            dcp_kv_mask,
+        )
+        return
+    index = _buffer_index(pool, layer, layer_id_override)
+    caches = [buffer[index].view(pool.dtype) for buffer in (pool.k_buffer, pool.v_buffer)]
+    if pool.use_hnd:
+        caches = [cache.transpose(1, 2) for cache in caches]
+    writes = _writes_of(layer, caches[0])
+    scales = writes.forced_scales or (k_scale, v_scale)
+    write_kv(
+        cache_k.reshape(-1, pool.head_num, pool.head_dim),
+        cache_v.reshape(-1, pool.head_num, pool.v_head_dim),
+        caches[0],
+        caches[1],
+        _slots(loc_info),
+        _on_device(scales[0], cache_k.device),
+        _on_device(scales[1], cache_k.device),
+        skip_slot=PADDING_SLOT,
+        stats=writes.stats,
+    )
+    writes.was_written = True
+
+
+def write_mla_parts(
+    stock: Stock,
+    pool: Any,
+    layer: Any,
+    loc_info: Any,
+    cache_k_nope: Tensor,
+    cache_k_rope: Tensor | None,
+    layer_id_override: int | None = None,
+) -> None:
+    if cache_k_rope is not None and _can_write(pool, loc_info, cache_k_nope, cache_k_rope):
+        _write_latent(pool, layer, loc_info, cache_k_nope, cache_k_rope, layer_id_override)
+    else:
+        stock(pool, layer, loc_info, cache_k_nope, cache_k_rope, layer_id_override)
+
+
+def write_mla_rows(
+    stock: Stock,
+    pool: Any,
+    layer: Any,
+    loc_info: Any,
+    cache_k: Tensor,
+    cache_v: Tensor,
+    layer_id_override: int | None = None,
+) -> None:
+    if _can_write(pool, loc_info, cache_k, cache_k):
+        latent, rope = cache_k.split([pool.kv_lora_rank, pool.qk_rope_head_dim], dim=-1)
+        _write_latent(pool, layer, loc_info, latent, rope, layer_id_override)
+    else:
+        stock(pool, layer, loc_info, cache_k, cache_v, layer_id_override)
+
+
+def _write_latent(
+    pool: Any, layer: Any, loc_info: Any, latent: Tensor, rope: Tensor, layer_id: int | None
+) -> None:
+    cache = pool.kv_buffer[_buffer_index(pool, layer, layer_id)].view(pool.dtype).flatten(1)
+    writes = _writes_of(layer, cache)
+    write_mla(
+        latent.flatten(1), rope.flatten(1), cache, _slots(loc_info), _on_device(1.0, cache.device),
+        skip_slot=PADDING_SLOT, stats=writes.stats,
+    )  # fmt: skip
+    writes.was_written = True
+
+
+def _writes_of(layer: Any, cache: Tensor) -> LayerWrites:
+    if layer is None:
+        return writes_by_buffer.get(cache.data_ptr(), _UNKNOWN)
+    return getattr(layer, "kvq_writes", _UNKNOWN)
+
+
+def _can_write(pool: Any, loc_info: Any, first: Tensor, second: Tensor) -> bool:
+    if torch.compiler.is_compiling() or obstacle(pool):
+        return False
+    # The stock method explains what is wrong with slots that are not physical.
+    needs_physical = isinstance(pool, MHAView) or pool.requires_physical_write_loc
+    if needs_physical and not memory_pool.write_loc_is_physical(loc_info):
+        return False
+    return first.dtype == second.dtype and first.dtype in FLOAT_DTYPES
+
+
+def _format_obstacle(pool: Any) -> str | None:
+    if has_block_scales(pool):
+        return "its cache has block scales of its own"
+    if pool.dtype not in (E4M3.dtype, E5M2.dtype):
+        return f"its cache dtype is {str(pool.dtype).removeprefix('torch.')}"
+    if type(pool) is memory_pool.MLATokenToKVPool:
+        if pool._write_loc_dcp_span > 1:
+            return "decode context parallelism splits its rows"
+        return None if pool.qk_rope_head_dim else "its latent has no rotary part"
+    if type(pool) is memory_pool.MHATokenToKVPool:
+        layout = pool.kv_cache_layout
+        return None if layout in ("nhd", "hnd") else f"kvq does not serve the {layout} layout"
+    return None if isinstance(pool, MHAView) else f"kvq does not serve {type(pool).__name__}"
+
+
+def _device_obstacle(device: torch.device) -> str | None:
+    if device.type == "cuda":
+        return kernels.obstacle(device)
+    return None if device.type == "cpu" else f"kvq has no kernels for {device.type}"
+
+
+def _buffer_index(pool: Any, layer: Any, layer_id: int | None) -> int:
+    return int((layer.layer_id if layer_id is None else layer_id) - pool.start_layer)
+
+
+def _slots(loc_info: Any) -> Tensor:
+    slots: Tensor = memory_pool.unwrap_write_loc(loc_info)[0]
+    return slots
+
+
+def _on_device(scale: Scale, device: torch.device) -> Tensor:
+    if isinstance(scale, Tensor) and scale.device == device:
+        return scale.float()
+    value = 1.0 if scale is None else float(scale)
+    if (value, device) in _constants:
+        return _constants[value, device]
+    constant = torch.full((1,), value, dtype=torch.float32, device=device)
+    # One that is made during a capture is filled only when that graph runs.
+    if device.type != "cuda" or not torch.cuda.is_current_stream_capturing():
+        _constants[value, device] = constant
+    return constant

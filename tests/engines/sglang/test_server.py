@@ -1,0 +1,152 @@
+"""SGLang's real server on the CPU, with real weights."""
+
+import contextlib
+import dataclasses
+import json
+import time
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+import kvq_plugin as kvq
+from kvq_plugin.admin.source import MAX_AGE_SECONDS
+from kvq_plugin.bench.server import running
+from kvq_plugin.cli.demo import MODEL
+from kvq_plugin.profile.native import save_profile
+from support.commands import KVQ, succeed
+from support.models import make_profile, save_model
+
+pytestmark = pytest.mark.skipif(
+    not find_spec("sglang") or torch.cuda.is_available(), reason="needs SGLang, and no GPU"
+)
+
+FLAGS = ["--device=cpu", "--grammar-backend=none", "--max-total-tokens=2048", "--api-key=secret"]
+PROMPT = "The capital of France is Paris. The capital of Italy is"
+LAYERS = 30
+
+
+@pytest.fixture(scope="module")
+def model():
+    from huggingface_hub import snapshot_download
+
+    return snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+
+
+@contextlib.contextmanager
+def serving(model, log, *flags, backend="torch_native", **environment):
+    command = [
+        *KVQ,
+        "serve",
+        "--engine=sglang",
+        model,
+        f"--attention-backend={backend}",
+        *FLAGS,
+        *flags,
+    ]
+    with running(command, log, {"HF_HUB_OFFLINE": "1", **environment}) as server:
+        # /health would generate a token, and so be counted.
+        deadline = time.monotonic() + 600
+        while "ready to roll" not in log.read_text():
+            if server.process.poll() is not None or time.monotonic() > deadline:
+                raise RuntimeError(log.read_text()[-8000:])
+            time.sleep(0.2)
+        yield server
+
+
+def get(server, route):
+    time.sleep(MAX_AGE_SECONDS)
+    status, reply = server.request(f"/v1/kvq/{route}", key="secret")
+    assert status == 200, reply
+    return json.loads(reply)
+
+
+def generate(server):
+    """The text, and the log-probabilities of the prompt's tokens."""
+    sampling = {"temperature": 0, "max_new_tokens": 4, "ignore_eos": True}
+    body = {
+        "text": PROMPT,
+        "sampling_params": sampling,
+        "return_logprob": True,
+        "logprob_start_len": 0,
+    }
+    status, reply = server.request("/generate", body, key="secret")
+    assert status == 200, reply
+    reply = json.loads(reply)
+    return reply["text"], [entry[0] for entry in reply["meta_info"]["input_token_logprobs"][1:]]
+
+
+@pytest.fixture(scope="module")
+def stock_reply(model, tmp_path_factory):
+    with serving(model, tmp_path_factory.mktemp("stock") / "log", KVQ_DISABLE="1") as server:
+        assert server.request("/v1/kvq/status", key="secret")[0] == 404
+        return generate(server)
+
+
+def test_without_a_profile_it_equals_stock_and_counts_only_real_traffic(
+    model, stock_reply, tmp_path
+):
+    with serving(model, tmp_path / "log") as server:
+        assert server.request("/v1/kvq/status")[0] == 401
+        status = get(server, "status")
+        assert (status["engine"], status["profile"], status["warnings"]) == ("SGLang", None, [])
+        assert [layer["written_by_kvq"] for layer in status["layers"]] == [True] * LAYERS
+        assert get(server, "scales/0")["tokens"] == 0
+        assert generate(server) == stock_reply
+        layer = get(server, "scales/29")
+        assert (layer["source"], layer["k"][0]["scale"]) == ("default", 1)
+        assert layer["tokens"] in (15, 16)  # The overlap scheduler may run one step ahead.
+        assert b'"kvq"' not in server.request("/server_info", key="secret")[1]
+    assert server.log.read_text().count(f"FP8 KV cache of {LAYERS} of {LAYERS} layers") == 1
+
+
+def test_a_profile_is_applied_and_undone(model, stock_reply, tmp_path):
+    path = tmp_path / "p.safetensors"
+    succeed("calibrate", model, "-o", path)
+    profile = kvq.load_profile(path)
+    # In the last layer, clipping shows in the counts and hardly in the text.
+    last = profile.layers[29]
+    profile.layers[29] = dataclasses.replace(last, v_scale=last.v_scale / 8)
+    save_profile(profile, path)
+
+    with serving(model, tmp_path / "log", KVQ_PROFILE=str(path)) as server:
+        text, log_probs = generate(server)
+        layers = get(server, "scales")["layers"]
+    assert text.startswith(" Rome")
+    assert log_probs == pytest.approx(stock_reply[1], abs=0.75)
+    for layer, stored in zip(layers, profile.layers.values(), strict=True):
+        assert layer["source"] == "profile"
+        assert layer["k"][0]["scale"] == stored.k_scale.max()
+        assert layer["v"][0]["scale"] == stored.v_scale.max()
+    assert [layer["index"] for layer in layers if any(head["clipped"] for head in layer["v"])] == [
+        29
+    ]
+
+
+def test_a_backend_that_does_not_descale_is_refused(tmp_path):
+    save_profile(make_profile(), tmp_path / "p")
+    model, log = save_model(tmp_path / "model"), tmp_path / "log"
+    with (
+        pytest.raises(RuntimeError),
+        serving(model, log, "--profile", tmp_path / "p", backend="flex_attention"),
+    ):
+        pass
+    assert "the flex_attention backend is not known to undo K and V scales" in log.read_text()
+
+
+def test_two_tensor_parallel_ranks_report_their_own_heads(tmp_path):
+    save_profile(make_profile(), tmp_path / "p")
+    with serving(
+        save_model(tmp_path / "model"),
+        tmp_path / "log",
+        "--profile",
+        tmp_path / "p",
+        "--tp=2",
+        SGLANG_CPU_OMP_THREADS_BIND="0|1",
+    ) as server:
+        generate(server)
+        status, layer = get(server, "status"), get(server, "scales/1")
+    assert (status["workers"], status["warnings"]) == (2, [])
+    assert [head["scale"] for head in layer["k"]] == [0.265625] * 2
+    assert 0 < layer["k"][0]["amax"] != layer["k"][1]["amax"] > 0
+    assert layer["tokens"] in (len(PROMPT) + 3, len(PROMPT) + 4)
