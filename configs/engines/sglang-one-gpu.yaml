@@ -1,0 +1,4 @@
+# kvq serve --engine sglang MODEL --profile p.safetensors --config configs/engines/sglang-one-gpu.yaml
+kv-cache-dtype: fp8_e4m3
+attention-backend: triton
+context-length: 8192
