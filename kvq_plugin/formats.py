@@ -36,6 +36,10 @@ def format_of(dtype: torch.dtype, name: str = "fp8_dtype") -> Fp8Format:
     return FORMATS[dtype]
 
 
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def scale_factor(dtype: torch.dtype) -> float:
     """What turns a stored scale, which is always E4M3's, into one for a cache of `dtype`.
 

@@ -5,6 +5,8 @@ from pathlib import Path
 
 from kvq_plugin.errors import InputError
 
+REMEDY = "Upgrade kvq-plugin, or set KVQ_DISABLE=1."  # when an engine has changed under kvq
+
 _TRUE = ("1", "true", "yes", "on")
 _FALSE = ("", "0", "false", "no", "off")
 

@@ -29,11 +29,10 @@ def check_write(
     stats: Tensor | None,
 ) -> None:
     check_transfer(
+        outputs=("key_cache", "value_cache"),
         key_cache=key_cache, value_cache=value_cache, key=key, value=value,
         slots=slots, k_scale=k_scale, v_scale=v_scale,
     )  # fmt: skip
-    require_no_overlap(key_cache, "key_cache")
-    require_no_overlap(value_cache, "value_cache")
     if stats is not None:
         require_one_device({"key_cache": key_cache, "stats": stats})
         check_buffer(stats, heads=key.shape[1])
@@ -54,9 +53,10 @@ def check_downcast(
         raise ValueError(f"mult must be from 1 to 2^31 - 1, not {mult}")
     if abs(offset) > _MAX_COUNT:
         raise ValueError(f"offset must be within 2^31 - 1 of 0, not {offset}")
-    check_transfer(k_out=k_out, v_out=v_out, k=k, v=v, loc=loc, k_scale=k_scale, v_scale=v_scale)
-    require_no_overlap(k_out, "k_out")
-    require_no_overlap(v_out, "v_out")
+    check_transfer(
+        outputs=("k_out", "v_out"),
+        k_out=k_out, v_out=v_out, k=k, v=v, loc=loc, k_scale=k_scale, v_scale=v_scale,
+    )  # fmt: skip
 
 
 def check_read(
@@ -69,11 +69,10 @@ def check_read(
     value: Tensor,
 ) -> None:
     check_transfer(
+        outputs=("key", "value"),
         key_cache=key_cache, value_cache=value_cache, key=key, value=value,
         slots=slots, k_scale=k_scale, v_scale=v_scale,
     )  # fmt: skip
-    require_no_overlap(key, "key")
-    require_no_overlap(value, "value")
 
 
 def check_cache_dims(cache: Tensor, name: str) -> None:
@@ -84,7 +83,7 @@ def check_cache_dims(cache: Tensor, name: str) -> None:
         )
 
 
-def check_transfer(**tensors: Tensor) -> None:
+def check_transfer(*, outputs: tuple[str, str], **tensors: Tensor) -> None:
     """Takes both caches, both sets of rows, the slots and both scales, by the op's own names."""
     require_one_device(tensors)
     k_cache, v_cache, k_rows, v_rows, (slots_name, slots), k_scale, v_scale = tensors.items()
@@ -107,6 +106,8 @@ def check_transfer(**tensors: Tensor) -> None:
             f"{v_name} must have the slots and heads of {k_name}: "
             f"{list(v.shape)} against {list(k.shape)}"
         )
+    for name in outputs:
+        require_no_overlap(tensors[name], name)
 
 
 def _check_side(named_rows: Named, named_cache: Named, named_scale: Named, tokens: int) -> None:

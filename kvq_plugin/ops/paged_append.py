@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from kvq_plugin.ops import kv_reference
-from kvq_plugin.ops.checks import require_no_overlap, require_one_device, typed_as
+from kvq_plugin.ops.checks import require_one_device, typed_as
 from kvq_plugin.ops.kv_checks import check_transfer
 from kvq_plugin.ops.registry import define_op
 
@@ -71,11 +71,10 @@ def _check(
     v_scale: Tensor,
 ) -> None:
     check_transfer(
+        outputs=("key_cache", "value_cache"),
         key_cache=key_cache, value_cache=value_cache, key=key, value=value,
         batch_indices=batch_indices, k_scale=k_scale, v_scale=v_scale,
     )  # fmt: skip
-    require_no_overlap(key_cache, "key_cache")
-    require_no_overlap(value_cache, "value_cache")
     if key_cache.dim() != 4 or key_cache.shape[1] == 0:
         raise ValueError("key_cache must have pages")
     table = {

@@ -35,20 +35,17 @@ def snapshot_of(profile: Profile, path: Path) -> Snapshot:
     layers = []
     for index, scales in profile.layers.items():
         heads = max(len(scales.k_scale), len(scales.v_scale))
-        layers.append(
-            LayerState(
-                name=f"layers.{index}",
-                index=index,
-                backend=None,
-                heads=HeadShard(0, heads, heads),
-                reason="no engine is attached",
-                fp8_dtype="float8_e4m3fn",
-                source="profile",
-                k_scale=scales.k_scale.tolist(),
-                v_scale=scales.v_scale.tolist(),
-                q_scale=None if scales.q_scale is None else float(scales.q_scale.max()),
-            )
+        layer = LayerState(
+            name=f"layers.{index}",
+            index=index,
+            backend=None,
+            heads=HeadShard(0, heads, heads),
+            reason="no engine is attached",
+            fp8_dtype="float8_e4m3fn",
+            source="profile",
         )
+        layer.record(scales)
+        layers.append(layer)
     worker = WorkerState(
         engine=None,
         versions={"kvq": __version__},

@@ -150,7 +150,6 @@ class WorkerRuntime:
     def _note_scales(self, layer: EngineLayer, *, from_profile: bool) -> None:
         state = layer.state
         scales = self._scales[state.name] = layer.get_scales()
-        state.k_scale, state.v_scale = scales.k_scale.tolist(), scales.v_scale.tolist()
-        state.q_scale = None if scales.q_scale is None else float(scales.q_scale.max())
+        state.record(scales)
         is_default = set(state.k_scale + state.v_scale) == {1.0}
         state.source = "profile" if from_profile else "default" if is_default else "checkpoint"

@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict
 
 from kvq_plugin.profile.identity import ModelIdentity
-from kvq_plugin.profile.profile import Recipe
+from kvq_plugin.profile.profile import LayerScales, Recipe
 from kvq_plugin.runtime.sharding import HeadShard
 
 ScaleSource = Literal["profile", "checkpoint", "default"]
@@ -36,6 +36,10 @@ class LayerState(BaseModel):
     v_scale: list[float] = []
     q_scale: float | None = None
     notes: list[str] = []
+
+    def record(self, scales: LayerScales) -> None:
+        self.k_scale, self.v_scale = scales.k_scale.tolist(), scales.v_scale.tolist()
+        self.q_scale = None if scales.q_scale is None else float(scales.q_scale.max())
 
 
 class WorkerState(BaseModel):

@@ -11,11 +11,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from kvq_plugin.engines.settings import profile_path
+from kvq_plugin.engines.settings import REMEDY, profile_path
 
 logger = logging.getLogger("sglang.kvq")
 
-REMEDY = "Upgrade kvq-plugin, or set KVQ_DISABLE=1."
 _MHA = "self layer loc_info cache_k cache_v k_scale v_scale layer_id_override dcp_kv_mask"
 _ATTEND = "self q k v layer forward_batch save_kv_cache"
 _NATIVE = "layers.attention.torch_native_backend.TorchNativeAttnBackend"

@@ -6,7 +6,7 @@ import torch
 from sglang.srt.runtime_context import get_parallel
 
 from kvq_plugin.engines.sglang import writer
-from kvq_plugin.formats import FORMATS
+from kvq_plugin.formats import FORMATS, dtype_name
 from kvq_plugin.ops.write_stats import WriteStats
 from kvq_plugin.profile.profile import LayerScales
 from kvq_plugin.runtime.sharding import HeadShard
@@ -51,7 +51,7 @@ class SglangLayer(EngineLayer):
                 runner.model_config.get_total_num_kv_heads(),
             ),
             reason=reason or (notes[0] if len(bypassing) == len(backends) else None),
-            fp8_dtype=str(pool.dtype).removeprefix("torch.") if pool.dtype in FORMATS else None,
+            fp8_dtype=dtype_name(pool.dtype) if pool.dtype in FORMATS else None,
             notes=notes if len(bypassing) < len(backends) else [],
         )
         refusal = _refusal(pool, backends, modules[0], is_mla=is_mla)

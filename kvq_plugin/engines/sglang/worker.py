@@ -10,7 +10,7 @@ from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.managers.io_struct import GetInternalStateReqOutput
 from sglang.srt.runtime_context import get_parallel
 
-from kvq_plugin.engines.settings import profile_path
+from kvq_plugin.engines.settings import REMEDY, profile_path
 from kvq_plugin.engines.sglang import REPORT_REQUEST, RESET_REQUEST, TESTED_VERSIONS, hooks
 from kvq_plugin.errors import InputError
 from kvq_plugin.formats import FORMATS
@@ -29,7 +29,7 @@ def start(stock: Callable[[Any], None], runner: Any) -> None:
     has_fp8 = runner.kv_cache_dtype in FORMATS
     if problem := hooks.problem():
         if has_fp8:
-            raise RuntimeError(f"kvq cannot write this SGLang's cache: {problem}. {hooks.REMEDY}")
+            raise RuntimeError(f"kvq cannot write this SGLang's cache: {problem}. {REMEDY}")
         return
     if runner.is_draft_worker:
         if has_fp8 and profile_path() and runner.token_to_kv_pool is _served_pool:

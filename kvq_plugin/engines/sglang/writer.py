@@ -9,7 +9,7 @@ from sglang.srt.mem_cache import memory_pool
 from sglang.srt.mem_cache.kv.layout.mha import MHAView
 from torch import Tensor
 
-from kvq_plugin.formats import E4M3, E5M2
+from kvq_plugin.formats import E4M3, E5M2, dtype_name
 from kvq_plugin.ops import kernels
 from kvq_plugin.ops.checks import FLOAT_DTYPES
 from kvq_plugin.ops.kv_cache import write_kv
@@ -161,7 +161,7 @@ def _format_obstacle(pool: Any) -> str | None:
     if has_block_scales(pool):
         return "its cache has block scales of its own"
     if pool.dtype not in (E4M3.dtype, E5M2.dtype):
-        return f"its cache dtype is {str(pool.dtype).removeprefix('torch.')}"
+        return f"its cache dtype is {dtype_name(pool.dtype)}"
     if type(pool) is memory_pool.MLATokenToKVPool:
         if pool._write_loc_dcp_span > 1:
             return "decode context parallelism splits its rows"

@@ -8,7 +8,7 @@ from vllm.platforms import current_platform
 from kvq_plugin.engines.vllm import BACKENDS, mla
 from kvq_plugin.engines.vllm.survey import backend_name, reason_left_to_vllm
 from kvq_plugin.engines.vllm.writer import CACHE_DTYPES, Fp8Writer
-from kvq_plugin.formats import E4M3
+from kvq_plugin.formats import E4M3, dtype_name
 from kvq_plugin.ops.write_stats import WriteStats
 from kvq_plugin.profile.profile import LayerScales
 from kvq_plugin.runtime.sharding import HeadShard
@@ -84,9 +84,7 @@ def _fp8_dtype(module: Any) -> str | None:
     dtype: torch.dtype = (
         module.impl.stored_dtype() if is_ours else CACHE_DTYPES[module.kv_cache_dtype]
     )
-    return str(current_platform.fp8_dtype() if dtype == E4M3.dtype else dtype).removeprefix(
-        "torch."
-    )
+    return dtype_name(current_platform.fp8_dtype() if dtype == E4M3.dtype else dtype)
 
 
 def _refusal(module: Any, *, has_index: bool) -> str | None:

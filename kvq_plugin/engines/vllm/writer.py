@@ -9,6 +9,7 @@ from torch import Tensor
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
 
+from kvq_plugin.engines.settings import REMEDY
 from kvq_plugin.ops import kernels
 from kvq_plugin.ops.checks import FLOAT_DTYPES
 from kvq_plugin.ops.kv_cache import write_kv
@@ -39,8 +40,7 @@ def require_parameters(stock_class: Any, expected: list[str]) -> None:
     if hook is None or list(inspect.signature(hook).parameters) != expected:
         raise RuntimeError(
             f"kvq cannot write the cache of vLLM {vllm.__version__}: "
-            f"{stock_class.__name__}.do_kv_cache_update has changed. "
-            "Upgrade kvq-plugin, or set KVQ_DISABLE=1."
+            f"{stock_class.__name__}.do_kv_cache_update has changed. {REMEDY}"
         )
 
 
