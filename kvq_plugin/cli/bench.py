@@ -63,7 +63,8 @@ def bench(
     elif results.measurements:
         typer.echo("No plot: install matplotlib to get one.", err=True)
     for name, contents in files.items():
-        write_atomically(output / name, contents)
+        with about_file(output / name):
+            write_atomically(output / name, contents)
     console().print(Markdown(table))
     typer.echo(f"Wrote {', '.join(files)} in {output}")
 

@@ -10,7 +10,7 @@ CLEAN = {
     "memcheck": "ERROR SUMMARY: 0 errors",
     "racecheck": "RACECHECK SUMMARY: 0 hazards displayed (0 errors, 0 warnings)",
 }
-
+KERNEL_TESTS = [Path(__file__).parents[1] / folder for folder in ("ops", "training")]
 
 # A cache that claims a gigabyte more than was allocated.
 PLANTED_FAULT = """
@@ -43,7 +43,7 @@ def test_the_sanitizer_sees_our_kernels():
 
 @pytest.mark.parametrize("tool", CLEAN)
 def test_the_sanitizer_finds_nothing(tool):
-    run = sanitize(tool, "-m", "pytest", "-q", "-m", "gpu and sanitizer", Path(__file__).parent)
+    run = sanitize(tool, "-m", "pytest", "-q", "-m", "gpu and sanitizer", *KERNEL_TESTS)
     assert run.returncode == 0, run.stdout[-4000:]
     assert " passed" in run.stdout
     assert CLEAN[tool] in run.stdout, run.stdout[-4000:]
