@@ -27,17 +27,25 @@ __device__ inline void uncount_token(int64_t* stats, bool is_padding) {
 // One head's statistics, for K or for V.
 class HeadStats {
  public:
+  HeadStats() = default;  // for a launch without statistics
+
   // The maximum that this loads may be stale, which only costs a needless report.
   __device__ HeadStats(int64_t* stats, uint32_t heads, uint32_t head, uint32_t side)
       : maxima_(stats + kStatsTotals), rows_(2 * heads), row_(2 * head + side) {
     known_amax_ = __ldca(reinterpret_cast<const float*>(maxima_ + row_));
   }
 
+  // Whether values up to this magnitude change nothing. NaN is not ordinary.
+  template <typename Fp8>
+  __device__ bool is_ordinary(float peak, float scale) const {
+    return peak <= fminf(known_amax_, fabsf(scale) * kFp8Max<Fp8>);
+  }
+
   template <typename Fp8, typename T, int kWidth>
   __device__ void observe(const Pack<T, kWidth>& x, float scale) const {
-    const float limit = fabsf(scale) * kFp8Max<Fp8>;
-    if (__builtin_expect(peak_magnitude(x) <= fminf(known_amax_, limit), true)) return;
+    if (__builtin_expect(is_ordinary<Fp8>(peak_magnitude(x), scale), true)) return;
 
+    const float limit = fabsf(scale) * kFp8Max<Fp8>;
     float amax = 0.0f;
     uint32_t counts = 0;
 #pragma unroll

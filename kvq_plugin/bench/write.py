@@ -28,7 +28,7 @@ class WriteCase:
         query_heads = min(4 * heads, 32)
         shape = (self.sets, tokens, query_heads + 2 * heads, head_size)
         qkv = torch.randn(shape, dtype=torch.bfloat16, device="cuda")
-        _, self.keys, self.values = qkv.split([query_heads, heads, heads], dim=2)
+        self.queries, self.keys, self.values = qkv.split([query_heads, heads, heads], dim=2)
         self.scales = [torch.tensor([scale], device="cuda") for scale in (0.03, 0.02)]
 
         # One allocation in both engines' layouts: vLLM packs K and V, SGLang keeps them apart.

@@ -112,9 +112,7 @@ def check_transfer(*, outputs: tuple[str, str], **tensors: Tensor) -> None:
 
 def _check_side(named_rows: Named, named_cache: Named, named_scale: Named, tokens: int) -> None:
     (name, rows), (cache_name, cache), (scale_name, scale) = named_rows, named_cache, named_scale
-    require_float(rows.dtype, name)
-    if rows.dim() != 3 or rows.shape[1] == 0 or rows.shape[2] == 0:
-        raise ValueError(f"{name} must be [tokens, heads, head_size], not {list(rows.shape)}")
+    check_rows(rows, name)
     available, heads, head_size = rows.shape
     if available < tokens:
         raise ValueError(f"{name} has {available} tokens for {tokens} slots")
@@ -123,9 +121,19 @@ def _check_side(named_rows: Named, named_cache: Named, named_scale: Named, token
             f"{cache_name} must be [slots, {heads}, {head_size}] or "
             f"[blocks, block_size, {heads}, {head_size}], not {list(cache.shape)}"
         )
-    require_float32(scale, scale_name)
+    check_scale(scale, scale_name, heads)
+
+
+def check_rows(rows: Tensor, name: str) -> None:
+    require_float(rows.dtype, name)
+    if rows.dim() != 3 or rows.shape[1] == 0 or rows.shape[2] == 0:
+        raise ValueError(f"{name} must be [tokens, heads, head_size], not {list(rows.shape)}")
+
+
+def check_scale(scale: Tensor, name: str, heads: int) -> None:
+    require_float32(scale, name)
     if scale.numel() != 1 and not (scale.numel() == heads and heads in scale.shape):
         raise ValueError(
-            f"{scale_name} must have 1 element or one for each of {heads} heads, "
+            f"{name} must have 1 element or one for each of {heads} heads, "
             f"not shape {list(scale.shape)}"
         )

@@ -1,0 +1,108 @@
+// Brings vectors into a warp's tile and takes them out, eight channels a lane.
+//
+// Types and forms are chosen at run time, in uniform branches: a tile is a lot of code to repeat.
+#pragma once
+
+#include "kernels/kv_addressing.cuh"
+#include "kernels/kv_stats.cuh"
+#include "kernels/shape_tile.cuh"
+
+namespace kvq {
+
+using Floats = Pack<float, 8>;
+
+// Calls `body` with a value of the C++ type that `type` names.
+template <typename Body>
+__device__ void with_type(FloatType type, Body body) {
+  if (type == FloatType::kBFloat16) return body(__nv_bfloat16{});
+  if (type == FloatType::kFloat16) return body(__half{});
+  body(float{});
+}
+
+// A lane keeps to one octet of the vectors, and takes every kRowsAtOnce-th row of a tile.
+template <int kWidth>
+struct LaneShare {
+  static constexpr int kOctets = kWidth / 8, kRowsAtOnce = kWarpSize / kOctets;
+
+  const uint32_t octet = threadIdx.x % kOctets, first_row = threadIdx.x % kWarpSize / kOctets;
+  const int channels;  // that the head has from this octet on
+
+  __device__ explicit LaneShare(int head_size) : channels(head_size - 8 * int(octet)) {}
+};
+
+struct Centring {
+  Floats offset, gain;
+
+  template <typename T>
+  __device__ Octet operator()(const Pack<T, 8>& x) const {
+    const auto at = [&](int i) { return __fmul_rn(x.as_float(i) - offset.get(i), gain.get(i)); };
+    Octet centred;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) centred.set(i, saturated_pair(at(2 * i), at(2 * i + 1)));
+    return centred;
+  }
+};
+
+// Up to `count` elements at any stride; the rest are zero.
+__device__ inline Floats gather(const void* data, FloatType type, int64_t first, int64_t stride,
+                                int count) {
+  Floats x{};
+  with_type(type, [&](auto real) {
+    const auto* elements = static_cast<const decltype(real)*>(data) + first;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      if (i < count) x.set(i, static_cast<float>(elements[i * stride]));
+    }
+  });
+  return x;
+}
+
+// Where a side's results go.
+struct Destination {
+  void* data;
+  int64_t stride;
+  ShapedForm form;
+  FloatType type;
+  float scale;
+  bool keeps_excess;  // so that the write which follows can count it as clipped
+  bool is_packed;
+
+  // Stores up to `count` channels, from element `first` on.
+  __device__ void store(int64_t first, int count, Octet x) const {
+    if (form <= ShapedForm::kCodes) return put(first, count, codes_of(x));
+    if (form == ShapedForm::kRounded) x = rounded(x);
+    with_type(type, [&](auto real) { put(first, count, Dequantizer<decltype(real)>(scale)(x)); });
+  }
+
+ private:
+  __device__ static Pack<uint8_t, 8> codes_of(const Octet& x) {
+    Pack<uint8_t, 8> codes;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      codes.set(i, __nv_cvt_halfraw2_to_fp8x2(x.get<__half2>(i), __NV_SATFINITE, __NV_E4M3));
+    }
+    return codes;
+  }
+
+  __device__ Octet rounded(Octet x) const {
+    const __half2 limit = __float2half2_rn(keeps_excess ? INFINITY : kFp8Max<__nv_fp8_e4m3>);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const __half2 pair = __hmin2_nan(__hmax2_nan(x.get<__half2>(i), -limit), limit);
+      x.set(i, __hsub2(pair, rounding_error(pair)));
+    }
+    return x;
+  }
+
+  template <typename T>
+  __device__ void put(int64_t first, int count, const Pack<T, 8>& x) const {
+    T* address = static_cast<T*>(data) + first;
+    if (__builtin_expect(is_packed, true)) return store_pack(address, x);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      if (i < count) address[i * stride] = x.get(i);
+    }
+  }
+};
+
+}  // namespace kvq

@@ -1,0 +1,124 @@
+// One warp mixes 16 vectors on the tensor cores, and feeds their rounding errors forward.
+//
+// Lane 4r + t holds channels 2t and 2t + 1 of every step, in rows r and r + 8. The tensor cores
+// leave a result just as they take an operand, so the dependent steps need no exchange of lanes.
+#pragma once
+
+#include <cuda_fp16.h>
+
+#include "common/fp8.cuh"
+#include "common/reduce.cuh"
+#include "kernels/shape_qk.h"
+
+namespace kvq {
+
+constexpr int kTileRows = 16;
+
+// Eight neighbouring channels of one vector.
+using Octet = Pack<__half, 8>;
+
+// A warp's vectors in shared memory. The spare octet puts the rows in different banks.
+template <int kWidth>
+using Tile = Octet[kTileRows][kWidth / 8 + 1];
+
+// A lane's share of one step: two rows of two channels.
+struct Sums {
+  float values[2][2];
+};
+
+__device__ inline uint32_t bits_of(__half2 pair) { return reinterpret_cast<uint32_t&>(pair); }
+
+__device__ inline __half2 pair_of(uint32_t bits) { return reinterpret_cast<__half2&>(bits); }
+
+__device__ inline __half2 saturated_pair(float first, float second) {
+  uint32_t bits;
+  asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(second), "f"(first));
+  return pair_of(bits);
+}
+
+// NaN becomes a limit.
+__device__ inline __half2 clamp_to_e4m3(__half2 x) {
+  const __half2 limit = __float2half2_rn(kFp8Max<__nv_fp8_e4m3>);
+  return __hmin2(__hmax2(x, -limit), limit);
+}
+
+// What E4M3's rounding takes from x, not counting clipping. Adding 192 times x's power of two
+// leaves fp16 just the three bits that E4M3 has, which needs no FP8 hardware.
+__device__ inline __half2 rounding_error(__half2 x) {
+  x = clamp_to_e4m3(x);
+  const __half2 power = __hmax2(pair_of(bits_of(x) & 0x7c007c00), __float2half2_rn(0x1p-6f));
+  const __half2 shift = __float2half2_rn(192.0f);
+  return __hsub2(x, __hfma2(power, -shift, __hfma2(power, shift, x)));
+}
+
+// sums += a[16 x 16] * b[16 x 8]
+__device__ inline void add_product(Sums& sums, uint4 a, uint2 b) {
+  auto& [upper, lower] = sums.values;
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(upper[0]), "+f"(upper[1]), "+f"(lower[0]), "+f"(lower[1])
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
+}
+
+// sums += a[16 x 8] * b[8 x 8]
+__device__ inline void add_product(Sums& sums, uint2 a, uint32_t b) {
+  auto& [upper, lower] = sums.values;
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 "
+      "{%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+      : "+f"(upper[0]), "+f"(upper[1]), "+f"(lower[0]), "+f"(lower[1])
+      : "r"(a.x), "r"(a.y), "r"(b));
+}
+
+// The 16 x 16 operand whose rows the lanes point at.
+__device__ inline uint4 load_operand(const Octet* row) {
+  uint4 a;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(a.x), "=r"(a.y), "=r"(a.z), "=r"(a.w)
+               : "r"(uint32_t(__cvta_generic_to_shared(row)))
+               : "memory");
+  return a;
+}
+
+// Replaces each vector by one whose plain rounding is the wanted result.
+template <int kWidth>
+__device__ void shape_tile(Tile<kWidth>& tile, const uint4* mixing, const uint32_t* feedback,
+                           bool feeds_back) {
+  constexpr int kSteps = kWidth / kShapeStep;
+  const uint32_t lane = threadIdx.x % kWarpSize;
+  Sums sums[kSteps] = {};
+
+  // Mix. A loop, because a decoding step finds none of this code in the instruction cache.
+#pragma unroll 1
+  for (int chunk = 0; chunk < kWidth / kShapeChunk; ++chunk) {
+    const Octet* row = &tile[lane % kTileRows][chunk * kShapeChunk / 8 + lane / kTileRows];
+    const uint4 first = load_operand(row), second = load_operand(row + 2);
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      const uint4 weights = mixing[(chunk * kSteps + step) * kWarpSize + lane];
+      add_product(sums[step], first, {weights.x, weights.y});
+      add_product(sums[step], second, {weights.z, weights.w});
+    }
+  }
+  __syncwarp();
+
+  // Settle each step, and push the errors that rounding it will make onto all later steps.
+  feedback += lane;
+#pragma unroll
+  for (int step = 0; step < kSteps; ++step) {
+    uint32_t errors[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const __half2 pair = saturated_pair(sums[step].values[half][0], sums[step].values[half][1]);
+      reinterpret_cast<__half2*>(&tile[lane / 4 + 8 * half][step])[lane % 4] = pair;
+      errors[half] = feeds_back ? bits_of(rounding_error(pair)) : 0;
+    }
+#pragma unroll
+    for (int later = 1; later < kSteps; ++later) {
+      if (later <= step) continue;
+      add_product(sums[later], {errors[0], errors[1]}, *feedback);
+      feedback += kWarpSize;
+    }
+  }
+}
+
+}  // namespace kvq

@@ -1,0 +1,63 @@
+"""The `precise` recipe's launch, beside the two that it replaces in vLLM: Q's cast and the write."""
+
+from collections.abc import Iterator
+
+import torch
+
+from kvq_plugin.bench.peers import Peers
+from kvq_plugin.bench.results import KVQ, VLLM, Measurement
+from kvq_plugin.bench.timing import input_sets, time_calls
+from kvq_plugin.bench.write import TOKENS, WriteCase
+from kvq_plugin.formats import E4M3
+from kvq_plugin.ops.shape_qk import write_shaped_kv
+from kvq_plugin.ops.shaping_tables import ShapingTables
+from kvq_plugin.ops.write_stats import WriteStats
+from kvq_plugin.shaping import Shaping
+
+SUITE = "shape"
+SHAPES = ((8, 128), (2, 64))
+
+
+def random_shaping(heads: int, head_size: int) -> Shaping:
+    """It has every step and keeps attention as it is, but is fitted to nothing."""
+    rotation = torch.linalg.qr(torch.randn(heads, 1, head_size, head_size)).Q
+    gain = torch.exp2(torch.rand(heads, head_size) * 2 - 1)
+    return Shaping(
+        offset=torch.randn(heads, head_size),
+        gain=torch.stack([1 / gain, gain], dim=1),
+        mixing=rotation.repeat(1, 2, 1, 1).half().contiguous(),
+        feedback=(torch.randn(heads, 2, head_size, head_size) / head_size).half(),
+        key_scale=torch.tensor([0.25]),
+    )
+
+
+def measure(peers: Peers) -> Iterator[Measurement]:
+    for heads, head_size in SHAPES:
+        shaping = random_shaping(heads, head_size)
+        # In a model, a layer's tables have left L2 by the time that it runs again.
+        table_bytes = sum(table.nbytes for table in ShapingTables.of(shaping, "cpu"))
+        tables = [ShapingTables.of(shaping, "cuda") for _ in range(input_sets(table_bytes))]
+        for tokens in TOKENS:
+            yield _measure_case(peers, WriteCase(heads, head_size, tokens), tables)
+
+
+def _measure_case(peers: Peers, case: WriteCase, tables: list[ShapingTables]) -> Measurement:
+    _, tokens, heads, head_size = case.keys.shape
+    stats, k_scale = WriteStats(heads, "cuda"), torch.tensor([0.25], device="cuda")
+
+    def ours(index: int) -> None:
+        rows = (case.queries[index], case.keys[index], case.values[index])
+        scales = (k_scale, case.scales[1])
+        layer = tables[index % len(tables)]
+        write_shaped_kv(*rows, *case.packed, case.slots[index], *scales, layer, stats=stats)
+
+    def stock(index: int) -> None:
+        query = case.queries[index].flatten(1)
+        codes = query.new_empty(query.shape, dtype=E4M3.dtype)
+        peers.quantizers[VLLM](query, codes, case.scales[0], True)
+        case.call(peers.writers[VLLM], case.packed)(index)
+
+    calls = {KVQ: ours, VLLM: stock} if VLLM in peers.writers else {KVQ: ours}
+    timings = time_calls(calls, sets=case.sets, rows=tokens)
+    bytes_moved = case.bytes_moved + case.queries[0].numel() * 3
+    return Measurement(SUITE, f"{heads}x{head_size}", tokens, bytes_moved, timings)

@@ -1,0 +1,88 @@
+"""What the shaping ops compute. The kernel differs only in the order in which it adds."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from kvq_plugin.formats import E4M3
+from kvq_plugin.ops import kv_reference
+from kvq_plugin.ops.rounding import encode
+from kvq_plugin.ops.shaping_tables import ShapingTables
+from kvq_plugin.shaping import KEY, QUERY, STEP
+
+_HALF_MAX = torch.finfo(torch.float16).max
+
+
+def write_shaped_kv(
+    query: Tensor,
+    query_out: Tensor,
+    round_query: bool,
+    tables: ShapingTables,
+    key: Tensor,
+    value: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    slots: Tensor,
+    k_scale: Tensor,
+    v_scale: Tensor,
+    skip_slot: int,
+    stats: Tensor | None,
+) -> None:
+    tokens, scale = len(slots), k_scale.reshape(-1, 1)
+    key = _adjusted(key[:tokens], tables, KEY, scale, feeds_back=True)
+    kv_reference.write_kv(
+        key * scale, value, key_cache, value_cache, slots, k_scale, v_scale, skip_slot, stats
+    )
+    _shape_query(query[:tokens], query_out[:tokens], round_query, tables)
+
+
+def shape_qk(
+    query: Tensor,
+    query_out: Tensor,
+    round_query: bool,
+    tables: ShapingTables,
+    key: Tensor,
+    key_out: Tensor,
+    k_scale: Tensor,
+) -> None:
+    scale = k_scale.reshape(-1, 1)
+    adjusted = _adjusted(key, tables, KEY, scale, feeds_back=True)
+    # What is out of range stays so, for the write that follows to count.
+    key_out.copy_((adjusted - _rounding_error(adjusted)) * scale)
+    _shape_query(query[: len(key)], query_out[: len(key)], round_query, tables)
+
+
+def _shape_query(query: Tensor, output: Tensor, rounds: bool, tables: ShapingTables) -> None:
+    one = query.new_ones(1, 1, dtype=torch.float32)
+    adjusted = _adjusted(query, tables, QUERY, one, feeds_back=rounds)
+    output.copy_(encode(adjusted, one, E4M3).view(E4M3.dtype) if rounds else adjusted)
+
+
+def _adjusted(
+    rows: Tensor, tables: ShapingTables, side: int, scale: Tensor, *, feeds_back: bool
+) -> Tensor:
+    """Shaped rows over their scale, each channel carrying its share of the earlier ones' errors."""
+    (tokens, row_heads, head_size), (heads, width) = rows.shape, tables.offset.shape
+    group = row_heads // heads
+    # [heads, tokens * group, width]
+    x = pad(rows.float(), (0, width - head_size)).unflatten(1, (heads, group))
+    x = x.transpose(0, 1).flatten(1, 2)
+    if side == KEY:
+        x = x - tables.offset[:, None]
+    x = _as_half(x * (tables.gain[:, side] * scale.reciprocal())[:, None])
+    # fp16 factors are exact in TF32 too, so torch's matmul precision does not matter.
+    x = x @ tables.mixing_matrix(side).float().mT
+    for step, shares in enumerate(tables.feedback_by_step(side) if feeds_back else ()):
+        end = (step + 1) * STEP
+        x[..., end:] += _rounding_error(_as_half(x[..., end - STEP : end])) @ shares.float().mT
+    return _as_half(x[..., :head_size]).unflatten(1, (tokens, group)).transpose(0, 1).flatten(1, 2)
+
+
+def _as_half(x: Tensor) -> Tensor:
+    return x.clamp(-_HALF_MAX, _HALF_MAX).half().float()
+
+
+def _rounding_error(x: Tensor) -> Tensor:
+    """Clipping does not count: no other channel could make up for it."""
+    x = x.clamp(-E4M3.max, E4M3.max)
+    return x - x.to(E4M3.dtype).float()
