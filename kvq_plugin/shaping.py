@@ -52,6 +52,9 @@ class Shaping:
         offset, gain, mixing, feedback = (table[first : first + count] for table in by_head)
         return Shaping(offset, gain, mixing, feedback, self.key_scale)
 
+    def to_cpu(self) -> "Shaping":
+        return Shaping(*(table.cpu().contiguous() for table in vars(self).values()))
+
     def check(self) -> None:
         if self.offset.dim() != 2 or not self.heads or not 0 < self.head_size <= MAX_HEAD_SIZE:
             raise InputError(f"offset must be [heads, at most {MAX_HEAD_SIZE}]")
@@ -71,6 +74,8 @@ class Shaping:
                 raise InputError(f"{name} holds NaN or infinity")
         if not self.key_scale > 0:
             raise InputError("key_scale must be positive")
+        if not self.steps:
+            raise InputError("its shaping has no step")
         product = self.mixing[:, QUERY].float().mT @ self.mixing[:, KEY].float()
         errors = (product - torch.eye(self.head_size), self.gain.prod(1) - 1)
         if any(error.abs().max() > _MAX_PRODUCT_ERROR for error in errors):

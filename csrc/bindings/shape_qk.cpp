@@ -33,8 +33,7 @@ ShapeTables describe_tables(const Tensor& key, const Tensor& offset, const Tenso
       static_cast<const float*>(table({"offset", offset}, ScalarType::Float, {heads, width})),
       static_cast<const float*>(table({"gain", gain}, ScalarType::Float, {heads, 2, width})),
       table({"mixing", mixing}, ScalarType::Half, {heads, 2, width * width}),
-      table({"feedback", feedback}, ScalarType::Half,
-            {heads, 2, feedback_tiles(width) * kShapeStep * kShapeStep}),
+      table({"feedback", feedback}, ScalarType::Half, {heads, 2, feedback_weights(width)}),
   };
 }
 

@@ -13,16 +13,17 @@ constexpr int shape_width(int64_t head_size) {
   return head_size <= 64 ? 64 : head_size <= 128 ? 128 : head_size <= 256 ? 256 : 0;
 }
 
-__host__ __device__ constexpr int feedback_tiles(int width) {
-  return width / kShapeStep * (width / kShapeStep - 1) / 2;
+// Of a side's feedback: each channel takes from all the steps before its own.
+constexpr __host__ __device__ int feedback_weights(int width) {
+  return width * (width - kShapeStep) / 2;
 }
 
 // Laid out as kvq_plugin/ops/shaping_tables.py says. Sides are Q, then K.
 struct ShapeTables {
   const float* offset;   // [heads, width]
   const float* gain;     // [heads, side, width]
-  const void* mixing;    // fp16 [heads, side, width / 32, width / 8, lane, 8]
-  const void* feedback;  // fp16 [heads, side, feedback_tiles, lane, 2]
+  const void* mixing;    // fp16 [heads, side, width * width]
+  const void* feedback;  // fp16 [heads, side, feedback_weights]
 };
 
 // [tokens, heads, head_size]. Strides are in elements.

@@ -1,4 +1,4 @@
-// Brings vectors into a warp's tile and takes them out, eight channels a lane.
+// Brings vectors into tiles and takes them out, eight channels a thread.
 //
 // Types and forms are chosen at run time, in uniform branches: a tile is a lot of code to repeat.
 #pragma once
@@ -19,19 +19,14 @@ __device__ void with_type(FloatType type, Body body) {
   body(float{});
 }
 
-// A lane keeps to one octet of the vectors, and takes every kRowsAtOnce-th row of a tile.
-template <int kWidth>
-struct LaneShare {
-  static constexpr int kOctets = kWidth / 8, kRowsAtOnce = kWarpSize / kOctets;
-
-  const uint32_t octet = threadIdx.x % kOctets, first_row = threadIdx.x % kWarpSize / kOctets;
-  const int channels;  // that the head has from this octet on
-
-  __device__ explicit LaneShare(int head_size) : channels(head_size - 8 * int(octet)) {}
-};
-
 struct Centring {
   Floats offset, gain;
+
+  __device__ void divide_by(float scale) {
+    const float reciprocal = __frcp_rn(scale);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) gain.set(i, __fmul_rn(gain.get(i), reciprocal));
+  }
 
   template <typename T>
   __device__ Octet operator()(const Pack<T, 8>& x) const {

@@ -22,7 +22,7 @@ template <int kWidth>
 using Tile = Octet[kTileRows][kWidth / 8 + 1];
 
 // A lane's share of one step: two rows of two channels.
-struct Sums {
+struct alignas(16) Sums {
   float values[2][2];
 };
 
@@ -79,45 +79,60 @@ __device__ inline uint4 load_operand(const Octet* row) {
   return a;
 }
 
-// Replaces each vector by one whose plain rounding is the wanted result.
-template <int kWidth>
-__device__ void shape_tile(Tile<kWidth>& tile, const uint4* mixing, const uint32_t* feedback,
-                           bool feeds_back) {
-  constexpr int kSteps = kWidth / kShapeStep;
+// Mixes the tile's vectors into kCount steps, from `first_step` on.
+template <int kWidth, int kCount>
+__device__ void mix(const Tile<kWidth>& tile, const uint4* mixing, int first_step,
+                    Sums (&sums)[kCount]) {
+  constexpr int kChunks = kWidth / kShapeChunk, kSteps = kWidth / kShapeStep;
   const uint32_t lane = threadIdx.x % kWarpSize;
-  Sums sums[kSteps] = {};
-
-  // Mix. A loop, because a decoding step finds none of this code in the instruction cache.
-#pragma unroll 1
-  for (int chunk = 0; chunk < kWidth / kShapeChunk; ++chunk) {
+#pragma unroll(kCount < kSteps ? kChunks : 1)
+  for (int chunk = 0; chunk < kChunks; ++chunk) {
     const Octet* row = &tile[lane % kTileRows][chunk * kShapeChunk / 8 + lane / kTileRows];
     const uint4 first = load_operand(row), second = load_operand(row + 2);
 #pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
-      const uint4 weights = mixing[(chunk * kSteps + step) * kWarpSize + lane];
+    for (int step = 0; step < kCount; ++step) {
+      const uint4 weights = mixing[(chunk * kSteps + first_step + step) * kWarpSize + lane];
       add_product(sums[step], first, {weights.x, weights.y});
       add_product(sums[step], second, {weights.z, weights.w});
     }
   }
-  __syncwarp();
+}
 
-  // Settle each step, and push the errors that rounding it will make onto all later steps.
-  feedback += lane;
+// Settles each step, and pushes the errors that rounding it will make onto all later steps.
+// The tile gets vectors whose plain rounding is the wanted result.
+template <int kWidth>
+__device__ void feed_forward(Sums (&sums)[kWidth / kShapeStep], const uint4* feedback,
+                             bool is_rounded, Tile<kWidth>& tile) {
+  constexpr int kSteps = kWidth / kShapeStep;
+  const uint32_t lane = threadIdx.x % kWarpSize, kept_bits = is_rounded ? ~0u : 0;
+  const auto* near = reinterpret_cast<const uint32_t*>(feedback) + lane;
+  const auto* far = reinterpret_cast<const uint2*>(near - lane + kSteps / 2 * kWarpSize) + lane;
+  __half2 settled[kSteps][2];
+  const auto settle = [&](int step, int half) {
+    settled[step][half] = saturated_pair(sums[step].values[half][0], sums[step].values[half][1]);
+    return bits_of(rounding_error(settled[step][half])) & kept_bits;
+  };
+
+  // Two steps at a time: the first corrects the second, and then both correct the rest at once.
 #pragma unroll
-  for (int step = 0; step < kSteps; ++step) {
-    uint32_t errors[2];
+  for (int step = 0; step < kSteps; step += 2) {
+    const uint2 first = {settle(step, 0), settle(step, 1)};
+    add_product(sums[step + 1], first, near[step / 2 * kWarpSize]);
+    const uint4 both = {first.x, first.y, settle(step + 1, 0), settle(step + 1, 1)};
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const __half2 pair = saturated_pair(sums[step].values[half][0], sums[step].values[half][1]);
-      reinterpret_cast<__half2*>(&tile[lane / 4 + 8 * half][step])[lane % 4] = pair;
-      errors[half] = feeds_back ? bits_of(rounding_error(pair)) : 0;
+    for (int later = 2; later < kSteps; ++later) {
+      if (later < step + 2) continue;
+      add_product(sums[later], both, *far);
+      far += kWarpSize;
     }
+  }
+
+  // Only now, because a store among the steps would hold back the loads of their weights.
+  __syncwarp();
 #pragma unroll
-    for (int later = 1; later < kSteps; ++later) {
-      if (later <= step) continue;
-      add_product(sums[later], {errors[0], errors[1]}, *feedback);
-      feedback += kWarpSize;
-    }
+  for (int index = 0; index < 2 * kSteps; ++index) {
+    const int step = index / 2, half = index % 2;
+    reinterpret_cast<__half2*>(&tile[lane / 4 + 8 * half][step])[lane % 4] = settled[step][half];
   }
 }
 

@@ -72,7 +72,7 @@ def create_router(
         "/profile",
         response_class=Response,
         responses={200: {"content": {"application/octet-stream": {}}}}
-        | _problem(409, "A layer has not been observed yet."),
+        | _problem(409, "A layer has not been observed yet, or its keys are shaped."),
     )
     async def kvq_profile(reading: Current) -> Response:
         """A profile built from the traffic so far. Without an engine, the one being shown."""

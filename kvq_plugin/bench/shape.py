@@ -1,4 +1,4 @@
-"""The `precise` recipe's launch, beside the two that it replaces in vLLM: Q's cast and the write."""
+"""The `precise` recipe's launch, beside the two that it replaces in vLLM: Q's cast and a write."""
 
 from collections.abc import Iterator
 
@@ -6,7 +6,7 @@ import torch
 
 from kvq_plugin.bench.peers import Peers
 from kvq_plugin.bench.results import KVQ, VLLM, Measurement
-from kvq_plugin.bench.timing import input_sets, time_calls
+from kvq_plugin.bench.timing import Call, input_sets, time_calls
 from kvq_plugin.bench.write import TOKENS, WriteCase
 from kvq_plugin.formats import E4M3
 from kvq_plugin.ops.shape_qk import write_shaped_kv
@@ -47,9 +47,8 @@ def _measure_case(peers: Peers, case: WriteCase, tables: list[ShapingTables]) ->
 
     def ours(index: int) -> None:
         rows = (case.queries[index], case.keys[index], case.values[index])
-        scales = (k_scale, case.scales[1])
-        layer = tables[index % len(tables)]
-        write_shaped_kv(*rows, *case.packed, case.slots[index], *scales, layer, stats=stats)
+        cache = (case.packed[0], case.packed[1], case.slots[index], k_scale, case.scales[1])
+        write_shaped_kv(*rows, *cache, tables[index % len(tables)], stats=stats)
 
     def stock(index: int) -> None:
         query = case.queries[index].flatten(1)
@@ -57,7 +56,7 @@ def _measure_case(peers: Peers, case: WriteCase, tables: list[ShapingTables]) ->
         peers.quantizers[VLLM](query, codes, case.scales[0], True)
         case.call(peers.writers[VLLM], case.packed)(index)
 
-    calls = {KVQ: ours, VLLM: stock} if VLLM in peers.writers else {KVQ: ours}
+    calls: dict[str, Call] = {KVQ: ours, VLLM: stock} if VLLM in peers.writers else {KVQ: ours}
     timings = time_calls(calls, sets=case.sets, rows=tokens)
     bytes_moved = case.bytes_moved + case.queries[0].numel() * 3
     return Measurement(SUITE, f"{heads}x{head_size}", tokens, bytes_moved, timings)

@@ -2,29 +2,17 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Literal
 
 import torch
-from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor
 
 from kvq_plugin.calibrate import text
 from kvq_plugin.calibrate.model import Attend, LoadedModel
+from kvq_plugin.calibrate.settings import Settings
 from kvq_plugin.errors import InputError
-from kvq_plugin.profile.profile import DEFAULT_HEADROOM, LayerScales, Profile, Recipe, scale_for
+from kvq_plugin.profile.profile import LayerScales, Profile, Recipe, scale_for
 
 SEQUENCE_TOKENS = 2048
-
-
-class Settings(BaseModel):
-    """What a recipe file holds."""
-
-    model_config = ConfigDict(extra="forbid", str_to_lower=True, str_strip_whitespace=True)
-
-    format_version: Literal[1] = 1
-    recipe: str = Field(default="absmax", pattern="(?i)^absmax$")
-    per: str = Field(default="head", pattern="(?i)^(head|tensor)$")
-    headroom: float = Field(default=DEFAULT_HEADROOM, ge=1, le=256)
 
 
 class Maxima:
@@ -38,6 +26,9 @@ class Maxima:
         self.layers[layer] = list(map(torch.maximum, found, self.layers.get(layer, found)))
         return attend(q, k, v)
 
+    def scales(self, settings: Settings) -> dict[int, LayerScales]:
+        return {index: _fit(index, found, settings) for index, found in self.layers.items()}
+
 
 @torch.inference_mode()
 def calibrate(
@@ -50,24 +41,25 @@ def calibrate(
 ) -> Profile:
     length = min(filter(None, (SEQUENCE_TOKENS, max_model_len, model.context)))
     maxima, tokens = Maxima(), 0
-    with model.tapped(maxima):
-        for sequence in text.sequences(path, model.tokenizer, length, on_progress):
-            model.network.base_model(model.inputs(sequence), use_cache=False)
-            model.require_attention(maxima.layers)
-            tokens += len(sequence)
+    for sequence in text.sequences(path, model.tokenizer, length, on_progress):
+        model.run(maxima, sequence)
+        model.require_attention(maxima.layers)
+        tokens += len(sequence)
     if tokens == 0:
         raise InputError(f"{path}: holds no text")
+    recipe = recipe_of(settings, path, tokens, max_model_len or model.context)
+    return Profile(maxima.scales(settings), recipe, model.identity)
 
-    layers = {index: _fit(index, found, settings) for index, found in maxima.layers.items()}
-    recipe = Recipe(
+
+def recipe_of(settings: Settings, path: Path, tokens: int, max_model_len: int | None) -> Recipe:
+    return Recipe(
         name=settings.recipe,
         per="head" if settings.per == "head" else "tensor",
         headroom=settings.headroom,
-        max_model_len=max_model_len or model.context,
+        max_model_len=max_model_len,
         tokens=tokens,
         text_sha256=text.digest(path),
     )
-    return Profile(layers, recipe, model.identity)
 
 
 def _fit(index: int, maxima: list[Tensor], settings: Settings) -> LayerScales:

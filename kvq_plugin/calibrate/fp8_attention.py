@@ -8,8 +8,11 @@ from torch import Tensor
 from kvq_plugin.calibrate.model import Attend
 from kvq_plugin.ops.kv_cache import read_kv, write_kv
 from kvq_plugin.ops.quantize import dequantize, quantize
+from kvq_plugin.ops.shape_qk import write_shaped_kv
+from kvq_plugin.ops.shaping_tables import ShapingTables
 from kvq_plugin.ops.write_stats import WriteStats
 from kvq_plugin.profile.profile import LayerScales, Profile
+from kvq_plugin.shaping import Shaping
 
 _STOCK = LayerScales(torch.ones(1), torch.ones(1))
 
@@ -25,11 +28,16 @@ class Fp8Attention:
         self.stats: dict[int, WriteStats] = {}
 
     def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, attend: Attend) -> Tensor:
-        scales = self._profile.layer(layer, kv_heads=k.shape[1]) if self._profile else _STOCK
+        _, heads, _, head_size = k.shape
+        scales, shaping = _STOCK, None
+        if self._profile:
+            scales = self._profile.layer(layer, kv_heads=heads)
+            shaping = self._profile.shaping_of(layer, kv_heads=heads, head_size=head_size)
         if layer not in self.stats:
-            self.stats[layer] = WriteStats(k.shape[1], k.device)
-        cached = _through_cache(k, v, scales, self.stats[layer])
-        output = attend(_rounded_query(q, scales) if self._fp8_query else q, *cached)
+            self.stats[layer] = WriteStats(heads, k.device)
+        output = attend(
+            *through_fp8(q, k, v, scales, shaping, self.stats[layer], fp8_query=self._fp8_query)
+        )
         if self._by_layer:
             exact = attend(q, k, v).float()
             squares = torch.stack([(output - exact).square().sum(), exact.square().sum()])
@@ -47,19 +55,37 @@ class Fp8Attention:
         return sum(sum(count.key.clipped) + sum(count.value.clipped) for count in counts)
 
 
-def _through_cache(k: Tensor, v: Tensor, scales: LayerScales, stats: WriteStats) -> list[Tensor]:
+def through_fp8(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scales: LayerScales,
+    shaping: Shaping | None,
+    stats: WriteStats | None = None,
+    *,
+    fp8_query: bool = True,
+) -> list[Tensor]:
+    """Q, K and V as attention sees them in an engine."""
     # [1, heads, tokens, head_size] -> [tokens, heads, head_size]
-    key, value = k[0].transpose(0, 1), v[0].transpose(0, 1).to(k.dtype)
+    query, key, value = (x[0].transpose(0, 1).to(k.dtype) for x in (q, k, v))
     cache = (
         key.new_empty(key.shape, dtype=torch.float8_e4m3fn),
         key.new_empty(value.shape, dtype=torch.float8_e4m3fn),
         torch.arange(len(key), device=k.device),
-        scales.k_scale.to(k.device),
+        (shaping.key_scale if shaping else scales.k_scale).to(k.device),
         scales.v_scale.to(k.device),
     )
-    write_kv(key, value, *cache, stats=stats)
-    key, value = read_kv(*cache, k.dtype)
-    return [key.transpose(0, 1)[None], value.transpose(0, 1)[None].to(v.dtype)]
+    if shaping:
+        tables = ShapingTables.of(shaping, k.device)
+        query = write_shaped_kv(
+            query, key, value, *cache, tables,
+            query_dtype=key.dtype, round_query=fp8_query, stats=stats,
+        )  # fmt: skip
+    else:
+        write_kv(key, value, *cache, stats=stats)
+        query = _rounded_query(query, scales) if fp8_query else query
+    rounded = zip((query, *read_kv(*cache, k.dtype)), (q, k, v), strict=True)
+    return [x.transpose(0, 1)[None].to(like.dtype) for x, like in rounded]
 
 
 def _rounded_query(q: Tensor, scales: LayerScales) -> Tensor:

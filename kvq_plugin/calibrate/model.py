@@ -17,8 +17,21 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from kvq_plugin.errors import InputError
 from kvq_plugin.profile.identity import ModelIdentity
 
-# Q, K and V are [1, heads, tokens, head_size], after RoPE and before K and V are repeated.
-Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+@dataclass(frozen=True)
+class Attend:
+    """A layer's own attention, and what its arguments say about it."""
+
+    function: Callable[[Tensor, Tensor, Tensor], Tensor]
+    scaling: float | None
+    window: int | None
+    ignores_a_common_shift: bool  # of a query's logits; a cap or a sink does not
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """All are [1, heads, tokens, head_size], after RoPE and before K and V are repeated."""
+        return self.function(q, k, v)
+
+
 # Given a layer's index, its Q, K and V and its own attention, returns the attention's output.
 Tap = Callable[[int, Tensor, Tensor, Tensor, Attend], Tensor]
 
@@ -45,6 +58,16 @@ class LoadedModel:
                 f"{self.identity.name} has no layer that uses transformers' attention interface"
             )
 
+    def run(self, tap: Tap, tokens: list[int], positions: Tensor | None = None) -> None:
+        """One sequence through the layers, for what `tap` sees."""
+        inputs, placement = self.inputs(tokens), {}
+        if positions is not None:
+            # Without a mask, transformers takes a gap for the start of another sequence.
+            mask = torch.ones_like(inputs)
+            placement = {"position_ids": positions[None].to(inputs), "attention_mask": mask}
+        with self.tapped(tap):
+            self.network.base_model(inputs, use_cache=False, **placement)
+
     @contextmanager
     def tapped(self, tap: Tap) -> Iterator[None]:
         """Route every attention layer through `tap`, by transformers' attention interface."""
@@ -54,8 +77,14 @@ class LoadedModel:
         def attention(module: Any, q: Tensor, k: Tensor, v: Tensor, *args: Any, **kw: Any) -> Any:
             eager = getattr(sys.modules[type(module).__module__], "eager_attention_forward", None)
             function: Any = eager if own == "eager" else ALL_ATTENTION_FUNCTIONS[own]
-            index = _layer_index(module, names[module])
-            return tap(index, q, k, v, lambda *qkv: function(module, *qkv, *args, **kw)[0]), None
+            level_matters = (kw.get("softcap"), kw.get("s_aux"), getattr(module, "sinks", None))
+            attend = Attend(
+                lambda *qkv: function(module, *qkv, *args, **kw)[0],
+                scaling=kw.get("scaling"),
+                window=kw.get("sliding_window"),
+                ignores_a_common_shift=all(one is None for one in level_matters),
+            )
+            return tap(_layer_index(module, names[module]), q, k, v, attend), None
 
         ALL_ATTENTION_FUNCTIONS.register(_IMPLEMENTATION, attention)
         ALL_MASK_ATTENTION_FUNCTIONS.register(_IMPLEMENTATION, ALL_MASK_ATTENTION_FUNCTIONS[own])

@@ -58,6 +58,7 @@ def verify(
     profile.model.require_same_as(model.identity)
     if model.context and length > model.context:
         raise InputError(f"--length is {length}, but the model holds {model.context} tokens")
+    profile.require_fit_for(model.network.config.to_dict(), length)
     sequences = _select(text.sequences(path, model.tokenizer, length), max_tokens, path)
     taps = {
         name: Fp8Attention(scales, fp8_query=fp8_query, by_layer=by_layer)

@@ -13,7 +13,9 @@ from kvq_plugin.errors import InputError, about_file
 def calibrate(
     model: options.Model,
     output: Annotated[Path, typer.Option("--output", "-o", help="The profile to write.")],
-    recipe: Annotated[str, typer.Option(help="absmax, or a recipe file.")] = "absmax",
+    recipe: Annotated[
+        str, typer.Option(help="absmax (scales), precise (also shapes Q and K), or a recipe file.")
+    ] = "absmax",
     text: options.Text = None,
     max_model_len: Annotated[
         int | None,
@@ -27,31 +29,36 @@ def calibrate(
     device: options.Device = "auto",
     trust_remote_code: options.TrustRemoteCode = False,
 ) -> None:
-    """Measure a model's K, V and Q, and save their scales as a profile."""
-    from kvq_plugin.calibrate import absmax
+    """Measure a model's K, V and Q, and save a profile that fits them to FP8."""
+    from kvq_plugin.calibrate import absmax, precise
     from kvq_plugin.calibrate import text as texts
     from kvq_plugin.calibrate.model import load_model
+    from kvq_plugin.calibrate.settings import RECIPES, Settings
     from kvq_plugin.profile.native import save_profile
     from kvq_plugin.text_formats import read_json, validated
 
-    fields: dict[str, Any] = {}
-    if recipe.lower() != "absmax":
+    fields: dict[str, Any] = {"recipe": recipe}
+    if recipe.lower() not in RECIPES:
         if not Path(recipe).is_file():
-            raise InputError(f"--recipe must be absmax or a recipe file, not {recipe!r}")
+            raise InputError(f"--recipe must be absmax, precise or a recipe file, not {recipe!r}")
         with about_file(Path(recipe)):
-            fields = validated(absmax.Settings, read_json(Path(recipe))).model_dump()
+            fields = validated(Settings, read_json(Path(recipe))).model_dump()
     flags = {"per": per, "headroom": headroom}
     fields |= {name: value for name, value in flags.items() if value is not None}
-    settings = validated(absmax.Settings, fields)
+    settings = validated(Settings, fields)
     text = text or texts.CALIBRATION_TEXT
     require_writable(output)
     require_distinct(output, text, Path(recipe), Path(model, "model.safetensors"))
     texts.check(text)
 
     loaded = load_model(model, device=device, trust_remote_code=trust_remote_code)
+    fit = precise.calibrate if settings.recipe == "precise" else absmax.calibrate
     with progress_bar("Calibrating") as advance:
-        profile = absmax.calibrate(
-            loaded, settings, text, max_model_len=max_model_len, on_progress=advance
-        )
+        profile = fit(loaded, settings, text, max_model_len=max_model_len, on_progress=advance)
     save_profile(profile, output)
     typer.echo(f"Wrote {output}: {len(profile.layers)} layers, {profile.recipe.tokens:,} tokens.")
+    if settings.recipe == "precise":
+        typer.echo(
+            f"It shapes Q and K in {len(profile.shaping)} layers, "
+            f"for contexts of up to {profile.recipe.max_model_len:,} tokens."
+        )

@@ -19,21 +19,29 @@ def inspect(
     ],
     as_json: options.Json = False,
 ) -> None:
-    """Show the KV cache scales in a file or a checkpoint."""
+    """Show the KV cache scales, and any shaping steps, in a file or a checkpoint."""
     from kvq_plugin.profile.load import load_profile
     from kvq_plugin.runtime.profiles import scales_as_lists
 
     profile = load_profile(path)
     layers = scales_as_lists(profile)
+    steps = {index: profile.steps(index) for index in profile.shaping}
     if as_json:
         about = {"model": profile.model.model_dump(), "recipe": profile.recipe.model_dump()}
-        typer.echo(json.dumps({"format_version": 1, **about, "layers": layers}, indent=2))
+        typer.echo(
+            json.dumps({"format_version": 1, **about, "layers": layers, "steps": steps}, indent=2)
+        )
         return
     typer.echo(f"Model   {_facts(profile.model)}\nRecipe  {_facts(profile.recipe)}")
-    rows = (
+    header = ["Layer", "K scale", "V scale", "Q scale"]
+    rows = [
         [str(index), *(_range(one.get(name)) for name in _SCALES)] for index, one in layers.items()
-    )
-    print_table(["Layer", "K scale", "V scale", "Q scale"], rows)
+    ]
+    if steps:
+        header.append("Steps on Q and K")
+        for index, row in zip(layers, rows, strict=True):
+            row.append(", ".join(steps.get(index, "-")))
+    print_table(header, rows)
 
 
 def _facts(record: Any) -> str:

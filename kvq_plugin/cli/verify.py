@@ -14,7 +14,7 @@ from kvq_plugin.version import installed_version
 
 def verify(
     model: options.Model,
-    profile: Annotated[Path, typer.Option(help="The scales to compare with stock FP8.")],
+    profile: Annotated[Path, typer.Option(help="The profile to compare with stock FP8.")],
     text: options.Text = None,
     length: Annotated[int, typer.Option(min=2, help="Tokens in a sequence.")] = 512,
     tokens: Annotated[int, typer.Option(min=128, help="Stop after about this many.")] = 4096,
@@ -26,7 +26,7 @@ def verify(
     device: options.Device = "auto",
     trust_remote_code: options.TrustRemoteCode = False,
 ) -> None:
-    """Measure what FP8 costs a model, with stock scales and with a profile's.
+    """Measure what FP8 costs a model, as the engines ship it and with a profile.
 
     Exits with 1 if the profile is worse than stock beyond the noise.
     """

@@ -71,11 +71,13 @@ def _adjusted(
         x = x - tables.offset[:, None]
     x = _as_half(x * (tables.gain[:, side] * scale.reciprocal())[:, None])
     # fp16 factors are exact in TF32 too, so torch's matmul precision does not matter.
-    x = x @ tables.mixing_matrix(side).float().mT
-    for step, shares in enumerate(tables.feedback_by_step(side) if feeds_back else ()):
-        end = (step + 1) * STEP
-        x[..., end:] += _rounding_error(_as_half(x[..., end - STEP : end])) @ shares.float().mT
-    return _as_half(x[..., :head_size]).unflatten(1, (tokens, group)).transpose(0, 1).flatten(1, 2)
+    mixing, feedback = tables.matrices(side)
+    x = x @ mixing.mT
+    for end in range(STEP, head_size, STEP) if feeds_back else ():
+        error = _rounding_error(_as_half(x[..., end - STEP : end]))
+        x[..., end:] += error @ feedback[:, end:, end - STEP : end].mT
+    x = x[..., :head_size].unflatten(1, (tokens, group))
+    return _as_half(x.transpose(0, 1).flatten(1, 2))
 
 
 def _as_half(x: Tensor) -> Tensor:

@@ -24,6 +24,7 @@ SCALES_NAME = "kv_cache_scales.safetensors"
 
 
 def export_overlay(profile: Profile, source: Path, target: Path, *, per_head: bool) -> None:
+    profile.require_scales_only("a compressed-tensors checkpoint")
     with about_file(source):
         checkpoint = open_folder(source)
         profile.model.require_same_as(checkpoint.model)

@@ -1,8 +1,8 @@
-"""A model's KV cache scales, and how they were made."""
+"""A model's KV cache scales, any shaping of Q and K, and how they were made."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from pydantic import BaseModel, ConfigDict, Field
@@ -11,13 +11,15 @@ from torch import Tensor
 from kvq_plugin.errors import InputError
 from kvq_plugin.formats import E4M3
 from kvq_plugin.profile.identity import MAX_LAYERS, ModelIdentity
+from kvq_plugin.profile.rope import describe_rope
+from kvq_plugin.shaping import Shaping
 
 DEFAULT_HEADROOM = 2.0
 MAX_HEADS = 4096
 
 
 class Recipe(BaseModel):
-    """`name` is absmax, live, or the format that the scales were read from."""
+    """`name` is absmax, precise, live, or the format that the scales were read from."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -27,6 +29,7 @@ class Recipe(BaseModel):
     max_model_len: int | None = None
     tokens: int | None = None
     text_sha256: str | None = None
+    rope: str | None = None  # what a shaping was fitted for
 
 
 @dataclass(frozen=True)
@@ -43,11 +46,15 @@ class LayerScales:
 
 @dataclass(frozen=True)
 class Profile:
-    """`layers` is keyed by layer index. Layers without attention have no entry."""
+    """`layers` is keyed by layer index. Layers without attention have no entry.
+
+    Those scales are always for K and Q as the model makes them. A shaping brings its own.
+    """
 
     layers: dict[int, LayerScales]
     recipe: Recipe
     model: ModelIdentity = field(default_factory=ModelIdentity)
+    shaping: dict[int, Shaping] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if not self.layers:
@@ -59,6 +66,14 @@ class Profile:
                 raise InputError(f"layer {index} is outside the {count} layers there can be")
             for name, scale in layer.items():
                 _check_scale(scale, f"layer {index}: {name}")
+        if self.shaping and not (self.recipe.max_model_len and self.recipe.rope):
+            raise InputError("does not say which context and RoPE its shaping was fitted for")
+        require_layers(set(self.layers), set(self.shaping))
+        for index, shaping in self.shaping.items():
+            try:
+                shaping.check()
+            except InputError as error:
+                raise InputError(f"layer {index}: {error}") from None
 
     def layer(self, index: int, kv_heads: int) -> LayerScales:
         """One layer's scales, checked against the layer that will use them."""
@@ -68,6 +83,48 @@ class Profile:
             if len(scale) not in (1, kv_heads):
                 raise InputError(f"layer {index}: {name} is for {len(scale)} heads, not {kv_heads}")
         return self.layers[index]
+
+    def scales_in_force(self, index: int) -> LayerScales:
+        """What attention multiplies the cache and Q by, with any shaping applied."""
+        scales, shaping = self.layers[index], self.shaping.get(index)
+        return LayerScales(shaping.key_scale, scales.v_scale, torch.ones(1)) if shaping else scales
+
+    def steps(self, index: int) -> list[str]:
+        return self.shaping[index].steps if index in self.shaping else []
+
+    def shaping_of(self, index: int, kv_heads: int, head_size: int) -> Shaping | None:
+        """One layer's shaping, checked against the layer that will use it."""
+        shaping = self.shaping.get(index)
+        if shaping and (shaping.heads, shaping.head_size) != (kv_heads, head_size):
+            raise InputError(
+                f"layer {index} was fitted for {shaping.heads} heads of {shaping.head_size}, "
+                f"not {kv_heads} of {head_size}. Run `kvq calibrate` on this model."
+            )
+        return shaping
+
+    def require_fit_for(self, config: Mapping[str, Any], length: int) -> None:
+        """A shaping holds only at the positions, and under the RoPE, that it was fitted for."""
+        fitted = self.recipe.max_model_len
+        if not (self.shaping and fitted):
+            return
+        if length > fitted:
+            raise InputError(
+                f"the profile was fitted for up to {fitted:,} tokens, not {length:,}; "
+                f"use at most that many, or calibrate with --max-model-len {length}"
+            )
+        rope = describe_rope(config, length)
+        if rope != self.recipe.rope:
+            raise InputError(
+                f"the profile was fitted for another RoPE ({self.recipe.rope}) than this ({rope}); "
+                "calibrate a copy of the model whose config.json has it, at this --max-model-len"
+            )
+
+    def require_scales_only(self, target: str) -> None:
+        if self.shaping:
+            raise InputError(
+                f"{target} holds only scales, and would lose this profile's shaping of Q and K; "
+                "serve it with KVQ_PROFILE, or export a profile made with --recipe absmax"
+            )
 
 
 def scale_for(amax: Tensor, headroom: float = DEFAULT_HEADROOM) -> Tensor:

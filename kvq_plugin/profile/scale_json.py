@@ -68,6 +68,7 @@ def _parse_rank(layers: dict[str, Any]) -> dict[int, float]:
 
 def to_bytes(profile: Profile, ranks: int) -> bytes:
     """SGLang wants every rank and every layer, also those without attention, which get 1."""
+    profile.require_scales_only("SGLang's JSON")
     if profile.model.model_type is None:
         raise InputError("SGLang checks the model type, and this profile does not give one")
     scales = dict.fromkeys(range(profile.model.layers or max(profile.layers) + 1), 1.0)

@@ -8,8 +8,6 @@ from pathlib import PurePath
 from kvq_plugin.runtime.worker_report import WorkerState
 from kvq_plugin.version import is_among
 
-KV_TRANSFER_WARNING = "KV transfer does not compare scales: give every peer this profile."
-
 
 def announce(state: WorkerState, logger: Logger, *, has_fp8: bool, tested: Sequence[str]) -> None:
     for warning in _profile_warnings(state):
@@ -37,6 +35,8 @@ def _takeover_line(state: WorkerState) -> str:
         line += f" ({'; '.join(kinds)})"
     if state.profile:
         line += f", with the scales of {state.profile.path}"
+    if shaped := sum(bool(layer.steps) for layer in state.layers):
+        line += f", and shapes Q and K in {shaped}"
     left = Counter(layer.reason for layer in state.layers if layer.reason)
     parts = [f"{count} left to {state.engine}: {reason}" for reason, count in left.items()]
     notes = dict.fromkeys(note for layer in state.layers for note in layer.notes)

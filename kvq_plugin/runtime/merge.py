@@ -80,6 +80,7 @@ def _status(parts: list[_Part]) -> LayerStatus:
         backend=layer.backend,
         written_by_kvq=reason is None,
         reason=reason,
+        steps=layer.steps,
         notes=layer.notes,
     )
 

@@ -25,15 +25,21 @@ def scales_as_lists(profile: Profile) -> dict[int, dict[str, list[float]]]:
 
 
 def describe(profile: Profile, path: Path) -> ProfileInfo:
-    """The digest is of the scales, so it is the same in every format that holds them."""
-    digest = hashlib.sha256(json.dumps(scales_as_lists(profile)).encode()).hexdigest()
+    """The digest is of the numbers, so it is the same in every format that holds them."""
+    checksum = hashlib.sha256(json.dumps(scales_as_lists(profile)).encode())
+    for index, shaping in sorted(profile.shaping.items()):
+        checksum.update(f"layer {index}".encode())
+        for table in vars(shaping.to_cpu()).values():
+            checksum.update(table.numpy().tobytes())
+    digest = checksum.hexdigest()
     return ProfileInfo(path=str(path), sha256=digest, recipe=profile.recipe, model=profile.model)
 
 
 def snapshot_of(profile: Profile, path: Path) -> Snapshot:
     """A profile alone, with no engine and so no live figures."""
     layers = []
-    for index, scales in profile.layers.items():
+    for index in profile.layers:
+        scales = profile.scales_in_force(index)
         heads = max(len(scales.k_scale), len(scales.v_scale))
         layer = LayerState(
             name=f"layers.{index}",
@@ -43,6 +49,7 @@ def snapshot_of(profile: Profile, path: Path) -> Snapshot:
             reason="no engine is attached",
             fp8_dtype="float8_e4m3fn",
             source="profile",
+            steps=profile.steps(index),
         )
         layer.record(scales)
         layers.append(layer)
@@ -63,6 +70,11 @@ def snapshot_of(profile: Profile, path: Path) -> Snapshot:
 
 def live_profile(snapshot: Snapshot) -> Profile:
     """K and V scales for the traffic so far. Q is not observed, so it keeps its scale."""
+    if any(layer.steps for layer in snapshot.status.layers):
+        raise InputError(
+            "this engine sees only shaped keys, whose range says nothing about the model's own; "
+            "run `kvq calibrate` with --text of your traffic"
+        )
     by_name = {layer.name: layer for layer in snapshot.scales.layers}
     layers, tokens = {}, 0
     for layer in snapshot.scales.layers:

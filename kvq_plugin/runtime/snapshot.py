@@ -12,6 +12,7 @@ class LayerStatus(BaseModel):
     backend: str | None
     written_by_kvq: bool
     reason: str | None = Field(description="Why kvq does not write this layer.")
+    steps: list[str] = Field(description="How Q and K are shaped before they are rounded.")
     notes: list[str]
 
 

@@ -1,48 +1,26 @@
 """kvq's state inside one engine worker. An adapter supplies the layers and moves the scales."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from kvq_plugin.errors import InputError, about_file
 from kvq_plugin.ops import kernels
-from kvq_plugin.ops.write_stats import WriteStats
+from kvq_plugin.ops.shaping_tables import ShapingTables
 from kvq_plugin.profile.identity import ModelIdentity
 from kvq_plugin.profile.load import load_profile
 from kvq_plugin.profile.profile import LayerScales
 from kvq_plugin.runtime.counters import Counters
+from kvq_plugin.runtime.engine_layer import EngineLayer
 from kvq_plugin.runtime.profiles import describe
+from kvq_plugin.runtime.shaping_plan import SCALES_ONLY, plan_shaping
 from kvq_plugin.runtime.sharding import collapse_notes, scales_for_rank
-from kvq_plugin.runtime.worker_report import LayerState, WorkerState
+from kvq_plugin.runtime.worker_report import WorkerState
 from kvq_plugin.version import __version__
 
 BYPASSED = "the model, its backend or a compiler pass writes the cache without calling kvq"
-
-
-class EngineLayer(ABC):
-    """One attention layer, as an adapter presents it."""
-
-    def __init__(self, state: LayerState, *, reads_per_head: bool, refusal: str | None) -> None:
-        self.state = state
-        self.reads_per_head = reads_per_head
-        self.refusal = refusal  # why a profile would give wrong results here
-
-    @abstractmethod
-    def get_scales(self) -> LayerScales:
-        """The scales in force, on the CPU."""
-
-    @abstractmethod
-    def set_scales(self, scales: LayerScales) -> None:
-        """Put them in every place that the engine reads them from."""
-
-    @abstractmethod
-    def count_into(self, stats: WriteStats) -> None: ...
-
-    @abstractmethod
-    def was_written(self) -> bool:
-        """Whether the engine has called kvq's write for this layer."""
 
 
 class WorkerRuntime:
@@ -51,10 +29,13 @@ class WorkerRuntime:
         *,
         engine: str,
         engine_version: str,
-        model: ModelIdentity,
+        model_name: str | None,
+        model_config: Mapping[str, Any],
         profile_path: Path | None,
     ) -> None:
         """Reads the profile at once, so that a bad one stops the engine before it loads weights."""
+        model = ModelIdentity.from_config(model_config, model_name)
+        self._model_config = model_config
         self._path = profile_path
         self._profile = load_profile(profile_path) if profile_path else None
         if self._profile and profile_path:
@@ -77,8 +58,20 @@ class WorkerRuntime:
             layers=[],
         )
 
+    @property
+    def shaping_digest(self) -> str | None:
+        """The profile's digest, if it shapes any layer of the model."""
+        has_shaping = self._profile and self._profile.shaping
+        return self.state.profile.sha256 if has_shaping and self.state.profile else None
+
     def attach(
-        self, layers: Sequence[EngineLayer], device: torch.device, *, workers: int, replica: str
+        self,
+        layers: Sequence[EngineLayer],
+        device: torch.device,
+        *,
+        workers: int,
+        replica: str,
+        max_model_len: int,
     ) -> None:
         """Call once the weights are loaded, and before any graph is captured."""
         self._layers = list(layers)
@@ -92,6 +85,7 @@ class WorkerRuntime:
         if written:
             on_gpu = device.type == "cuda" and kernels.load() is None
             self.state.kernels = "CUDA" if on_gpu else "PyTorch reference"
+        self._start_shaping(device, max_model_len)
         self.adopt_scales()
 
     def adopt_scales(self) -> None:
@@ -117,6 +111,12 @@ class WorkerRuntime:
         self.discard_counts()
         self._has_run = True
 
+    def require_shaping_in_force(self) -> None:
+        """After a warm-up that has run every layer."""
+        for layer in self._layers:
+            if layer.state.steps and not layer.was_shaped():
+                raise InputError(f"cannot shape {layer.state.name}: {BYPASSED}; {SCALES_ONLY}")
+
     def report(self) -> tuple[str, bytes]:
         """The state as JSON, and the raw counters. This runs between steps, so it does little."""
         for layer in self._layers:
@@ -124,6 +124,19 @@ class WorkerRuntime:
             if self._has_run and layer.state.has_counters and layer.state.index is not None:
                 layer.state.reason = None if layer.was_written() else BYPASSED
         return self.state.model_dump_json(), self._counters.to_bytes()
+
+    def _start_shaping(self, device: torch.device, max_model_len: int) -> None:
+        """Only once, because captured graphs hold the tables' addresses."""
+        if self._profile is None or self._path is None:
+            return
+        with about_file(self._path):
+            planned = plan_shaping(self._profile, self._layers)
+            if planned:
+                self._profile.require_fit_for(self._model_config, max_model_len)
+        for layer in self._layers:
+            if layer.state.index is not None and (shaping := planned.get(layer.state.name)):
+                layer.state.steps = self._profile.steps(layer.state.index)
+                layer.shape_with(ShapingTables.of(shaping, device))
 
     def _plan(self, layer: EngineLayer, layers: dict[str, EngineLayer]) -> LayerScales | None:
         # A cache has its writer's K and V scales, in a form that all of its readers can use.
@@ -142,6 +155,8 @@ class WorkerRuntime:
             stored = self._profile.layer(writer.state.index, writer.state.heads.total)
         own = None if layer.state.index is None else self._profile.layers.get(layer.state.index)
         wanted = LayerScales(stored.k_scale, stored.v_scale, own.q_scale if own else None)
+        if layer.state.steps:
+            wanted = self._profile.scales_in_force(writer.state.index)
         notes = collapse_notes(wanted, layer.state.backend or "", per_head=per_head)
         layer.state.notes = list(dict.fromkeys(layer.state.notes + notes))
         dtype = getattr(torch, layer.state.fp8_dtype or "")

@@ -35,6 +35,7 @@ class LayerState(BaseModel):
     k_scale: list[float] = []
     v_scale: list[float] = []
     q_scale: float | None = None
+    steps: list[str] = []  # of its shaping
     notes: list[str] = []
 
     def record(self, scales: LayerScales) -> None:

@@ -7,6 +7,7 @@ import transformers
 import kvq_plugin as kvq
 from kvq_plugin.calibrate import absmax
 from kvq_plugin.calibrate.model import load_model
+from kvq_plugin.calibrate.settings import Settings
 from kvq_plugin.profile.profile import scale_for
 from support.commands import refusal, succeed
 from support.models import save_model
@@ -70,7 +71,7 @@ def test_prompts_of_different_lengths_count_only_their_own_tokens(tiny_model, tm
 
     def fitted(*prompts):
         (tmp_path / "p.jsonl").write_text("\n".join(json.dumps({"prompt": one}) for one in prompts))
-        return absmax.calibrate(model, absmax.Settings(), tmp_path / "p.jsonl")
+        return absmax.calibrate(model, Settings(), tmp_path / "p.jsonl")
 
     short, long, both = fitted("Hi"), fitted(TEXT), fitted("Hi", TEXT)
     assert both.recipe.tokens == 2 + len(TEXT)

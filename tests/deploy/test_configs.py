@@ -9,7 +9,7 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from kvq_plugin.admin import metrics
-from kvq_plugin.calibrate.absmax import Settings
+from kvq_plugin.calibrate.settings import Settings
 from support.deployments import snapshot
 
 ROOT = Path(__file__).parents[2]

@@ -119,7 +119,9 @@ def test_a_bad_key_is_counted_and_spoils_no_other(device):
 def test_shaping_and_then_writing_equals_the_fused_op(device, dtype):
     shaping, scale = random_shaping(2, 64), torch.tensor([2.0**-8])
     query, key, value = random_qkv(33, 2, 64, dtype)
-    fused_query, fused_keys, _, counts = write(shaping, query * 64, key, value, device, k_scale=scale)
+    fused_query, fused_keys, _, counts = write(
+        shaping, query * 64, key, value, device, k_scale=scale
+    )
     tables, stats = ShapingTables.of(shaping, device), kvq.WriteStats(2)
     query, key = shape_qk(query.to(device) * 64, key.to(device), scale.to(device), tables)
     caches = torch.zeros(2, 33, 2, 64, dtype=E4M3)
@@ -233,7 +235,12 @@ def test_a_captured_graph_reads_new_inputs_and_scales():
 
 def test_opcheck(device):
     query, key, value = (one.to(device) for one in random_qkv(4, 2, 16))
-    shared = (query, torch.zeros_like(query), True, *ShapingTables.of(random_shaping(2, 16), device))
+    shared = (
+        query,
+        torch.zeros_like(query),
+        True,
+        *ShapingTables.of(random_shaping(2, 16), device),
+    )
     caches = (torch.zeros_like(key, dtype=torch.uint8) for _ in range(2))
     slots, scale = torch.arange(4, device=device), ONE.to(device)
     stats = kvq.WriteStats(2, device).buffer

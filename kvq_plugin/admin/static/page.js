@@ -60,12 +60,15 @@ function describeHead(layer, side, head) {
   return [title, ...lines.map(([name, value]) => `${name}: ${value}`)].join("\n");
 }
 
-function drawMap(layers, measure) {
+function drawMap(layers, statuses, measure) {
   const width = Math.max(0, ...layers.flatMap((layer) => [layer.k.length, layer.v.length]));
   const columns = [...Array(width).keys()];
-  const row = (label, cellsOf) => {
+  const steps = new Map(statuses.map((layer) => [layer.name, layer.steps.join(", ")]));
+  const hasSteps = [...steps.values()].some(Boolean);
+  const row = (label, cellsOf, last = element("th")) => {
     const tr = element("tr");
     tr.append(label, ...cellsOf("k"), element("td", "", { className: "gap" }), ...cellsOf("v"));
+    if (hasSteps) tr.append(Object.assign(last, { className: "steps" }));
     return tr;
   };
   const cell = (layer, side, head) => {
@@ -75,10 +78,15 @@ function drawMap(layers, measure) {
   };
   byId("map").replaceChildren(
     row(element("th"), (side) => [element("th", `${side.toUpperCase()} heads`, { colSpan: width })]),
-    row(element("th", "Layer"), () => columns.map((head) => element("th", head, { scope: "col" }))),
+    row(
+      element("th", "Layer"),
+      () => columns.map((head) => element("th", head, { scope: "col" })),
+      element("th", "Steps on Q and K", { scope: "col" }),
+    ),
     ...layers.map((layer) => row(
       element("th", layer.index ?? layer.name, { scope: "row", title: layer.name }),
       (side) => columns.map((head) => cell(layer, side, layer[side][head])),
+      element("td", steps.get(layer.name) || "scales only"),
     )),
   );
 }
@@ -114,7 +122,7 @@ function draw() {
   byId("summary").textContent = summarise(status, layers);
   byId("legend").textContent = measure.legend;
   byId("notes").replaceChildren(...notesOf(status).map((note) => element("li", note)));
-  drawMap(layers, measure);
+  drawMap(layers, status.layers, measure);
 }
 
 async function refresh() {

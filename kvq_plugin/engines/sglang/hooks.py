@@ -57,6 +57,11 @@ HOOKS = (
         "self layer loc_info cache_k cache_v layer_id_override",
         "writer:write_mla_rows",
     ),
+    Hook(
+        "layers.radix_attention.RadixAttention.forward",
+        "self q k v forward_batch save_kv_cache key_value_num_tokens positions kwargs",
+        "shaping:attend",
+    ),
     Hook(f"{_NATIVE}.forward_extend", _ATTEND, "torch_native:attend"),
     Hook(f"{_NATIVE}.forward_decode", _ATTEND, "torch_native:attend"),
     Hook("managers.scheduler.Scheduler.init_model_worker", "self", "worker:capture_graphs"),

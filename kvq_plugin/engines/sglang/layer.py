@@ -3,18 +3,22 @@
 from typing import Any
 
 import torch
+from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
 from sglang.srt.runtime_context import get_parallel
 
 from kvq_plugin.engines.sglang import writer
+from kvq_plugin.engines.sglang.shaping import LayerShaping
 from kvq_plugin.formats import FORMATS, dtype_name
+from kvq_plugin.ops.shaping_tables import ShapingTables
 from kvq_plugin.ops.write_stats import WriteStats
 from kvq_plugin.profile.profile import LayerScales
+from kvq_plugin.runtime.engine_layer import EngineLayer
 from kvq_plugin.runtime.sharding import HeadShard
-from kvq_plugin.runtime.worker import EngineLayer
 from kvq_plugin.runtime.worker_report import LayerState
 
 DESCALING_BACKENDS = ("triton", "fa3", "flashinfer", "trtllm_mha", "torch_native")
 BYPASSING_BACKENDS = ("trtllm_mha", "hpc_ops")
+FP8_QUERY_BACKENDS = ("triton", "fa3")
 _FA3_LARGEST_SCALED_HEAD = 256
 
 
@@ -28,6 +32,7 @@ class SglangLayer(EngineLayer):
         index = modules[0].layer_id
         pool = _holder(runner.token_to_kv_pool, index)
         backends = {runner.prefill_attention_backend_str, runner.decode_attention_backend_str}
+        self._backends = backends
         for module in modules:
             module.kvq_writes, module.kvq_dtype = self._writes, pool.dtype
 
@@ -55,7 +60,9 @@ class SglangLayer(EngineLayer):
             notes=notes if len(bypassing) < len(backends) else [],
         )
         refusal = _refusal(pool, backends, modules[0], is_mla=is_mla)
-        super().__init__(state, reads_per_head=False, refusal=refusal)
+        super().__init__(
+            state, head_size=modules[0].qk_head_dim, reads_per_head=False, refusal=refusal
+        )
 
     def get_scales(self) -> LayerScales:
         scales = (self._modules[0].k_scale, self._modules[0].v_scale)
@@ -75,6 +82,31 @@ class SglangLayer(EngineLayer):
 
     def was_written(self) -> bool:
         return self._writes.was_written
+
+    def shaping_obstacle(self) -> str | None:
+        module, *others = self._modules
+        if others:
+            return "several layers attend to its cache"
+        if bypassing := self._backends.intersection(BYPASSING_BACKENDS):
+            return f"{min(bypassing)} writes the cache without calling kvq; choose another backend"
+        is_causal = module.attn_type == AttentionType.DECODER and not module.is_cross_attention
+        is_plain = module.pos_encoding_mode == "NONE" and module.rope_output_dtype is None
+        if type(module).forward is not RadixAttention.forward or not (is_causal and is_plain):
+            return f"{type(module).__name__} attends in a way of its own"
+        return None
+
+    def level_of_logits_matters(self) -> bool:
+        return bool(self._modules[0].logit_cap)  # Sinks show only in the call.
+
+    def shape_with(self, tables: ShapingTables) -> None:
+        self._modules[0].kvq_shaping = LayerShaping(
+            tables,
+            has_offset="offset" in self.state.steps,
+            rounds_query=not self._backends.isdisjoint(FP8_QUERY_BACKENDS),
+        )
+
+    def was_shaped(self) -> bool:
+        return bool(self._modules[0].kvq_shaping.was_called)
 
 
 def _holder(pool: Any, layer_id: int) -> Any:

@@ -12,10 +12,10 @@ from sglang.srt.runtime_context import get_parallel
 
 from kvq_plugin.engines.settings import REMEDY, profile_path
 from kvq_plugin.engines.sglang import REPORT_REQUEST, RESET_REQUEST, TESTED_VERSIONS, hooks
+from kvq_plugin.engines.transfer import require_agreed_profile
 from kvq_plugin.errors import InputError
 from kvq_plugin.formats import FORMATS
-from kvq_plugin.profile.identity import ModelIdentity
-from kvq_plugin.runtime.announcement import KV_TRANSFER_WARNING, announce
+from kvq_plugin.runtime.announcement import announce
 from kvq_plugin.runtime.worker import WorkerRuntime
 
 _runtime: WorkerRuntime | None = None
@@ -41,7 +41,8 @@ def start(stock: Callable[[Any], None], runner: Any) -> None:
     _runtime = WorkerRuntime(
         engine="SGLang",
         engine_version=sglang.__version__,
-        model=ModelIdentity.from_config(config.hf_config.to_dict(), config.model_path),
+        model_name=config.model_path,
+        model_config=config.hf_config.to_dict(),
         profile_path=profile_path(),
     )
     replicas = parallel.num_dp_ranks // parallel.attn_dp_size
@@ -50,10 +51,13 @@ def start(stock: Callable[[Any], None], runner: Any) -> None:
         torch.device(runner.device),
         workers=parallel.tp_size * parallel.pp_size * replicas,
         replica=f"{parallel.dp_rank or 0}/{parallel.attn_dp_rank}",
+        max_model_len=config.context_len,
     )
     announce(_runtime.state, hooks.logger, has_fp8=has_fp8, tested=TESTED_VERSIONS)
-    if _runtime.state.profile and runner.server_args.disaggregation_mode != "null":
-        hooks.logger.warning(KV_TRANSFER_WARNING)
+    arguments = runner.server_args
+    stores = (arguments.hicache_storage_backend, arguments.enable_lmcache, arguments.enable_flexkv)
+    if arguments.disaggregation_mode != "null" or any(stores):
+        require_agreed_profile(_runtime, hooks.logger)
 
 
 def _layers(runner: Any) -> list[Any]:
@@ -78,9 +82,11 @@ def answer(stock: Callable[[Any, Any], Any], scheduler: Any, recv_req: Any) -> A
     """kvq's requests travel as requests for the internal state, marked by their id."""
     if _runtime is None or recv_req.rid not in (REPORT_REQUEST, RESET_REQUEST):
         return stock(scheduler, recv_req)
-    if recv_req.rid == RESET_REQUEST:
-        _runtime.start_counting()
     parallel = get_parallel()
+    if recv_req.rid == RESET_REQUEST:
+        if parallel.num_dp_ranks == 1:  # The warm-up need not reach every replica.
+            _runtime.require_shaping_in_force()
+        _runtime.start_counting()
     rank = f"{_runtime.state.replica}/{parallel.pp_rank}/{parallel.tp_rank}"
     reports = control_request_all_gather_object((rank, _runtime.report()))
     return GetInternalStateReqOutput(internal_state={"kvq": dict(reports)})

@@ -5,14 +5,15 @@ from typing import Any
 import torch
 from vllm.platforms import current_platform
 
-from kvq_plugin.engines.vllm import BACKENDS, mla
+from kvq_plugin.engines.vllm import BACKENDS, mla, shaping
 from kvq_plugin.engines.vllm.survey import backend_name, reason_left_to_vllm
 from kvq_plugin.engines.vllm.writer import CACHE_DTYPES, Fp8Writer
 from kvq_plugin.formats import E4M3, dtype_name
+from kvq_plugin.ops.shaping_tables import ShapingTables
 from kvq_plugin.ops.write_stats import WriteStats
 from kvq_plugin.profile.profile import LayerScales
+from kvq_plugin.runtime.engine_layer import EngineLayer
 from kvq_plugin.runtime.sharding import HeadShard
-from kvq_plugin.runtime.worker import EngineLayer
 from kvq_plugin.runtime.worker_report import LayerState
 
 # These write and read by the layer's scales, as they would by a checkpoint's.
@@ -27,8 +28,11 @@ PROFILE_BACKENDS = (
 
 
 class VllmLayer(EngineLayer):
-    def __init__(self, name: str, module: Any, shard: HeadShard, *, is_draft: bool) -> None:
+    def __init__(
+        self, name: str, module: Any, config: Any, shard: HeadShard, *, is_draft: bool
+    ) -> None:
         self._module = module
+        self._config = config
         self._writer = module.impl
         numbers = [int(part) for part in name.split(".") if part.isdecimal()]
         state = LayerState(
@@ -47,7 +51,9 @@ class VllmLayer(EngineLayer):
             and module.get_attn_backend().supports_per_head_quant_scales()
         )
         refusal = _refusal(module, has_index=is_draft or len(numbers) == 1)
-        super().__init__(state, reads_per_head=reads_per_head, refusal=refusal)
+        super().__init__(
+            state, head_size=module.head_size, reads_per_head=reads_per_head, refusal=refusal
+        )
 
     def get_scales(self) -> LayerScales:
         scales = (getattr(self._module, f"_{side}_scale") for side in "kvq")
@@ -75,6 +81,19 @@ class VllmLayer(EngineLayer):
 
     def was_written(self) -> bool:
         return bool(self._writer.kvq_was_called)
+
+    def shaping_obstacle(self) -> str | None:
+        return shaping.obstacle(self._module, self._config)
+
+    def level_of_logits_matters(self) -> bool:
+        return shaping.level_of_logits_matters(self._module)
+
+    def shape_with(self, tables: ShapingTables) -> None:
+        self._writer.start_shaping(tables)
+        self._module.query_quant = None  # Q must reach the impl as the model made it.
+
+    def was_shaped(self) -> bool:
+        return self.was_written()
 
 
 def _fp8_dtype(module: Any) -> str | None:

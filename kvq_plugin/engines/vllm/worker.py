@@ -10,12 +10,12 @@ from vllm.distributed import parallel_state
 from vllm.v1.worker.worker_base import WorkerBase
 
 from kvq_plugin.engines.settings import profile_path
-from kvq_plugin.engines.vllm import REPORT_METHOD, TESTED_VERSIONS
+from kvq_plugin.engines.transfer import require_agreed_profile
+from kvq_plugin.engines.vllm import REPORT_METHOD, TESTED_VERSIONS, shaping
 from kvq_plugin.engines.vllm.layer import VllmLayer
 from kvq_plugin.engines.vllm.survey import cached_layers
 from kvq_plugin.engines.vllm.writer import logger
-from kvq_plugin.profile.identity import ModelIdentity
-from kvq_plugin.runtime.announcement import KV_TRANSFER_WARNING, announce
+from kvq_plugin.runtime.announcement import announce
 from kvq_plugin.runtime.sharding import HeadShard
 from kvq_plugin.runtime.worker import WorkerRuntime
 
@@ -34,11 +34,12 @@ class _Follower:
         self._runtime = WorkerRuntime(
             engine="vLLM",
             engine_version=vllm.__version__,
-            model=ModelIdentity.from_config(model.hf_config.to_dict(), model.model)
-            if model
-            else ModelIdentity(),
+            model_name=model.model if model else None,
+            model_config=model.hf_config.to_dict() if model else {},
             profile_path=profile_path(),
         )
+        if digest := self._runtime.shaping_digest:
+            shaping.mark_compiled_graphs(self._config, digest)
         setattr(worker, REPORT_METHOD, self._runtime.report)
         hooks: dict[str, Callable[..., None]] = {
             "load_model": self._loaded,
@@ -58,7 +59,9 @@ class _Follower:
         # A draft model's layers are registered too, but are not part of the served model.
         served = set(self._worker.get_model().modules()) if has_fp8 else set(modules.values())
         layers = [
-            VllmLayer(name, module, self._shard(module), is_draft=module not in served)
+            VllmLayer(
+                name, module, self._config, self._shard(module), is_draft=module not in served
+            )
             for name, module in modules.items()
         ]
         parallel = self._config.parallel_config
@@ -69,13 +72,15 @@ class _Follower:
             self._worker.device or torch.device("cpu"),
             workers=parallel.world_size_across_dp,
             replica=f"{parallel.data_parallel_index}/{context_rank}",
+            max_model_len=getattr(self._config.model_config, "max_model_len", 0),
         )
         announce(self._runtime.state, logger, has_fp8=has_fp8, tested=TESTED_VERSIONS)
-        if self._runtime.state.profile and self._config.kv_transfer_config:
-            logger.warning(KV_TRANSFER_WARNING)
+        if self._config.kv_transfer_config:
+            require_agreed_profile(self._runtime, logger)
 
     def _warmed_up(self, *_: Any, **__: Any) -> None:
         self._runtime.adopt_scales()  # vLLM 0.26 may have calculated some.
+        self._runtime.require_shaping_in_force()
         self._runtime.start_counting()
 
     def _reloaded(self, *_: Any, **__: Any) -> None:

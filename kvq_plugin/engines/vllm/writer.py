@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import torch
 import vllm
 from torch import Tensor
+from vllm.forward_context import get_forward_context
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
 
@@ -13,7 +14,10 @@ from kvq_plugin.engines.settings import REMEDY
 from kvq_plugin.ops import kernels
 from kvq_plugin.ops.checks import FLOAT_DTYPES
 from kvq_plugin.ops.kv_cache import write_kv
+from kvq_plugin.ops.shape_qk import write_shaped_kv
+from kvq_plugin.ops.shaping_tables import ShapingTables
 from kvq_plugin.ops.write_stats import WriteStats
+from kvq_plugin.runtime.shaping_plan import SCALES_ONLY
 
 logger = init_logger("vllm.kvq")
 
@@ -24,6 +28,18 @@ CACHE_DTYPES = {
 }
 CACHELESS_ATTENTION = ("encoder", "encoder_only")
 HOOK_PARAMETERS = ["self", "layer", "key", "value", "kv_cache", "slot_mapping"]
+FORWARD_PARAMETERS = [
+    "self",
+    "layer",
+    "query",
+    "key",
+    "value",
+    "kv_cache",
+    "attn_metadata",
+    "output",
+    "output_scale",
+    "output_block_scale",
+]
 
 
 def platform_obstacle() -> str | None:
@@ -35,12 +51,14 @@ def platform_obstacle() -> str | None:
     return f"kvq has no kernels for {current_platform.device_name}"
 
 
-def require_parameters(stock_class: Any, expected: list[str]) -> None:
-    hook = getattr(stock_class, "do_kv_cache_update", None)
+def require_parameters(
+    stock_class: Any, expected: list[str], method: str = "do_kv_cache_update"
+) -> None:
+    hook = getattr(stock_class, method, None)
     if hook is None or list(inspect.signature(hook).parameters) != expected:
         raise RuntimeError(
             f"kvq cannot write the cache of vLLM {vllm.__version__}: "
-            f"{stock_class.__name__}.do_kv_cache_update has changed. {REMEDY}"
+            f"{stock_class.__name__}.{method} has changed. {REMEDY}"
         )
 
 
@@ -52,6 +70,8 @@ class Fp8Writer:
     head_size: int
     kv_cache_dtype: str
     kv_sharing_target_layer_name: str | None
+    supports_quant_query_input: bool
+    kvq_tables: ShapingTables | None = None
     kvq_stats: WriteStats | None = None
     kvq_was_called = False
 
@@ -81,16 +101,56 @@ class Fp8Writer:
     def do_kv_cache_update(
         self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
     ) -> None:
+        if self.kvq_tables:
+            return  # `_shape_and_attend` writes, once Q is there too.
         if self.kvq_writes and key.dtype in FLOAT_DTYPES and value.dtype == key.dtype:
-            # [blocks, heads, block_size, K|V] -> 2 x [blocks, block_size, heads, head_size]
-            pages = kv_cache.view(self.stored_dtype()).transpose(1, 2)
-            key_cache, value_cache = pages.split(self.head_size, dim=-1)
-            scales = (layer._k_scale, layer._v_scale)
-            write_kv(
-                key, value, key_cache, value_cache, slot_mapping, *scales, stats=self.kvq_stats
-            )
+            caches, scales = self._caches(kv_cache), (layer._k_scale, layer._v_scale)
+            write_kv(key, value, *caches, slot_mapping, *scales, stats=self.kvq_stats)
             self.kvq_was_called = True
             return
         if self.kvq_writes:
             logger.warning_once("kvq leaves K of %s and V of %s to vLLM.", key.dtype, value.dtype)
         self.stock_class.do_kv_cache_update(self, layer, key, value, kv_cache, slot_mapping)
+
+    def start_shaping(self, tables: ShapingTables) -> None:
+        require_parameters(self.stock_class, FORWARD_PARAMETERS, "forward")
+        self.kvq_tables = tables
+        self.forward = self._shape_and_attend  # on the instance, so that other layers pay nothing
+
+    def attends_with_fp8_query(self, attn_metadata: Any) -> bool:
+        return self.supports_quant_query_input
+
+    def _shape_and_attend(
+        self,
+        layer: Any,
+        query: Tensor,
+        key: Tensor | None,
+        value: Tensor | None,
+        kv_cache: Tensor,
+        attn_metadata: Any,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        if key is None or value is None:
+            raise RuntimeError(
+                f"kvq cannot shape {layer.layer_name}: the model writes its cache; {SCALES_ONLY}"
+            )
+        self.kvq_was_called = True
+        query_dtype = self.stored_dtype() if self.supports_quant_query_input else query.dtype
+        slots = get_forward_context().slot_mapping.get(layer.layer_name)
+        if slots is None or attn_metadata is None or self.kvq_tables is None:
+            query = torch.zeros_like(query, dtype=query_dtype)  # a run that only measures memory
+        else:
+            query = write_shaped_kv(
+                query, key, value, *self._caches(kv_cache), slots,
+                layer._k_scale, layer._v_scale, self.kvq_tables,
+                query_dtype=query_dtype, round_query=self.attends_with_fp8_query(attn_metadata),
+                stats=self.kvq_stats,
+            )  # fmt: skip
+        arguments = (layer, query, key, value, kv_cache, attn_metadata, *args)
+        return self.stock_class.forward(self, *arguments, **kwargs)
+
+    def _caches(self, kv_cache: Tensor) -> tuple[Tensor, Tensor]:
+        # [blocks, heads, block_size, K|V] -> 2 x [blocks, block_size, heads, head_size]
+        pages = kv_cache.view(self.stored_dtype()).transpose(1, 2)
+        return pages[..., : self.head_size], pages[..., self.head_size :]
