@@ -6,6 +6,7 @@ The names listed here are the public API. The ops need nothing but torch.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from kvq_plugin.ops.fake_quantize import fake_quantize
 from kvq_plugin.ops.kv_cache import downcast_fp8, read_kv, write_kv
 from kvq_plugin.ops.mla import write_mla
 from kvq_plugin.ops.paged_append import append_paged_kv_cache
@@ -25,6 +26,7 @@ __all__ = [
     "compute_scale",
     "dequantize",
     "downcast_fp8",
+    "fake_quantize",
     "load_profile",
     "per_tensor_quant_fp8",
     "quantize",

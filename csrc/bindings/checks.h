@@ -68,6 +68,11 @@ struct Named {
   const Tensor& tensor;
 };
 
+inline void require_same_shape(const Named& input, const Named& other) {
+  require(other.tensor.sizes().equals(input.tensor.sizes()), other.name, " must have the shape of ",
+          input.name, ": ", ShapeOf{other.tensor}, " against ", ShapeOf{input.tensor});
+}
+
 // Returns the index of the GPU that all the tensors are on.
 inline int require_one_gpu(std::initializer_list<Named> tensors) {
   const Named& first = *tensors.begin();

@@ -13,29 +13,11 @@ namespace kvq {
 namespace cg = cooperative_groups;
 namespace ptx = cuda::ptx;
 
-// Every thread gets the maximum of `count` values, which the whole warp reads.
-template <int kMaxCount>
-__device__ float max_of(const float* magnitudes, int count) {
-  float magnitude = 0.0f;
-#pragma unroll
-  for (int first = 0; first < kMaxCount; first += kWarpSize) {
-    const int index = first + threadIdx.x % kWarpSize;
-    if (index < count) magnitude = fmaxf(magnitude, magnitudes[index]);
-  }
-  return warp_max(magnitude);
-}
-
 class BlockExchange {
  public:
   __device__ explicit BlockExchange(float* /*scratch*/) {}
 
-  __device__ float max(float magnitude) {
-    __shared__ float per_warp[kWarpSize];
-    magnitude = warp_max(magnitude);
-    if (threadIdx.x % kWarpSize == 0) per_warp[threadIdx.x / kWarpSize] = magnitude;
-    __syncthreads();
-    return max_of<kWarpSize>(per_warp, blockDim.x / kWarpSize);
-  }
+  __device__ float max(float magnitude) { return block_max(magnitude); }
 };
 
 // For a grid that is one cluster. Each warp sends its maximum into every block's shared memory,
@@ -97,7 +79,7 @@ class GridExchange {
   __device__ explicit GridExchange(float* scratch) : per_block_(scratch) {}
 
   __device__ float max(float magnitude) {
-    magnitude = BlockExchange(nullptr).max(magnitude);
+    magnitude = block_max(magnitude);
     if (threadIdx.x == 0) per_block_[blockIdx.x] = magnitude;
     cg::this_grid().sync();
     return max_of<kMaxBlocks>(per_block_, gridDim.x);

@@ -6,13 +6,15 @@
 #include <cuda_fp8.h>
 
 #include "common/pack.cuh"
+#include "common/scale.cuh"
+#include "common/types.h"
 
 namespace kvq {
 
 template <typename Fp8>
 constexpr bool kIsE4M3 = std::is_same_v<Fp8, __nv_fp8_e4m3>;
 template <typename Fp8>
-constexpr float kFp8Max = kIsE4M3<Fp8> ? 448.0f : 57344.0f;
+constexpr float kFp8Max = kIsE4M3<Fp8> ? kE4M3Grid.max : kE5M2Grid.max;
 template <typename Fp8>
 constexpr __nv_fp8_interpretation_t kFp8Kind = kIsE4M3<Fp8> ? __NV_E4M3 : __NV_E5M2;
 
@@ -40,36 +42,54 @@ __device__ __noinline__ Pack<Fp8, kWidth> quantize_by_division(Pack<T, kWidth> x
   return round_quotients<Fp8>(x, [=](float value) { return __fdiv_rn(value, scale); });
 }
 
-// Quantises by one scale, with the bytes of an IEEE division in two instructions an element.
+// Stands in for an IEEE division by one scale, in two instructions an element.
 //
 // 1/scale is split into high + low, good to 2^-42. Both parts are positive, so ±Inf and -0 need no
-// guard. A 16-bit input never comes that close to changing its FP8 code, unless the scale's
-// mantissa is all ones (docs/architecture.md). Such scales, extreme ones and fp32 inputs are really
-// divided.
-template <typename Fp8>
-class Quantizer {
+// guard. A 16-bit input never comes that close to changing its FP8 or FP4 code, unless the scale's
+// mantissa is all ones (docs/architecture.md). Such scales, extreme ones and fp32 inputs must be
+// really divided.
+class SplitReciprocal {
  public:
-  __device__ explicit Quantizer(float scale) : scale_(scale) {
+  SplitReciprocal() = default;
+
+  __device__ explicit SplitReciprocal(float scale) {
     float reciprocal;
     asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(scale));
     high_ = __fmul_rn(reciprocal, 1.0f - 0x1p-21f);
     low_ = __fmul_rn(__fmaf_rn(-scale, high_, 1.0f), reciprocal);
-    constexpr uint32_t kMantissa = 0x7fffff;
-    splits_ = (scale >= 0x1p-80f) & (scale <= 0x1p80f) &
-              ((__float_as_uint(scale) & kMantissa) != kMantissa);
   }
+
+  __device__ static bool serves(float scale) {
+    constexpr uint32_t kMantissa = 0x7fffff;
+    return (scale >= 0x1p-80f) & (scale <= 0x1p80f) &
+           ((__float_as_uint(scale) & kMantissa) != kMantissa);
+  }
+
+  __device__ float operator()(float value) const {
+    return __fmaf_rn(value, high_, __fmul_rn(value, low_));
+  }
+
+ private:
+  float high_, low_;
+};
+
+template <typename Fp8>
+class Quantizer {
+ public:
+  __device__ explicit Quantizer(float scale)
+      : scale_(scale), reciprocal_(scale), splits_(SplitReciprocal::serves(scale)) {}
 
   template <typename T, int kWidth>
   __device__ Pack<Fp8, kWidth> operator()(const Pack<T, kWidth>& x) const {
     if (sizeof(T) == 2 && __builtin_expect(splits_, true)) {
-      return round_quotients<Fp8>(
-          x, [&](float value) { return __fmaf_rn(value, high_, __fmul_rn(value, low_)); });
+      return round_quotients<Fp8>(x, reciprocal_);
     }
     return quantize_by_division<Fp8>(x, scale_);
   }
 
  private:
-  float scale_, high_, low_;
+  float scale_;
+  SplitReciprocal reciprocal_;
   bool splits_;
 };
 
@@ -92,10 +112,11 @@ class Dequantizer {
   float scale_;
 };
 
-// The scale that maps `amax` to the format's largest value. The floor keeps it positive.
+// The fp32 scale for `amax`, from constants alone.
 template <typename Fp8>
 __device__ float dynamic_scale(float amax) {
-  return fmaxf(__fdiv_rn(amax, kFp8Max<Fp8>), 1.0f / (kFp8Max<Fp8> * 512.0f));
+  constexpr Grid kGrid = kIsE4M3<Fp8> ? kE4M3Grid : kE5M2Grid;
+  return dynamic_scale(amax, kGrid, FloatType::kFloat32);
 }
 
 }  // namespace kvq

@@ -12,6 +12,11 @@ namespace kvq {
 
 __host__ __device__ constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
+// The least power of two that is at least `count`.
+constexpr int power_of_two_above(int count) {
+  return count <= 1 ? 1 : 2 * power_of_two_above((count + 1) / 2);
+}
+
 struct DeviceTraits {
   int multiprocessors;
   int shared_bytes_per_block;

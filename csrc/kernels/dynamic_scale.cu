@@ -8,6 +8,7 @@
 #include "common/fp8.cuh"
 #include "common/launch.cuh"
 #include "common/mapping.cuh"
+#include "common/scale.cuh"
 #include "kernels/dynamic_scale.h"
 
 namespace kvq {
@@ -55,10 +56,16 @@ struct Tile {
 };
 
 template <typename Fp8>
-__device__ Quantizer<Fp8> publish_scale(float amax, float* destination) {
+__device__ Quantizer<Fp8> publish_scale(float amax, const Params& params) {
   const float scale = dynamic_scale<Fp8>(amax);
-  if (blockIdx.x == 0 && threadIdx.x == 0) *destination = scale;
+  if (blockIdx.x == 0 && threadIdx.x == 0) *static_cast<float*>(params.scale.data) = scale;
   return Quantizer<Fp8>(scale);
+}
+
+// For any grid and scale type. Reading those would delay a small quantisation by 0.2 µs.
+__device__ void publish_scale_alone(float amax, const Params& params) {
+  if (blockIdx.x != 0 || threadIdx.x != 0) return;
+  store_scale(params.scale, 0, dynamic_scale(amax, params.grid, params.scale.type));
 }
 
 template <typename T, typename Fp8, bool kDense, typename Exchange>
@@ -70,8 +77,9 @@ __global__ void __launch_bounds__(kSmallThreads)
   FiniteMax<T> amax;
   held.template load<Reuse::kAgain>(span, blockDim.x);
   held.add_to(amax);
-  const auto quantizer = publish_scale<Fp8>(exchange.max(amax.value()), params.scale);
-  if (params.mapping.output) held.store(span, blockDim.x, quantizer);
+  const float global_amax = exchange.max(amax.value());
+  if (!params.mapping.output) return publish_scale_alone(global_amax, params);
+  held.store(span, blockDim.x, publish_scale<Fp8>(global_amax, params));
 }
 
 template <typename T, typename Fp8, bool kDense>
@@ -104,8 +112,8 @@ __global__ void __launch_bounds__(kLargeThreads, 1)
   held.add_to(amax);
 
   const float global_amax = GridExchange(params.scratch).max(amax.value());
-  const auto quantizer = publish_scale<Fp8>(global_amax, params.scale);
-  if (!params.mapping.output) return;
+  if (!params.mapping.output) return publish_scale_alone(global_amax, params);
+  const auto quantizer = publish_scale<Fp8>(global_amax, params);
 
   // Write everything, in the opposite order.
 #pragma unroll 1

@@ -8,11 +8,12 @@ namespace kvq {
 constexpr int kDynamicScratchSize = 256;
 
 struct DynamicScaleParams {
-  float* scale;     // [1], written
+  Scalar scale;     // written; fp32 if there is an output
   float* scratch;   // [kDynamicScratchSize], this call's own; its contents do not matter
   Mapping mapping;  // with a null output, only the scale is computed
   FloatType float_type;
   Fp8Type fp8_type;
+  Grid grid;  // what the scale is for, if there is no output
 };
 
 cudaError_t quantize_dynamic(const DynamicScaleParams& params, Queue queue);

@@ -4,6 +4,7 @@
 #include "common/fp8.cuh"
 #include "common/launch.cuh"
 #include "common/mapping.cuh"
+#include "common/scale.cuh"
 #include "kernels/static_scale.h"
 
 namespace kvq {
@@ -16,8 +17,8 @@ template <typename Span, typename Convert>
 __global__ void convert_kernel(const __grid_constant__ StaticScaleParams params) {
   const Span span = Span::of_thread(params.mapping, kThreads);
   if (!span.contains(0)) return;
-  const float scale = __ldg(params.scale);
-  span.store(0, span.load(0), Convert(scale));
+  const auto pack = span.load(0);
+  span.store(0, pack, Convert(load_scale(params.scale)));
 }
 
 template <typename In, typename Out, bool kDense, typename Convert>

@@ -6,7 +6,7 @@
 namespace kvq {
 
 struct StaticScaleParams {
-  const float* scale;  // [1]
+  Scalar scale;
   Mapping mapping;
   FloatType float_type;
   Fp8Type fp8_type;

@@ -25,6 +25,16 @@ def require_float32(scale: Tensor, name: str) -> None:
         raise ValueError(f"{name} must be float32, not {scale.dtype}")
 
 
+def require_same_shape(tensors: dict[str, Tensor]) -> None:
+    (first_name, first), *others = tensors.items()
+    for name, tensor in others:
+        if tensor.shape != first.shape:
+            raise ValueError(
+                f"{name} must have the shape of {first_name}: "
+                f"{list(tensor.shape)} against {list(first.shape)}"
+            )
+
+
 def require_no_overlap(output: Tensor, name: str) -> None:
     dims = zip(output.shape, output.stride(), strict=True)
     if any(stride == 0 and size > 1 for size, stride in dims) and output.numel() > 0:

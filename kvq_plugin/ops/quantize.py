@@ -1,4 +1,4 @@
-"""Quantising a whole tensor by one scale, given or found, and undoing that."""
+"""Quantising by a scale for the tensor, each token or each channel, and undoing that."""
 
 from functools import partial
 
@@ -6,18 +6,31 @@ import torch
 from torch import Tensor
 
 from kvq_plugin.formats import format_of
-from kvq_plugin.ops.checks import require_float, require_float32, require_one_device, typed_as
+from kvq_plugin.ops import matrix
+from kvq_plugin.ops.checks import (
+    require_float,
+    require_float32,
+    require_one_device,
+    require_same_shape,
+    typed_as,
+)
 from kvq_plugin.ops.registry import define_op
-from kvq_plugin.ops.rounding import decode, dynamic_scale, encode, finite_magnitude
+from kvq_plugin.ops.rounding import decode, encode
 
 
 def compute_scale(
-    x: Tensor, *, per: str = "tensor", fp8_dtype: torch.dtype = torch.float8_e4m3fn
+    x: Tensor,
+    *,
+    per: str = "tensor",
+    fp8_dtype: torch.dtype = torch.float8_e4m3fn,
+    scale_dtype: torch.dtype = torch.float32,
 ) -> Tensor:
-    """The fp32 scale, of shape [1], that maps x's largest finite magnitude to the format's."""
-    _check_per(per)
-    scale = x.new_empty(1, dtype=torch.float32)
-    torch.ops.kvq.compute_scale.default(x, fp8_dtype, scale)
+    """The scale that maps the largest finite magnitude to the format's.
+
+    Its shape is [1] per "tensor", [rows, 1] per "token" and [1, columns] per "channel".
+    """
+    scale = matrix.new_scale(x, per, scale_dtype)
+    torch.ops.kvq.compute_scale.default(_operand(x, scale), fp8_dtype, scale)
     return scale
 
 
@@ -27,15 +40,18 @@ def quantize(
     *,
     per: str = "tensor",
     fp8_dtype: torch.dtype = torch.float8_e4m3fn,
+    scale_dtype: torch.dtype = torch.float32,
 ) -> tuple[Tensor, Tensor]:
-    """Return `(fp8(x / scale), scale)`. Without a scale, the same launch computes one."""
-    _check_per(per)
-    q = x.new_empty(x.shape, dtype=format_of(fp8_dtype).dtype)
+    """Return `(fp8(x / scale), scale)`. Without a scale, it is `compute_scale`'s."""
+    dtype = format_of(fp8_dtype).dtype
     if scale is None:
-        scale = x.new_empty(1, dtype=torch.float32)
-        torch.ops.kvq.quantize_dynamic.default(x, q, scale)
+        scale = matrix.new_scale(x, per, scale_dtype)
+        q = _new_result(x, scale, dtype)
+        torch.ops.kvq.quantize_dynamic.default(_operand(x, scale), _operand(q, scale), scale)
     else:
-        torch.ops.kvq.quantize.default(x, scale, q)
+        given = matrix.given_scale(x, scale, per)
+        q = _new_result(x, scale, dtype)
+        torch.ops.kvq.quantize.default(_operand(x, scale), given, _operand(q, scale))
     return q, scale
 
 
@@ -44,8 +60,9 @@ def dequantize(
 ) -> Tensor:
     """Return `q * scale` as `dtype`. A uint8 `q` holds E4M3 unless `fp8_dtype` says otherwise."""
     require_float(dtype, "dtype")
-    x = q.new_empty(q.shape, dtype=dtype)
-    torch.ops.kvq.dequantize.default(typed_as(q, fp8_dtype, "q"), scale, x)
+    codes, given = typed_as(q, fp8_dtype, "q"), matrix.given_scale(q, scale)
+    x = _new_result(q, scale, dtype)
+    torch.ops.kvq.dequantize.default(_operand(codes, scale), given, _operand(x, scale))
     return x
 
 
@@ -56,65 +73,69 @@ def per_tensor_quant_fp8(
     torch.ops.kvq.per_tensor_quant_fp8.default(input, output_q, output_s, is_static)
 
 
-def _check_per(per: str) -> None:
-    if per != "tensor":
-        raise ValueError(f"per must be 'tensor', not {per!r}")
+def _operand(x: Tensor, scale: Tensor) -> Tensor:
+    """Under one scale, the ops take any shape."""
+    return x if scale.numel() == 1 else matrix.as_matrix(x)
 
 
-def _check_scale(scale: Tensor, name: str) -> None:
-    require_float32(scale, name)
-    if scale.numel() != 1:
-        raise ValueError(f"{name} must have 1 element, not shape {list(scale.shape)}")
+def _new_result(x: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    return x.new_empty(x.shape, dtype=dtype) if scale.numel() == 1 else matrix.new_like(x, dtype)
 
 
-def _check_mapping(tensors: dict[str, Tensor]) -> None:
-    """Takes the input, the output and the scale, by the op's own names."""
-    require_one_device(tensors)
-    (source_name, source), (name, output), (scale_name, scale) = tensors.items()
-    if output.shape != source.shape:
-        raise ValueError(
-            f"{name} must have the shape of {source_name}: "
-            f"{list(output.shape)} against {list(source.shape)}"
-        )
-    if not output.is_contiguous():
-        raise ValueError(f"{name} must be contiguous")
-    _check_scale(scale, scale_name)
-
-
-def _check_quantize(
-    x: Tensor, q: Tensor, scale: Tensor, names: tuple[str, str, str] = ("x", "q", "scale")
+def _check_operands(
+    tensors: dict[str, Tensor], scale: Tensor, *, is_static: bool, scale_name: str = "scale"
 ) -> None:
-    _check_mapping(dict(zip(names, (x, q, scale), strict=True)))
-    require_float(x.dtype, names[0])
-    format_of(q.dtype, names[1])
+    """Takes the input and any output, by the op's own names."""
+    if scale.numel() != 1:
+        matrix.check_operands(tensors, scale, is_static=is_static)
+        return
+    require_one_device(tensors | {scale_name: scale})
+    require_same_shape(tensors)
+    require_float(scale.dtype, scale_name)
+    for name, output in list(tensors.items())[1:]:
+        if not output.is_contiguous():
+            raise ValueError(f"{name} must be contiguous")
+
+
+def _check_quantize(x: Tensor, q: Tensor, scale: Tensor, *, is_static: bool) -> None:
+    _check_operands({"x": x, "q": q}, scale, is_static=is_static)
+    require_float(x.dtype, "x")
+    format_of(q.dtype, "q")
+
+
+def _check_per_tensor(x: Tensor, q: Tensor, scale: Tensor, is_static: bool) -> None:
+    require_float32(scale, "output_s")
+    if scale.numel() != 1:
+        raise ValueError(f"output_s must have 1 element, not shape {list(scale.shape)}")
+    _check_operands({"input": x, "output_q": q}, scale, is_static=is_static, scale_name="output_s")
+    require_float(x.dtype, "input")
+    format_of(q.dtype, "output_q")
 
 
 def _check_dequantize(q: Tensor, scale: Tensor, x: Tensor) -> None:
-    _check_mapping({"q": q, "x": x, "scale": scale})
+    _check_operands({"q": q, "x": x}, scale, is_static=True)
     require_float(x.dtype, "x")
     format_of(q.dtype, "q")
 
 
 def _check_compute_scale(x: Tensor, fp8_dtype: torch.dtype, scale: Tensor) -> None:
-    require_one_device({"x": x, "scale": scale})
+    _check_operands({"x": x}, scale, is_static=False)
     require_float(x.dtype, "x")
     format_of(fp8_dtype)
-    _check_scale(scale, "scale")
 
 
 def _compute_scale_reference(x: Tensor, fp8_dtype: torch.dtype, scale: Tensor) -> None:
-    amax = finite_magnitude(x).amax() if x.numel() else scale.new_zeros(())
-    scale.copy_(dynamic_scale(amax, format_of(fp8_dtype)))
+    matrix.find_scale(x, format_of(fp8_dtype), scale)
 
 
 def _quantize_reference(x: Tensor, q: Tensor, scale: Tensor, is_static: bool) -> None:
     if not is_static:
         _compute_scale_reference(x, q.dtype, scale)
-    q.view(torch.uint8).copy_(encode(x, scale.reshape(()), format_of(q.dtype)))
+    q.view(torch.uint8).copy_(encode(x, matrix.broadcastable(scale), format_of(q.dtype)))
 
 
 def _dequantize_reference(q: Tensor, scale: Tensor, x: Tensor) -> None:
-    x.copy_(decode(q, scale.reshape(()), format_of(q.dtype), x.dtype))
+    x.copy_(decode(q, matrix.broadcastable(scale), format_of(q.dtype), x.dtype))
 
 
 define_op(
@@ -124,18 +145,18 @@ define_op(
 )
 define_op(
     "quantize(Tensor x, Tensor scale, Tensor(a!) q) -> ()",
-    check=lambda x, scale, q: _check_quantize(x, q, scale),
+    check=lambda x, scale, q: _check_quantize(x, q, scale, is_static=True),
     reference=lambda x, scale, q: _quantize_reference(x, q, scale, is_static=True),
 )
 define_op(
     "quantize_dynamic(Tensor x, Tensor(a!) q, Tensor(b!) scale) -> ()",
-    check=_check_quantize,
+    check=partial(_check_quantize, is_static=False),
     reference=partial(_quantize_reference, is_static=False),
 )
 define_op(
     "per_tensor_quant_fp8(Tensor input, Tensor(a!) output_q, Tensor(b!) output_s, "
     "bool is_static) -> ()",
-    check=lambda x, q, scale, _: _check_quantize(x, q, scale, ("input", "output_q", "output_s")),
+    check=_check_per_tensor,
     reference=_quantize_reference,
 )
 define_op(

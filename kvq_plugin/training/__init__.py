@@ -1,1 +1,5 @@
 """FP8 and FP4 tools for training. Nothing on the serving path imports this package."""
+
+from kvq_plugin.training.fp4 import fake_quantize_fp4, fp4_dge_derivative, quantize_fp4
+
+__all__ = ["fake_quantize_fp4", "fp4_dge_derivative", "quantize_fp4"]

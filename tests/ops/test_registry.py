@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import kvq_plugin as kvq
+import kvq_plugin.training  # Defines the FP4 ops.
 from kvq_plugin.ops import kernels
 from support.tensors import E4M3, E5M2, assert_same_bytes
 
@@ -20,7 +21,21 @@ OPS = [
     "quantize_dynamic",
     "per_tensor_quant_fp8",
     "dequantize",
+    "quantize per channel",
+    "quantize_dynamic per token",
+    "dequantize per token",
+    "fake_quantize",
+    "fake_quantize_dynamic",
+    "quantize_fp4",
+    "quantize_fp4_dynamic",
+    "fp4_dge",
 ]
+# The maxima come first, in launches of their own.
+TWO_PASS_OPS = ["quantize_dynamic per channel", "fake_quantize_dynamic per tensor"]
+
+
+def op_of(name):
+    return getattr(torch.ops.kvq, name.split()[0]).default
 
 
 def op_arguments(name, device, tokens=4):
@@ -37,7 +52,21 @@ def op_arguments(name, device, tokens=4):
         torch.arange(tokens // 2, device=device),
         slots.new_tensor([0, tokens // 2]),
     )
+    x, y, q = key.flatten(1), value.flatten(1), k_codes.flatten(1)
+    by_token, by_channel = (
+        torch.rand(shape, device=device) + 1 for shape in ((tokens, 1), (1, 32))
+    )
     return {
+        "quantize per channel": (x, by_channel, q),
+        "quantize_dynamic per token": (x, q, by_token),
+        "quantize_dynamic per channel": (x, q, by_channel),
+        "dequantize per token": (q, by_token, y),
+        "fake_quantize": (x, k_scale, E4M3, y),
+        "fake_quantize_dynamic": (x, by_token, E4M3, y),
+        "fake_quantize_dynamic per tensor": (x, k_scale, torch.float16, y),
+        "quantize_fp4": (x, None, True, y),
+        "quantize_fp4_dynamic": (x, by_token, False, y),
+        "fp4_dge": (x, by_token, x * 2, 5.0, 3.0, y),
         "append_paged_kv": (key, value, *pages, *(one.int() for one in table), k_scale, v_scale),
         "write_kv": (key, value, k_codes, v_codes, slots, k_scale, v_scale, -1, stats),
         "downcast_fp8": (key, value, k_codes, v_codes, k_scale, v_scale, slots, 1, 0),
@@ -52,9 +81,7 @@ def op_arguments(name, device, tokens=4):
 
 @pytest.mark.parametrize("name", OPS)
 def test_opcheck(name, device):
-    results = torch.library.opcheck(
-        getattr(torch.ops.kvq, name).default, op_arguments(name, device)
-    )
+    results = torch.library.opcheck(op_of(name), op_arguments(name, device))
     assert set(results.values()) == {"SUCCESS"}
 
 
@@ -78,6 +105,8 @@ def every_function(qkv, pages, slots, scale, stats, fp8_dtype):
     static, _ = kvq.quantize(value, kvq.compute_scale(value))
     output_q, output_s = torch.empty_like(qkv, dtype=E4M3), torch.empty_like(scale)
     kvq.per_tensor_quant_fp8(qkv, output_q, output_s, False)
+    rows += [*kvq.quantize(key, per="token"), kvq.fake_quantize(value, per="token")]
+    rows += [kvq.dequantize(*kvq.quantize(key[:, 0].t(), per="channel"), torch.float32)]
     return *read, *rows, kvq.dequantize(q, found, torch.float16), static, output_q, output_s
 
 
@@ -109,9 +138,9 @@ def test_fakes_check_their_arguments():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize("name", OPS + TWO_PASS_OPS)
 def test_replays_from_a_graph(name):
-    op = getattr(torch.ops.kvq, name)
+    op = op_of(name)
     captured, eager = op_arguments(name, "cuda"), op_arguments(name, "cuda")
     op(*captured)
     graph = torch.cuda.CUDAGraph()
@@ -134,7 +163,7 @@ def test_is_one_launch_with_no_temporary_that_grows(name):
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        getattr(torch.ops.kvq, name)(*arguments)
+        op_of(name)(*arguments)
         torch.cuda.synchronize()
     (launch,) = (event.name for event in profile.events() if event.device_type.name == "CUDA")
     assert "kvq::" in launch
@@ -146,7 +175,7 @@ class TestLibrary:
     @pytest.mark.parametrize("name", OPS)
     def test_registers_a_kernel(self, name):
         assert kernels.load() is None
-        assert torch._C._dispatch_has_kernel_for_dispatch_key(f"kvq::{name}", "CUDA")
+        assert torch._C._dispatch_has_kernel_for_dispatch_key(op_of(name).name(), "CUDA")
 
     def test_needs_libtorch_and_no_cuda_library(self):
         """Without libtorch.so the stream symbol stays null, which only a GPU would show."""
