@@ -18,6 +18,8 @@ class Peers:
     writers: dict[str, Kernel] = field(default_factory=dict)
     # (x, q, scale, is_static)
     quantizers: dict[str, Kernel] = field(default_factory=dict)
+    # (x, q, scale), dynamic
+    token_quantizers: dict[str, Kernel] = field(default_factory=dict)
     missing: dict[str, str] = field(default_factory=dict)
 
 
@@ -42,6 +44,8 @@ def _load_vllm(peers: Peers) -> None:
     peers.quantizers[VLLM] = lambda x, q, scale, is_static: (static if is_static else dynamic)(
         q, x, scale
     )
+    per_token = torch.ops._C.dynamic_per_token_scaled_fp8_quant
+    peers.token_quantizers[VLLM] = lambda x, q, scale: per_token(q, x, scale, None)
 
 
 def _load_triton(peers: Peers) -> None:

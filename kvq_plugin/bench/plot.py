@@ -7,6 +7,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter, StrMethodFormatter
 
 from kvq_plugin.bench.results import (
+    COMPILED,
     FLASHINFER,
     KVQ,
     KVQ_STATS,
@@ -25,6 +26,7 @@ COLOURS = {
     VLLM_UNSCALED: "#e69f00",
     SGLANG: "#009e73",
     FLASHINFER: "#cc79a7",
+    COMPILED: "#cc79a7",
 }
 
 

@@ -12,6 +12,7 @@ VLLM_TRITON = "vLLM Triton"
 VLLM_UNSCALED = "vLLM at scale 1"
 SGLANG = "SGLang"
 FLASHINFER = "torch + FlashInfer"
+COMPILED = "torch.compile"
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from kvq_plugin.bench import append, mla, quantize, serving, sglang_pool, write
+from kvq_plugin.bench import append, matrices, mla, quantize, serving, sglang_pool, write
 from kvq_plugin.bench.peers import Peers, load_peers
 from kvq_plugin.bench.results import Measurement, Results
 from kvq_plugin.bench.targets import judge
@@ -16,6 +16,13 @@ KERNEL_SUITES: dict[str, Callable[[Peers], Iterator[Measurement]]] = {
     "write": write.measure,
     "static": partial(quantize.measure, is_static=True),
     "dynamic": partial(quantize.measure, is_static=False),
+    "token": matrices.measure_tokens,
+}
+# These need no engine.
+TORCH_SUITES: dict[str, Callable[[], Iterator[Measurement]]] = {
+    "channel": matrices.measure_channels,
+    "fake": matrices.measure_fake_quantise,
+    "fp4": matrices.measure_fp4,
 }
 # Each of these is a comparison with one package, and means nothing without it.
 PEER_SUITES: dict[str, Callable[[], Iterator[Measurement]]] = {
@@ -47,6 +54,8 @@ def run_suites(suites: Sequence[str], on_progress: Callable[[str], None]) -> Res
         if suite == SERVING_SUITE:
             torch.cuda.empty_cache()
             results.serving = serving.measure()
+        elif suite in TORCH_SUITES:
+            results.measurements += TORCH_SUITES[suite]()
         elif suite in PEER_SUITES:
             try:
                 results.measurements += list(PEER_SUITES[suite]())

@@ -3,8 +3,9 @@
 import statistics
 from collections.abc import Iterator
 
-from kvq_plugin.bench import append, mla, sglang_pool
+from kvq_plugin.bench import append, matrices, mla, sglang_pool
 from kvq_plugin.bench.results import (
+    COMPILED,
     FLASHINFER,
     KVQ,
     KVQ_POLLED,
@@ -98,7 +99,36 @@ def _mla(measurement: Measurement, share_of_limit: float) -> Iterator[Check]:
     yield "MLA: speed-up over vLLM", _speedup(measurement, *measurement.timings.keys() - {KVQ}), 1
 
 
+def _token(measurement: Measurement, share_of_limit: float) -> Iterator[Check]:
+    speedup = _speedup(measurement, VLLM)
+    if measurement.rows <= 256:
+        yield "Per token, up to 256 rows: speed-up over vLLM", speedup, 1.2
+    yield "Per token: speed-up over vLLM", speedup, NO_SLOWER
+
+
+def _channel(measurement: Measurement, share_of_limit: float) -> Iterator[Check]:
+    """Either target will do. Two passes move 5 bytes for each bf16 value, where one moves 3."""
+    speedup, share = _speedup(measurement, COMPILED) or 0, share_of_limit * 5 / 3
+    name = "Per channel: the better of speed-up over torch.compile / 1.3 and two-pass share / 0.85"
+    yield name, max(speedup / 1.3, share / 0.85), 1
+
+
+def _streaming(measurement: Measurement, share_of_limit: float) -> Iterator[Check]:
+    """Every column is a variant of kvq's, and the slowest is judged."""
+    if measurement.rows == LARGEST:
+        slowest = max(timing.microseconds for timing in measurement.timings.values())
+        share = share_of_limit * measurement.timings[KVQ].microseconds / slowest
+        suite = measurement.suite[0].upper() + measurement.suite[1:]
+        yield f"{suite}: the slowest variant's share of the bandwidth limit", share, 0.9
+
+
 _TARGETS = {
+    matrices.TOKEN: _token,
+    matrices.CHANNEL: _channel,
+    matrices.DEQUANTISE: _streaming,
+    matrices.FAKE: _streaming,
+    matrices.FP4: _streaming,
+    matrices.FP4_BACKWARD: _streaming,
     sglang_pool.SUITE: _pool,
     append.SUITE: _append,
     mla.SUITE: _mla,

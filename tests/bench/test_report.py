@@ -1,7 +1,8 @@
 import pytest
 
-from kvq_plugin.bench import plot, report
+from kvq_plugin.bench import matrices, plot, report
 from kvq_plugin.bench.results import (
+    COMPILED,
     KVQ,
     KVQ_STATS,
     SGLANG,
@@ -42,6 +43,23 @@ def test_large_writes_are_judged_against_each_target(times, expected):
 def test_small_writes_may_spend_three_tenths_of_a_microsecond_on_stats():
     assert outcomes(judged("write", 256, {KVQ: 1.0, KVQ_STATS: 1.29}))[-1] is True
     assert outcomes(judged("write", 256, {KVQ: 1.0, KVQ_STATS: 1.31}))[-1] is False
+
+
+def test_small_per_token_calls_must_beat_vllm_and_large_ones_match_it():
+    assert outcomes(judged(matrices.TOKEN, 256, {KVQ: 1.0, VLLM: 1.19})) == [False, True]
+    assert outcomes(judged(matrices.TOKEN, 2048, {KVQ: 1.04, VLLM: 1.0})) == [False]
+
+
+@pytest.mark.parametrize(
+    ("ours", "compiled", "met"), [(196, 196, True), (197, 257, True), (197, 256, False)]
+)
+def test_channel_scales_may_meet_either_target(ours, compiled, met):
+    assert outcomes(judged(matrices.CHANNEL, 64, {KVQ: ours, COMPILED: compiled})) == [met]
+
+
+def test_the_slowest_variant_is_held_to_the_limit():
+    assert outcomes(judged(matrices.FP4, 32768, {KVQ: 101, "kvq DGE": 111})) == [True]
+    assert outcomes(judged(matrices.FP4, 32768, {KVQ: 101, "kvq DGE": 112})) == [False]
 
 
 def test_a_target_is_not_judged_without_all_its_peers():
