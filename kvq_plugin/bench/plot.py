@@ -28,6 +28,7 @@ COLOURS = {
     FLASHINFER: "#cc79a7",
     COMPILED: "#cc79a7",
 }
+OTHER_COLOURS = ["#e69f00", "#009e73", "#cc79a7", "#d55e00"]
 
 
 def png(results: Results) -> bytes:
@@ -38,11 +39,13 @@ def png(results: Results) -> bytes:
     figure.suptitle(f"{results.card}: time a call, lower is better")
     for index, ((suite, shape), measurements) in enumerate(tables.items(), start=1):
         axes = figure.add_subplot(rows, columns, index)
+        axes.set_prop_cycle(color=OTHER_COLOURS)
         sizes = [measurement.rows for measurement in measurements]
         for name in reversed(measurements[0].timings):
             times = [measurement.timings[name].microseconds for measurement in measurements]
             axes.loglog(sizes, times, ".-", label=name, color=COLOURS.get(name))
-        axes.set_ylim(axes.get_ylim())
+        low, high = axes.get_ylim()
+        axes.set_ylim(min(low, high / 10), high)  # Less than a decade could show no label.
         limits = [results.limit_microseconds(measurement) for measurement in measurements]
         axes.loglog(sizes, limits, ":", label="bandwidth limit", color="grey")
         axes.set(title=f"{suite[0].upper()}{suite[1:]}, {shape}", xlabel="rows", ylabel="µs")
