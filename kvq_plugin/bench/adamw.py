@@ -10,7 +10,6 @@ import torch
 
 from kvq_plugin.bench.results import KVQ, Measurement
 from kvq_plugin.bench.timing import REPLAYS, Timing
-from kvq_plugin.formats import dtype_name
 from kvq_plugin.training.adamw import FP8AdamW
 from kvq_plugin.training.adamw_moments import group_count
 
@@ -19,6 +18,7 @@ KVQ_COAT = "kvq, COAT's arithmetic"
 TORCH_FUSED = "torch, fused"
 TORCHAO = "torchao FP8"
 
+DTYPES = {torch.float32: "fp32", torch.bfloat16: "bf16"}
 STEPS = 4
 
 Shapes = list[tuple[int, ...]]
@@ -35,15 +35,15 @@ def measure() -> Iterator[Measurement]:
     if importlib.util.find_spec("torchao"):
         torchao[TORCHAO] = importlib.import_module("torchao.optim").AdamWFp8
     # Torchao takes long to launch each tensor's kernel, so only large tensors show its speed.
-    for dtype in (torch.float32, torch.bfloat16):
+    for dtype in DTYPES:
         yield _measure_case("2 tensors", [(65536, 4096)] * 2, dtype, contenders | torchao)
     yield _measure_case("32 tensors", [(1024, 4096)] * 32, torch.float32, contenders | torchao)
     # It would compile a kernel for each of these shapes.
-    yield _measure_case("GPT-2 medium's 292 tensors", _gpt2_medium(), torch.float32, contenders)
+    yield _measure_case("GPT-2 medium", _gpt2_medium(), torch.float32, contenders)
 
 
 def _gpt2_medium() -> Shapes:
-    """Two in three are vectors, which cost the host as much as a matrix does."""
+    """292 tensors. Two in three are vectors, which cost the host as much as a matrix does."""
     width, layers, vocabulary, positions = 1024, 24, 50257, 1024
     norm: Shapes = [(width,), (width,)]
     block = 2 * norm
@@ -70,7 +70,7 @@ def _measure_case(
     sizes, columns = [math.prod(shape) for shape in shapes], shapes[0][-1]
     # A parameter is read and written, as are two codes and two scales; a gradient is read.
     bytes_moved = sum(size * (3 * dtype.itemsize + 4) + group_count(size) * 16 for size in sizes)
-    shape = f"{dtype_name(dtype)}, rows x {columns} in {label}"
+    shape = f"{DTYPES[dtype]}, rows x {columns}, {label}"
     timings = {name: _summary(values) for name, values in samples.items()}
     return Measurement(SUITE, shape, sum(sizes) // columns, bytes_moved, timings)
 

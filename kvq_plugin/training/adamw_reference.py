@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from kvq_plugin.ops.rounding import narrow
 from kvq_plugin.training import adamw_moments as codecs
 from kvq_plugin.training.adamw_moments import GROUP_SIZE
 
@@ -50,7 +51,7 @@ def step_groups(
     decode_v = codecs.decode_e4m3 if rule.coat else codecs.decode_on_grid
     m, v = codecs.decode_e4m3(_rows(m_codes), m_scale), decode_v(_rows(v_codes), v_scale)
     m, v = _update_moments(m, v, _rows(grad).float(), rule)
-    updated = _update_param(_rows(param).float(), m, v, step, rule).to(param.dtype)
+    updated = narrow(_update_param(_rows(param).float(), m, v, step, rule), param.dtype)
 
     if rule.coat:
         encoded = *codecs.encode_nearest(m), *codecs.encode_nearest(v)
@@ -59,7 +60,7 @@ def step_groups(
         noise = codecs.dither(index, step)
         encoded = *codecs.encode_dithered(m, noise), *codecs.encode_on_grid(v, noise)
     targets = (param, m_codes, m_scale, v_codes, v_scale)
-    for target, rows in zip(targets, (_with_gpu_nans(updated), *encoded), strict=True):
+    for target, rows in zip(targets, (updated, *encoded), strict=True):
         target.view(-1).copy_(rows.view(-1)[: len(target)])
 
 
@@ -83,9 +84,3 @@ def _update_param(p: Tensor, m: Tensor, v: Tensor, step: int, rule: Rule) -> Ten
     root = v.double().sqrt().float()
     direction = m / ((root / correction2 + rule.eps) * correction1)
     return p - rule.lr * (direction + rule.weight_decay * p)
-
-
-def _with_gpu_nans(x: Tensor) -> Tensor:
-    """Processors disagree on a NaN's bits. NVIDIA GPUs set all but the sign."""
-    bits = x.view(torch.int32 if x.itemsize == 4 else torch.int16)
-    return bits.masked_fill(x.isnan(), torch.iinfo(bits.dtype).max).view(x.dtype)
