@@ -2,8 +2,9 @@
 
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
 
-from kvq_plugin.bench.results import Measurement, Results, Verdict
+from kvq_plugin.bench.results import Measurement, Results, Throughput, Verdict
 
 
 def markdown(results: Results) -> str:
@@ -24,7 +25,8 @@ def _sections(results: Results) -> Iterator[str]:
         yield _targets(results.verdicts)
     if results.serving:
         yield "## vLLM, tokens a second: median (least to most)"
-        yield _serving(results)
+        for _, runs in groupby(results.serving, lambda run: list(run.tokens_per_second)):
+            yield _serving(list(runs))
 
 
 def _timings(results: Results, measurements: list[Measurement]) -> str:
@@ -57,12 +59,12 @@ def _outcome(cases: list[Verdict]) -> list[str]:
     return [f"{worst.required:.2f}", f"{worst.measured:.3f}", worst.case, result]
 
 
-def _serving(results: Results) -> str:
+def _serving(runs: list[Throughput]) -> str:
     def cell(rates: list[float]) -> str:
         return f"{statistics.median(rates):,.1f} ({min(rates):,.1f} to {max(rates):,.1f})"
 
-    rows = ([run.scenario, *map(cell, run.tokens_per_second.values())] for run in results.serving)
-    return _table(["Scenario", *results.serving[0].tokens_per_second], rows)
+    rows = ([run.scenario, *map(cell, run.tokens_per_second.values())] for run in runs)
+    return _table(["Scenario", *runs[0].tokens_per_second], rows)
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

@@ -7,6 +7,7 @@ from kvq_plugin.bench.timing import Timing
 KVQ = "kvq"
 KVQ_STATS = "kvq + stats"
 KVQ_POLLED = "kvq, polled 10 times a second"
+KVQ_PRECISE = "kvq precise"
 VLLM = "vLLM"
 VLLM_TRITON = "vLLM Triton"
 VLLM_UNSCALED = "vLLM at scale 1"

@@ -5,7 +5,17 @@ from functools import partial
 
 import torch
 
-from kvq_plugin.bench import append, matrices, mla, quantize, serving, sglang_pool, write
+from kvq_plugin.bench import (
+    adamw,
+    append,
+    matrices,
+    mla,
+    quantize,
+    serving,
+    sglang_pool,
+    shape,
+    write,
+)
 from kvq_plugin.bench.peers import Peers, load_peers
 from kvq_plugin.bench.results import Measurement, Results
 from kvq_plugin.bench.targets import judge
@@ -14,6 +24,7 @@ from kvq_plugin.version import __version__, installed_version
 
 KERNEL_SUITES: dict[str, Callable[[Peers], Iterator[Measurement]]] = {
     "write": write.measure,
+    "shape": shape.measure,
     "static": partial(quantize.measure, is_static=True),
     "dynamic": partial(quantize.measure, is_static=False),
     "token": matrices.measure_tokens,
@@ -23,6 +34,7 @@ TORCH_SUITES: dict[str, Callable[[], Iterator[Measurement]]] = {
     "channel": matrices.measure_channels,
     "fake": matrices.measure_fake_quantise,
     "fp4": matrices.measure_fp4,
+    "adamw": adamw.measure,
 }
 # Each of these is a comparison with one package, and means nothing without it.
 PEER_SUITES: dict[str, Callable[[], Iterator[Measurement]]] = {
@@ -30,7 +42,7 @@ PEER_SUITES: dict[str, Callable[[], Iterator[Measurement]]] = {
     "append": append.measure,
     "mla": mla.measure,
 }
-SERVING_SUITE = "serving"
+SERVING_SUITES = {"serving": serving.measure, "precise": serving.measure_precise}
 
 # What a large copy reaches, counting bytes read and written.
 KNOWN_BYTES_PER_SECOND = {"NVIDIA H100 80GB HBM3": 3.0e12, "NVIDIA H200": 4.3e12}
@@ -40,7 +52,8 @@ def run_suites(suites: Sequence[str], on_progress: Callable[[str], None]) -> Res
     card = torch.cuda.get_device_name()
     peers = load_peers() if set(suites) & set(KERNEL_SUITES) else Peers()
     found = {
-        name: installed_version(name) for name in ("torch", "vllm", "sglang", "flashinfer-python")
+        name: installed_version(name)
+        for name in ("torch", "vllm", "sglang", "flashinfer-python", "torchao")
     }
     results = Results(
         card=card,
@@ -48,12 +61,14 @@ def run_suites(suites: Sequence[str], on_progress: Callable[[str], None]) -> Res
         bytes_per_second=KNOWN_BYTES_PER_SECOND.get(card) or _copy_bytes_per_second(),
         missing_peers=peers.missing,
     )
+    if "adamw" in suites and not found["torchao"]:
+        results.missing_peers["torchao"] = "not installed"
     torch.manual_seed(0)
     for suite in suites:
         on_progress(suite)
-        if suite == SERVING_SUITE:
+        if suite in SERVING_SUITES:
             torch.cuda.empty_cache()
-            results.serving = serving.measure()
+            results.serving += SERVING_SUITES[suite]()
         elif suite in TORCH_SUITES:
             results.measurements += TORCH_SUITES[suite]()
         elif suite in PEER_SUITES:

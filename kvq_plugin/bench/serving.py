@@ -16,8 +16,14 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
-from kvq_plugin.bench.results import KVQ, KVQ_POLLED, VLLM, Throughput
+import torch
+
+from kvq_plugin.bench.results import KVQ, KVQ_POLLED, KVQ_PRECISE, VLLM, Throughput
 from kvq_plugin.bench.server import Server, running
+from kvq_plugin.bench.shape import random_shaping
+from kvq_plugin.profile.native import save_profile
+from kvq_plugin.profile.profile import LayerScales, Profile, Recipe
+from kvq_plugin.profile.rope import describe_rope
 
 REPEATS = 5
 POLLS_PER_SECOND = 10
@@ -41,6 +47,7 @@ LLAMA_8B = {
     "num_attention_heads": 32,
     "num_key_value_heads": 8,
     "max_position_embeddings": 8192,
+    "rope_theta": 10000.0,
     "vocab_size": VOCABULARY,
     "torch_dtype": "bfloat16",
 }
@@ -58,21 +65,51 @@ SCENARIOS = (Scenario("batch 1", 1, 1, 256), Scenario("32 prompts of 4,096", 32,
 
 
 def measure() -> list[Throughput]:
+    return _measure(KVQ, KVQ_POLLED)
+
+
+def measure_precise() -> list[Throughput]:
+    """With every step in every layer. The kernel's time does not depend on the fit."""
+    return _measure(KVQ_PRECISE)
+
+
+def _measure(*contenders: str) -> list[Throughput]:
     with tempfile.TemporaryDirectory() as scratch:
-        model = Path(scratch)
+        model, is_precise = Path(scratch), KVQ_PRECISE in contenders
         _write_model(model)
+        environment = {
+            "KVQ_DISABLE": "0",
+            "KVQ_PROFILE": _write_profile(model) if is_precise else "",
+        }
         command = [sys.executable, "-m", "kvq_plugin", "serve", model, *ENGINE_FLAGS]
         with (
             running(command, model / "stock.log", {"KVQ_DISABLE": "1", "KVQ_PROFILE": ""}) as stock,
-            running(command, model / "kvq.log", {"KVQ_DISABLE": "0", "KVQ_PROFILE": ""}) as ours,
+            running(command, model / "kvq.log", environment) as ours,
         ):
             stock.wait_until_ready()
             ours.wait_until_ready()
             layers = json.loads(ours.request("/v1/kvq/status")[1])["layers"]
             if reasons := {layer["reason"] for layer in layers} - {None}:
                 raise RuntimeError(f"kvq does not write this engine's cache: {reasons.pop()}")
-            servers = {VLLM: stock, KVQ: ours, KVQ_POLLED: ours}
+            if is_precise and not all(layer["steps"] for layer in layers):
+                raise RuntimeError("kvq does not shape every layer of this engine")
+            servers = {VLLM: stock} | dict.fromkeys(contenders, ours)
             return [_measure_scenario(servers, scenario) for scenario in SCENARIOS]
+
+
+def _write_profile(folder: Path) -> str:
+    config = json.loads((folder / "config.json").read_text())
+    layers, length = range(config["num_hidden_layers"]), config["max_position_embeddings"]
+    head_size = config["hidden_size"] // config["num_attention_heads"]
+    profile = Profile(
+        dict.fromkeys(layers, LayerScales(torch.ones(1), torch.ones(1))),
+        Recipe(name="precise", max_model_len=length, rope=describe_rope(config, length)),
+        shaping={
+            layer: random_shaping(config["num_key_value_heads"], head_size) for layer in layers
+        },
+    )
+    save_profile(profile, folder / "precise.kvq")
+    return str(folder / "precise.kvq")
 
 
 def _write_model(folder: Path) -> None:
@@ -85,7 +122,7 @@ def _write_model(folder: Path) -> None:
 
 
 def _measure_scenario(servers: dict[str, Server], scenario: Scenario) -> Throughput:
-    for name in (VLLM, KVQ):
+    for name in servers.keys() - {KVQ_POLLED}:
         _tokens_per_second(servers[name], scenario, seed=REPEATS)
     names = list(servers)
     rates: dict[str, list[float]] = {name: [] for name in names}

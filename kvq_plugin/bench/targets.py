@@ -3,12 +3,13 @@
 import statistics
 from collections.abc import Iterator
 
-from kvq_plugin.bench import append, matrices, mla, sglang_pool
+from kvq_plugin.bench import adamw, append, matrices, mla, sglang_pool, shape
 from kvq_plugin.bench.results import (
     COMPILED,
     FLASHINFER,
     KVQ,
     KVQ_POLLED,
+    KVQ_PRECISE,
     KVQ_STATS,
     SGLANG,
     VLLM,
@@ -20,6 +21,10 @@ from kvq_plugin.bench.results import (
 
 NO_SLOWER = 1 / 1.03
 LARGEST = 32768
+_SERVING_TARGETS = (
+    ("Polling: throughput kept", KVQ_POLLED, KVQ),
+    ("Precise: share of stock FP8's throughput", KVQ_PRECISE, VLLM),
+)
 
 
 def judge(results: Results) -> list[Verdict]:
@@ -32,9 +37,11 @@ def judge(results: Results) -> list[Verdict]:
             met = None if measured is None else measured >= required
             verdicts.append(Verdict(target, case, measured, required, met))
     for run in results.serving:
-        polled, alone = (statistics.median(run.tokens_per_second[n]) for n in (KVQ_POLLED, KVQ))
-        kept = polled / alone
-        verdicts.append(Verdict("Polling: throughput kept", run.scenario, kept, 0.99, kept >= 0.99))
+        rates = {name: statistics.median(found) for name, found in run.tokens_per_second.items()}
+        for target, contender, baseline in _SERVING_TARGETS:
+            if contender in rates:
+                kept = rates[contender] / rates[baseline]
+                verdicts.append(Verdict(target, run.scenario, kept, 0.99, kept >= 0.99))
     return verdicts
 
 
@@ -122,7 +129,14 @@ def _streaming(measurement: Measurement, share_of_limit: float) -> Iterator[Chec
         yield f"{suite}: the slowest variant's share of the bandwidth limit", share, 0.9
 
 
+def _adamw(measurement: Measurement, share_of_limit: float) -> Iterator[Check]:
+    if measurement.shape.startswith("fp32"):
+        yield "AdamW: speed-up over torch's fused", _speedup(measurement, adamw.TORCH_FUSED), 1.5
+        yield "AdamW: share of the bandwidth limit", share_of_limit, 0.85
+
+
 _TARGETS = {
+    adamw.SUITE: _adamw,
     matrices.TOKEN: _token,
     matrices.CHANNEL: _channel,
     matrices.DEQUANTISE: _streaming,
@@ -132,6 +146,7 @@ _TARGETS = {
     sglang_pool.SUITE: _pool,
     append.SUITE: _append,
     mla.SUITE: _mla,
+    shape.SUITE: lambda *_: iter(()),  # Its target is the throughput of a server.
     "write": _write,
     "static": _static,
     "dynamic": _dynamic,

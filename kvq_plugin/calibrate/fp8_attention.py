@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from kvq_plugin.calibrate.model import Attend
+from kvq_plugin.formats import E4M3
 from kvq_plugin.ops.kv_cache import read_kv, write_kv
 from kvq_plugin.ops.quantize import dequantize, quantize
 from kvq_plugin.ops.shape_qk import write_shaped_kv
@@ -17,27 +18,77 @@ from kvq_plugin.shaping import Shaping
 _STOCK = LayerScales(torch.ones(1), torch.ones(1))
 
 
-class Fp8Attention:
-    """Without a profile, every scale is 1, as in the engines."""
+class Fp8Layer:
+    """One layer's way from the model's Q, K and V to those that attention sees in an engine."""
 
+    def __init__(
+        self, scales: LayerScales, shaping: Shaping | None, k: Tensor, *, fp8_query: bool = True
+    ) -> None:
+        self._tables = ShapingTables.of(shaping, k.device) if shaping else None
+        self._k_scale = (shaping.key_scale if shaping else scales.k_scale).to(k.device)
+        self._v_scale = scales.v_scale.to(k.device)
+        self._q_scale = (torch.ones(1) if scales.q_scale is None else scales.q_scale.max()).to(
+            k.device
+        )
+        self._fp8_query = fp8_query
+        self.stats = WriteStats(k.shape[1], k.device)
+
+    @classmethod
+    def of(
+        cls, profile: Profile | None, layer: int, k: Tensor, *, fp8_query: bool = True
+    ) -> "Fp8Layer":
+        """Without a profile, every scale is 1, as in the engines."""
+        _, heads, _, head_size = k.shape
+        scales = profile.layer(layer, heads) if profile else _STOCK
+        shaping = profile.shaping_of(layer, heads, head_size) if profile else None
+        return cls(scales, shaping, k, fp8_query=fp8_query)
+
+    def rounded(self, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
+        """For a whole sequence."""
+        caches = [
+            torch.empty_like(
+                x[0].transpose(0, 1), dtype=E4M3.dtype, memory_format=torch.contiguous_format
+            )
+            for x in (k, v)
+        ]
+        slots = torch.arange(k.shape[2], device=k.device)
+        return self.through_cache(q, k, v, caches[0], caches[1], slots)
+
+    def through_cache(
+        self, q: Tensor, k: Tensor, v: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor
+    ) -> list[Tensor]:
+        """The new tokens take the last of the sequence's `slots`. K and V come back whole."""
+        # [1, heads, tokens, head_size] -> [tokens, heads, head_size]
+        query, key, value = (x[0].transpose(0, 1).to(k.dtype) for x in (q, k, v))
+        scales = (self._k_scale, self._v_scale)
+        write = (key, value, key_cache, value_cache, slots[-len(key) :], *scales)
+        if self._tables:
+            query = write_shaped_kv(
+                query, *write, self._tables,
+                query_dtype=key.dtype, round_query=self._fp8_query, stats=self.stats,
+            )  # fmt: skip
+        else:
+            write_kv(*write, stats=self.stats)
+            if self._fp8_query:
+                query = dequantize(*quantize(query, self._q_scale), query.dtype)
+        found = (query, *read_kv(key_cache, value_cache, slots, *scales, k.dtype))
+        return [
+            x.transpose(0, 1)[None].to(like.dtype) for x, like in zip(found, (q, k, v), strict=True)
+        ]
+
+
+class Fp8Attention:
     def __init__(self, profile: Profile | None, *, fp8_query: bool, by_layer: bool) -> None:
         self._profile = profile
         self._fp8_query = fp8_query
         self._by_layer = by_layer
         self._squares: dict[int, Tensor] = defaultdict(lambda: torch.zeros(2, dtype=torch.float64))
-        self.stats: dict[int, WriteStats] = {}
+        self.layers: dict[int, Fp8Layer] = {}
 
     def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, attend: Attend) -> Tensor:
-        _, heads, _, head_size = k.shape
-        scales, shaping = _STOCK, None
-        if self._profile:
-            scales = self._profile.layer(layer, kv_heads=heads)
-            shaping = self._profile.shaping_of(layer, kv_heads=heads, head_size=head_size)
-        if layer not in self.stats:
-            self.stats[layer] = WriteStats(heads, k.device)
-        output = attend(
-            *through_fp8(q, k, v, scales, shaping, self.stats[layer], fp8_query=self._fp8_query)
-        )
+        if layer not in self.layers:
+            self.layers[layer] = Fp8Layer.of(self._profile, layer, k, fp8_query=self._fp8_query)
+        output = attend(*self.layers[layer].rounded(q, k, v))
         if self._by_layer:
             exact = attend(q, k, v).float()
             squares = torch.stack([(output - exact).square().sum(), exact.square().sum()])
@@ -51,43 +102,5 @@ class Fp8Attention:
         }
 
     def clipped(self) -> int:
-        counts = (stats.read() for stats in self.stats.values())
+        counts = (layer.stats.read() for layer in self.layers.values())
         return sum(sum(count.key.clipped) + sum(count.value.clipped) for count in counts)
-
-
-def through_fp8(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    scales: LayerScales,
-    shaping: Shaping | None,
-    stats: WriteStats | None = None,
-    *,
-    fp8_query: bool = True,
-) -> list[Tensor]:
-    """Q, K and V as attention sees them in an engine."""
-    # [1, heads, tokens, head_size] -> [tokens, heads, head_size]
-    query, key, value = (x[0].transpose(0, 1).to(k.dtype) for x in (q, k, v))
-    cache = (
-        key.new_empty(key.shape, dtype=torch.float8_e4m3fn),
-        key.new_empty(value.shape, dtype=torch.float8_e4m3fn),
-        torch.arange(len(key), device=k.device),
-        (shaping.key_scale if shaping else scales.k_scale).to(k.device),
-        scales.v_scale.to(k.device),
-    )
-    if shaping:
-        tables = ShapingTables.of(shaping, k.device)
-        query = write_shaped_kv(
-            query, key, value, *cache, tables,
-            query_dtype=key.dtype, round_query=fp8_query, stats=stats,
-        )  # fmt: skip
-    else:
-        write_kv(key, value, *cache, stats=stats)
-        query = _rounded_query(query, scales) if fp8_query else query
-    rounded = zip((query, *read_kv(*cache, k.dtype)), (q, k, v), strict=True)
-    return [x.transpose(0, 1)[None].to(like.dtype) for x, like in rounded]
-
-
-def _rounded_query(q: Tensor, scales: LayerScales) -> Tensor:
-    scale = torch.ones(1) if scales.q_scale is None else scales.q_scale.max()
-    return dequantize(*quantize(q, scale.to(q.device)), q.dtype)

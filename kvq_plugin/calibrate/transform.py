@@ -26,7 +26,9 @@ def candidates(moments: Moments, *, may_offset: bool) -> list[Shaping]:
     key = moments.key - mean[:, :, None] * mean[:, None]
     gain = (_floored(_diagonal(moments.query)) / _floored(_diagonal(key))) ** 0.25
     factors = gain[:, :, None] * gain[:, None]
-    smoothed = torch.stack([moments.query / factors, key * factors, moments.key_spread * factors])
+    # A head whose queries each pick one key shows no spread, though its Q still matters.
+    key_spread = moments.key_spread + DAMPING * key
+    smoothed = torch.stack([moments.query / factors, key * factors, key_spread * factors])
     smoothed = _regularised(smoothed)
 
     mixing = _descend(smoothed)

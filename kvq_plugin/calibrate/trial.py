@@ -5,7 +5,7 @@ import dataclasses
 import torch
 from torch import Tensor
 
-from kvq_plugin.calibrate.fp8_attention import through_fp8
+from kvq_plugin.calibrate.fp8_attention import Fp8Layer
 from kvq_plugin.calibrate.model import Attend
 from kvq_plugin.calibrate.samples import Sample
 from kvq_plugin.profile.profile import LayerScales, scale_for
@@ -31,7 +31,7 @@ class Trial:
         # All get the same V, so that only Q and K differ.
         exact = attend(q, k, v).float()
         for index, shaping in enumerate([None, *map(self._in_range, range(len(peaks)))]):
-            rounded_q, rounded_k, _ = through_fp8(q, k, v, self._scales, shaping)
+            rounded_q, rounded_k, _ = Fp8Layer(self._scales, shaping, k).rounded(q, k, v)
             error = (attend(rounded_q, rounded_k, v) - exact).square().sum()
             self._errors[index, int(sample.is_far)] += float(error)
 

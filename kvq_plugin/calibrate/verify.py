@@ -117,7 +117,7 @@ def _score(model: LoadedModel, tokens: list[int], taps: dict[str, Fp8Attention])
     for tap in taps.values():
         with model.tapped(tap):
             states.append(logits.final_states(model, tokens))
-        model.require_attention(tap.stats)
+        model.require_attention(tap.layers)
 
     pieces = []
     for start in range(0, len(tokens) - 1, POSITIONS_AT_ONCE):

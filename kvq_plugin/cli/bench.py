@@ -19,24 +19,30 @@ from kvq_plugin.version import installed_version
 
 class Suite(str, Enum):
     WRITE = "write"
+    SHAPE = "shape"
     STATIC = "static"
     DYNAMIC = "dynamic"
     TOKEN = "token"
     CHANNEL = "channel"
     FAKE = "fake"
     FP4 = "fp4"
+    ADAMW = "adamw"
     SGLANG = "sglang"
     APPEND = "append"
     MLA = "mla"
     SERVING = "serving"
+    PRECISE = "precise"
+
+
+_WITH_SERVERS = (Suite.SERVING, Suite.PRECISE)
 
 
 def bench(
     suite: Annotated[
         list[Suite] | None,
         typer.Option(
-            help="Repeat for several. By default all but serving, which starts two vLLM engines "
-            "and needs 60 GB of GPU memory."
+            help="Repeat for several. By default all but serving and precise, which start two "
+            "vLLM engines and need 60 GB of GPU memory."
         ),
     ] = None,
     output: Annotated[
@@ -44,7 +50,7 @@ def bench(
     ] = Path("kvq-bench"),
 ) -> None:
     """Time the kernels beside those of the installed engines."""
-    suites = list(dict.fromkeys(suite or [one for one in Suite if one is not Suite.SERVING]))
+    suites = list(dict.fromkeys(suite or [one for one in Suite if one not in _WITH_SERVERS]))
     _check_ready(suites, output)
 
     from rich.markdown import Markdown
@@ -78,8 +84,8 @@ def _check_ready(suites: list[Suite], output: Path) -> None:
         raise InputError("the benchmarks need an NVIDIA GPU, and torch sees none; run `kvq doctor`")
     if obstacle := kernels.obstacle(torch.device("cuda")):
         raise InputError(obstacle)
-    if Suite.SERVING in suites and not installed_version("vllm"):
-        raise InputError("the serving suite needs vLLM, which is not installed")
+    if set(suites) & set(_WITH_SERVERS) and not installed_version("vllm"):
+        raise InputError("the serving and precise suites need vLLM, which is not installed")
     with about_file(output):
         output.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=output).close()

@@ -2,9 +2,10 @@
 
 from typing import Annotated
 
+import torch
 import typer
 
-from kvq_plugin.errors import InputError
+from kvq_plugin.cli.output import print_table, progress_bar
 from kvq_plugin.ops import kernels
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -15,25 +16,44 @@ def demo(
     prompt: Annotated[str, typer.Option(help="What to ask the model.")] = PROMPT,
     tokens: Annotated[int, typer.Option(min=1, max=2048, help="The most to generate.")] = 64,
 ) -> None:
-    """Generate text through a paged FP8 cache, and compare it with an unquantised one."""
-    from kvq_plugin.demo.compare import compare_caches, load_model
+    """Generate text through a paged FP8 cache: stock FP8 and `precise`, side by side.
 
-    try:
-        model, tokenizer = load_model(MODEL)
-    except OSError as error:
-        raise InputError(f"could not download {MODEL}: {error}") from error
-    comparison = compare_caches(model, tokenizer, prompt, tokens)
+    It calibrates a small model first, which takes about a minute on two cores.
+    """
+    from kvq_plugin.calibrate import precise
+    from kvq_plugin.calibrate.model import load_model
+    from kvq_plugin.calibrate.settings import Settings
+    from kvq_plugin.calibrate.verify import VARIANTS, verify
+    from kvq_plugin.demo.generate import chat_tokens, reply
+    from kvq_plugin.demo.paged_cache import PagedFp8Cache, PlainCache
 
-    writer = "the PyTorch reference, on the CPU"
-    if model.device.type == "cuda":
-        writer = f"the PyTorch reference: {why}" if (why := kernels.load()) else "the CUDA kernel"
-    saved = 1 - comparison.fp8_bytes / comparison.unquantised_bytes
+    has_gpu = (
+        torch.cuda.is_available() and torch.cuda.get_device_capability() >= kernels.MIN_CAPABILITY
+    )
+    model = load_model(MODEL, device="cuda" if has_gpu else "cpu")
+    start = chat_tokens(model, prompt, tokens)
+    with progress_bar("Calibrating") as advance:
+        profile = precise.calibrate(model, Settings(recipe="precise"), on_progress=advance)
+    with progress_bar("Comparing") as advance:
+        found = verify(model, profile, length=512, max_tokens=2048, on_progress=advance)
+    plain = PlainCache()
+    fp8 = [PagedFp8Cache(one, len(start) + tokens) for one in (None, profile)]
+    replies = [reply(model, cache, start, tokens) for cache in (plain, fp8[0], fp8[1])]
+
+    typer.echo(f"{MODEL}\n\n> {prompt}")
+    bf16_bytes = 2 * plain.values_per_token()
+    rows = [
+        ["Reply", *replies],
+        ["Bytes a token", f"{bf16_bytes:,} in bf16", *(f"{c.bytes_per_token():,}" for c in fp8)],
+        ["KL (nats)", "0", *(f"{found.kl[name]:.5f}" for name in VARIANTS)],
+        ["Same top token", "100%", *(f"{found.top1[name]:.1%}" for name in VARIANTS)],
+    ]
+    print_table(["", "Unquantised", "Stock FP8", "precise"], rows)
+    writer = "the PyTorch references, on the CPU"
+    if has_gpu:
+        writer = f"the PyTorch references: {why}" if (why := kernels.load()) else "the CUDA kernels"
     typer.echo(
-        f"{MODEL}\n\n> {prompt}\n{comparison.text}\n\n"
-        f"Cache      FP8 E4M3 in pages, written by kvq.write_kv ({writer})\n"
-        f"Memory     {comparison.fp8_bytes:,} bytes a token against "
-        f"{comparison.unquantised_bytes:,} in bfloat16: {saved:.0%} saved\n"
-        f"Agreement  the unquantised cache picks the same next token at {comparison.same_tokens} "
-        f"of {comparison.tokens} steps ({comparison.same_tokens / comparison.tokens:.0%}); "
-        f"mean KL {comparison.mean_kl:.4f} nats"
+        f"precise has {found.kl['stock'] / found.kl['profile']:.1f} times less error than stock "
+        f"FP8, over {found.tokens:,} tokens that calibration did not see.\n"
+        f"The FP8 caches were written by {writer}."
     )

@@ -1,58 +1,50 @@
-"""A transformers cache layer for one sequence, stored as an engine would store it."""
+"""One sequence's KV cache, as a tap on the model's attention."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import DynamicLayer
 
-from kvq_plugin.ops.kv_cache import read_kv, write_kv
-from kvq_plugin.ops.quantize import compute_scale
+from kvq_plugin.calibrate.fp8_attention import Fp8Layer
+from kvq_plugin.calibrate.model import Attend
+from kvq_plugin.profile.profile import Profile
 
 BLOCK_SIZE = 16
-HEADROOM = 2.0
 
 
-class PagedFp8Layer(DynamicLayer):
-    """Keeps K and V only as FP8 bytes, in shuffled pages. The prompt sets the scales."""
+class PlainCache:
+    def __init__(self) -> None:
+        self._layers: dict[int, tuple[Tensor, Tensor]] = {}
 
-    def __init__(self, max_tokens: int) -> None:
-        super().__init__()  # type: ignore[no-untyped-call, unused-ignore]
-        self._blocks = math.ceil(max_tokens / BLOCK_SIZE)
-        self._length = 0
+    def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, attend: Attend) -> Tensor:
+        if earlier := self._layers.get(layer):
+            k, v = torch.cat([earlier[0], k], dim=2), torch.cat([earlier[1], v], dim=2)
+        self._layers[layer] = k, v
+        return attend(q, k, v)
 
-    def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
-        _, heads, _, head_size = key_states.shape
-        device = key_states.device
-        shape = (self._blocks, BLOCK_SIZE, heads, head_size)
-        self._key_cache = torch.empty(shape, dtype=torch.float8_e4m3fn, device=device)
-        self._value_cache = torch.empty_like(self._key_cache)
-        self._scales = (
-            compute_scale(key_states) * HEADROOM,
-            compute_scale(value_states) * HEADROOM,
-        )
-        pages = torch.randperm(self._blocks, device=device)
-        self._slots = (
-            pages[:, None] * BLOCK_SIZE + torch.arange(BLOCK_SIZE, device=device)
-        ).ravel()
-        self.is_initialized = True
+    def values_per_token(self) -> int:
+        return sum(x[:, :, 0].numel() for pair in self._layers.values() for x in pair)
 
-    def update(
-        self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
-    ) -> tuple[Tensor, Tensor]:
-        if not self.is_initialized:
-            self.lazy_initialization(key_states, value_states)
-        # [1, heads, tokens, head_size] -> [tokens, heads, head_size]
-        key, value = key_states[0].transpose(0, 1), value_states[0].transpose(0, 1)
-        start, self._length = self._length, self._length + len(key)
-        caches = (self._key_cache, self._value_cache)
-        write_kv(key, value, *caches, self._slots[start : self._length], *self._scales)
-        key, value = read_kv(*caches, self._slots[: self._length], *self._scales, key.dtype)
-        return key.transpose(0, 1)[None], value.transpose(0, 1)[None]
 
-    def get_seq_length(self) -> int:
-        return self._length
+class PagedFp8Cache:
+    """Keeps K and V only as FP8 bytes, in shuffled pages. Without a profile, it is stock FP8."""
+
+    def __init__(self, profile: Profile | None, max_tokens: int) -> None:
+        self._profile = profile
+        pages = torch.randperm(math.ceil(max_tokens / BLOCK_SIZE))
+        self._slots = pages[:, None] * BLOCK_SIZE + torch.arange(BLOCK_SIZE)
+        self._layers: dict[int, tuple[Fp8Layer, Tensor]] = {}
+        self._lengths: dict[int, int] = {}
+
+    def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, attend: Attend) -> Tensor:
+        if layer not in self._layers:
+            shape = (2, *self._slots.shape, k.shape[1], k.shape[3])
+            pages = k.new_empty(shape, dtype=torch.float8_e4m3fn)
+            self._layers[layer] = Fp8Layer.of(self._profile, layer, k), pages
+        fp8, pages = self._layers[layer]
+        length = self._lengths[layer] = self._lengths.get(layer, 0) + k.shape[2]
+        slots = self._slots.ravel()[:length].to(k.device)
+        return attend(*fp8.through_cache(q, k, v, pages[0], pages[1], slots))
 
     def bytes_per_token(self) -> int:
-        return (self._key_cache.nbytes + self._value_cache.nbytes) // len(self._slots)
+        return sum(pages.nbytes for _, pages in self._layers.values()) // self._slots.numel()

@@ -4,6 +4,7 @@ from kvq_plugin.bench import matrices, plot, report
 from kvq_plugin.bench.results import (
     COMPILED,
     KVQ,
+    KVQ_PRECISE,
     KVQ_STATS,
     SGLANG,
     VLLM,
@@ -76,3 +77,11 @@ def test_report_shows_times_misses_and_spread():
     assert "| 1.40 | 1.231 | 8x128, 2,048 | **missed** in 1 of 1 |" in text
     assert "| batch 1 | 151.0 (150.0 to 152.0) |" in text
     assert plot.png(results).startswith(b"\x89PNG")
+
+
+def test_precise_must_keep_99_percent_of_stocks_throughput():
+    results = judged("shape", 1, {KVQ: 4.0})
+    results.serving = [
+        Throughput("batch 1", {VLLM: [100.0], KVQ_PRECISE: [rate]}) for rate in (99.1, 98.9)
+    ]
+    assert [verdict.met for verdict in judge(results)] == [True, False]

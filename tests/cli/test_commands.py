@@ -14,12 +14,13 @@ def test_version():
     assert run("--version").output == f"kvq {kvq.__version__}\n"
 
 
-def test_demo_generates_text_in_half_the_memory():
+def test_demo_shows_precise_beside_stock_fp8_in_half_the_memory():
     result = run("demo", "--prompt", "What is the capital of France?", "--tokens", 12)
     assert result.exit_code == 0, result.output
-    assert "Paris" in result.output
-    assert "11,520 bytes a token against 23,040 in bfloat16: 50% saved" in result.output
-    assert 0 < float(re.search(r"mean KL ([\d.]+)", result.output)[1]) < 0.1
+    assert result.stdout.count("Paris") == 3
+    assert re.search(r"23,040 in bf16 +11,520 +11,520", result.stdout)
+    stock, precise = map(float, re.search(r"KL \(nats\) +0 +(\S+) +(\S+)", result.stdout).groups())
+    assert 0 < 2.5 * precise < stock < 0.1
 
 
 def test_doctor_reports_each_subject():

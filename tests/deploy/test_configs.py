@@ -24,7 +24,7 @@ def promtool(*arguments, **options):
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("configs/recipes/*")), ids=lambda path: path.name)
 def test_recipes_are_valid(path):
-    assert Settings.model_validate_json(path.read_text()).recipe == "absmax"
+    assert Settings.model_validate_json(path.read_text()).recipe == path.stem.split("-")[0]
 
 
 @pytest.mark.parametrize("path", [DASHBOARD, ALERTS], ids=lambda path: path.name)

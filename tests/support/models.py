@@ -1,9 +1,13 @@
 """Tiny transformers models with random weights, and profiles for them."""
 
+import dataclasses
+
+import safetensors.torch
 import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+from kvq_plugin.bench.shape import random_shaping
 from kvq_plugin.profile.identity import ModelIdentity
 from kvq_plugin.profile.profile import LayerScales, Profile, Recipe
 
@@ -46,3 +50,25 @@ def make_profile(layers=3, heads=2, **identity):
     }
     facts = {"model_type": "llama", "layers": layers, "kv_heads": heads, **identity}
     return Profile(scales, Recipe(name="absmax"), ModelIdentity(**facts))
+
+
+def make_shaped_profile(shaped=(0, 1), head_size=64, **identity):
+    """For `save_model`'s Llama."""
+    torch.manual_seed(0)
+    profile = make_profile(**identity)
+    return dataclasses.replace(
+        profile,
+        recipe=Recipe(name="precise", max_model_len=1024, rope="rope_theta=10000"),
+        shaping={index: random_shaping(profile.model.kv_heads, head_size) for index in shaped},
+    )
+
+
+def save_model_with_key_offsets(folder, **overrides):
+    """A Qwen2 whose keys are mostly a constant, in the channels that RoPE turns slowest."""
+    save_model(folder, "qwen2", initializer_range=0.1, **overrides)
+    weights = safetensors.torch.load((folder / "model.safetensors").read_bytes())
+    for name in (name for name in weights if name.endswith("k_proj.bias")):
+        slowest = weights[name].view(SHAPES["num_key_value_heads"], 2, -1)[..., -2:]
+        slowest.copy_(torch.randn(slowest.shape) * 60)
+    safetensors.torch.save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    return folder

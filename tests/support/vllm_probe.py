@@ -1,7 +1,8 @@
 """Generates in a real vLLM engine, and saves its tokens, its cache and the kernels that ran.
 
 Usage: vllm_probe.py OUTPUT ENGINE_ARGUMENTS_AS_JSON
-Among the arguments, "uneven_scales" is the probe's own. With sleep mode on, it sleeps instead.
+Among the arguments, "uneven_scales" and "score" are the probe's own.
+With sleep mode on, it sleeps instead.
 """
 
 import json
@@ -58,6 +59,39 @@ def sleep_and_reload(engine, layers):
     yield scales_of(layers), generate(engine, 24)
 
 
+def log_probs_of(engine, tokens):
+    from vllm import SamplingParams
+
+    (reply,) = engine.generate(
+        {"prompt_token_ids": tokens}, SamplingParams(max_tokens=1, prompt_logprobs=0)
+    )
+    return [
+        found[token].logprob
+        for token, found in zip(tokens[1:], reply.prompt_logprobs[1:], strict=True)
+    ]
+
+
+def score(engine):
+    """Log-probabilities of unseen text, and of a reply both as decoded and as a prompt."""
+    from vllm import SamplingParams
+
+    from kvq_plugin.calibrate.text import VERIFICATION_TEXT
+
+    text = engine.get_tokenizer().encode(VERIFICATION_TEXT.read_text())
+    scores = log_probs_of(engine, text[:2047]) + log_probs_of(engine, text[2047:4094])
+    sampling = SamplingParams(max_tokens=64, ignore_eos=True, logprobs=0, seed=0)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        (reply,) = engine.generate({"prompt_token_ids": text[:300]}, sampling)
+    tokens, found = list(reply.outputs[0].token_ids), reply.outputs[0].logprobs
+    decoded = [one[token].logprob for token, one in zip(tokens, found, strict=True)]
+    return {
+        "prompt_log_probs": scores,
+        "decoding": (decoded, log_probs_of(engine, text[:300] + tokens)[-len(tokens) :]),
+        "cached_tokens": reply.num_cached_tokens,
+        "graph_launches": sum("cudaGraphLaunch" in event.name for event in profile.events()),
+    }
+
+
 def main(output, arguments):
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     from vllm import LLM
@@ -67,10 +101,14 @@ def main(output, arguments):
     if arguments.pop("uneven_scales"):
         use_uneven_scales(Attention)
         use_uneven_scales(MLAAttention)
+    scores = arguments.pop("score", False)
     engine = LLM(**arguments)
     layers = engine.llm_engine.vllm_config.compilation_config.static_forward_context.values()
     if arguments.get("enable_sleep_mode"):
         return torch.save({"stages": list(sleep_and_reload(engine, layers))}, output)
+    if scores:
+        cache_bytes = [layer.kv_cache.nbytes for layer in layers]
+        return torch.save({**score(engine), "cache_bytes": cache_bytes}, output)
     for layer in layers:
         layer.kv_cache.zero_()
     generate(engine, 1)

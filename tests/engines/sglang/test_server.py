@@ -12,10 +12,18 @@ import torch
 import kvq_plugin as kvq
 from kvq_plugin.admin.source import MAX_AGE_SECONDS
 from kvq_plugin.bench.server import running
+from kvq_plugin.calibrate.fp8_attention import Fp8Attention
+from kvq_plugin.calibrate.model import load_model
+from kvq_plugin.calibrate.text import VERIFICATION_TEXT
 from kvq_plugin.cli.demo import MODEL
 from kvq_plugin.profile.native import save_profile
 from support.commands import KVQ, succeed
-from support.models import make_profile, save_model
+from support.models import (
+    make_profile,
+    make_shaped_profile,
+    save_model,
+    save_model_with_key_offsets,
+)
 
 pytestmark = pytest.mark.skipif(
     not find_spec("sglang") or torch.cuda.is_available(), reason="needs SGLang, and no GPU"
@@ -132,6 +140,58 @@ def test_a_backend_that_does_not_descale_is_refused(tmp_path):
     ):
         pass
     assert "the flex_attention backend is not known to undo K and V scales" in log.read_text()
+
+
+def log_probs_of_the_end(server, tokens):
+    """Of the last 100 tokens, and how many before them came from the prefix cache."""
+    body = {
+        "input_ids": tokens,
+        "sampling_params": {"temperature": 0, "max_new_tokens": 8, "ignore_eos": True},
+        "return_logprob": True,
+        "logprob_start_len": len(tokens) - 101,
+    }
+    found = json.loads(server.request("/generate", body, key="secret")[1])["meta_info"]
+    entries = found["input_token_logprobs"][1:] + found["output_token_logprobs"]
+    log_probs, scored, _ = zip(*entries, strict=True)
+    return torch.tensor(log_probs), list(scored), found["cached_tokens"]
+
+
+def test_precise_on_two_ranks_with_chunked_prefill_and_a_cached_prefix(tmp_path):
+    model, path = save_model_with_key_offsets(tmp_path / "model"), tmp_path / "p"
+    succeed("calibrate", model, "--recipe=precise", "-o", path)
+    tokens = list(VERIFICATION_TEXT.read_bytes()[:400])
+    flags = ["--profile", path, "--tp=2", "--chunked-prefill-size=64", "--dtype=float16"]
+    with serving(model, tmp_path / "log", *flags, SGLANG_CPU_OMP_THREADS_BIND="0|1") as server:
+        log_probs_of_the_end(server, tokens[:250])
+        served, scored, cached = log_probs_of_the_end(server, tokens)
+        status, layer = get(server, "status"), get(server, "scales/1")
+    assert cached >= 250
+    assert (status["workers"], status["warnings"]) == (2, [])
+    assert all("offset" in one["steps"] and one["written_by_kvq"] for one in status["layers"])
+    assert [head["scale"] for head in layer["k"]] == [
+        kvq.load_profile(path).shaping[1].key_scale
+    ] * 2
+
+    loaded = load_model(str(model))
+
+    @torch.no_grad()
+    def simulated(tap):
+        with loaded.tapped(tap):
+            logits = loaded.network(loaded.inputs(tokens + scored[-8:]), use_cache=False).logits
+        return logits[0, -109:-1].log_softmax(-1)[range(108), scored]
+
+    exact = simulated(lambda _, q, k, v, attend: attend(q, k, v))
+    stock = simulated(Fp8Attention(None, fp8_query=False, by_layer=False))
+    errors = [float((one - exact).abs().mean()) for one in (served, stock)]
+    assert errors[0] < errors[1] / 3, errors
+
+
+def test_a_longer_context_than_was_fitted_is_refused(tmp_path):
+    save_profile(make_shaped_profile(), tmp_path / "p")
+    model, log = save_model(tmp_path / "model", max_position_embeddings=2048), tmp_path / "log"
+    with pytest.raises(RuntimeError), serving(model, log, "--profile", tmp_path / "p"):
+        pass
+    assert "fitted for up to 1,024 tokens, not 2,048" in log.read_text()
 
 
 def test_two_tensor_parallel_ranks_report_their_own_heads(tmp_path):

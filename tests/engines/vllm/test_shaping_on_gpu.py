@@ -1,0 +1,115 @@
+"""A precise profile in real vLLM, with chunked prefill, prefix caching and CUDA graphs."""
+
+import json
+import math
+import statistics
+from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
+
+import pytest
+
+from kvq_plugin.bench.server import running
+from support.commands import KVQ, succeed
+from support.vllm_gpu import FLAGS, LAYERS, MARKS, MODEL, run_engine, with_wider_heads
+
+pytestmark = MARKS
+
+SCORING = {
+    "uneven_scales": False,
+    "score": True,
+    "max_model_len": 2048,
+    "max_num_batched_tokens": 512,
+    "kv_cache_memory_bytes": 2**26,
+    "enable_prefix_caching": True,
+}
+
+
+def calibrated(model, folder):
+    succeed("calibrate", model, "--recipe", "precise", "-o", folder / "precise.safetensors")
+    return {"KVQ_PROFILE": str(folder / "precise.safetensors")}
+
+
+def perplexity(run):
+    return math.exp(-statistics.mean(run["prompt_log_probs"]))
+
+
+def gap(first, second):
+    return statistics.mean(abs(a - b) for a, b in zip(first, second, strict=True))
+
+
+def assert_close_to_bf16(folder, model=MODEL, **arguments):
+    arguments |= {"model": str(model), **SCORING}
+    with ThreadPoolExecutor() as pool:
+        bf16, stock = (
+            pool.submit(
+                run_engine,
+                folder,
+                dtype,
+                {"KVQ_DISABLE": "1"},
+                arguments | {"kv_cache_dtype": dtype},
+            )
+            for dtype in ("bfloat16", "fp8")
+        )
+        ours = run_engine(folder, "kvq", calibrated(model, folder), arguments)
+        bf16, stock = bf16.result(), stock.result()
+    runs = {"bf16": bf16, "stock": stock, "precise": ours}
+    for name, run in runs.items():
+        print(f"{arguments['attention_backend']} {name}: perplexity {perplexity(run):.2f}")
+    assert f"shapes Q and K in {LAYERS}" in ours["log"]
+    assert perplexity(ours) < 1.1 * perplexity(bf16) < perplexity(stock) / 1.1
+    assert ours["cache_bytes"] == stock["cache_bytes"]
+
+    # Decoding, in graphs and from a cached prefix, must agree with a prefill of the same tokens.
+    assert ours["cached_tokens"] >= 256
+    assert ours["graph_launches"] > 0
+    decoded, rescored = ours["decoding"]
+    print(f"Decoding against prefill: {gap(decoded, rescored):.3f} nats a token")
+    assert gap(decoded, rescored) < 0.25
+
+
+@pytest.mark.parametrize("backend", ["FLASH_ATTN", "TRITON_ATTN"])
+def test_perplexity_is_close_to_the_bf16_caches(tmp_path, backend):
+    assert_close_to_bf16(tmp_path, attention_backend=backend)
+
+
+@pytest.mark.skipif(not find_spec("flashinfer"), reason="needs FlashInfer")
+def test_flashinfer(tmp_path):
+    assert_close_to_bf16(
+        tmp_path,
+        with_wider_heads(tmp_path / "model"),
+        attention_backend="FLASHINFER",
+        attention_config={"use_trtllm_attention": False},
+    )
+
+
+def test_a_compiled_model_does_not_take_stocks_cached_graph(tmp_path):
+    arguments = {**SCORING, "compilation_config": {"mode": 3, "cudagraph_capture_sizes": [1, 4]}}
+    cache = {"VLLM_DISABLE_COMPILE_CACHE": "0", "VLLM_CACHE_ROOT": str(tmp_path / "cache")}
+    with ThreadPoolExecutor() as pool:
+        profile = pool.submit(calibrated, MODEL, tmp_path)
+        stock = run_engine(tmp_path, "stock", cache, arguments)
+    ours = run_engine(tmp_path, "kvq", cache | profile.result(), arguments)
+    print(f"Compiled: perplexity {perplexity(ours):.2f}, without a profile {perplexity(stock):.2f}")
+    assert "torch.compile" in ours["log"]
+    assert perplexity(ours) < perplexity(stock) / 5
+    assert gap(*ours["decoding"]) < 0.25
+
+
+def test_shaping_survives_sleep_and_a_weight_reload(tmp_path):
+    arguments = {"uneven_scales": False, "enable_sleep_mode": True, "kv_cache_memory_bytes": 2**31}
+    start, *later = run_engine(tmp_path, "kvq", calibrated(MODEL, tmp_path), arguments)["stages"]
+    assert later == [start, start]
+
+
+def test_the_server_shows_each_layers_steps_and_counts(tmp_path):
+    command = [*KVQ, "serve", MODEL, *FLAGS]
+    with running(command, tmp_path / "log", calibrated(MODEL, tmp_path)) as server:
+        server.wait_until_ready()
+        body = {"prompt": [11, 22, 33, 44, 55], "max_tokens": 8, "ignore_eos": True}
+        assert server.request("/v1/completions", body)[0] == 200
+        status, layer = (
+            json.loads(server.request(f"/v1/kvq/{one}")[1]) for one in ("status", "scales/2")
+        )
+    assert all("feedback" in one["steps"] and one["written_by_kvq"] for one in status["layers"])
+    assert layer["tokens"] == 12
+    assert all(head["clipped"] == 0 and head["headroom"] > 2 for head in layer["k"])
