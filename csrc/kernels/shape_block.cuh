@@ -41,9 +41,6 @@ class ShapeBlock {
     const auto* feedback = stage(shared_.feedback, plan_.work.tables.feedback);
     __pipeline_commit();
     const float scale = is_key_ ? load_scale(kv_.sides[0], blockIdx.x) : 1.0f;
-    const bool has_stats = is_cached_ && kv_.stats;
-    const HeadStats stats =
-        has_stats ? HeadStats(kv_.stats, kv_.heads, blockIdx.x, 0) : HeadStats();
 
     const uint32_t start = index * plan_.rows_per_block;
     const uint32_t end = min(start + plan_.rows_per_block, uint32_t(kv_.tokens) * side_.group);
@@ -55,6 +52,9 @@ class ShapeBlock {
       find_places(first, count);
       if (first + kRows < end) prefetch(first + kRows, end);
       shape(count, mixing, feedback);
+      const bool has_stats = is_cached_ && kv_.stats;
+      const HeadStats stats =
+          has_stats ? HeadStats(kv_.stats, kv_.heads, blockIdx.x, 0) : HeadStats();
       __syncthreads();
       drain(count, scale, has_stats, stats);
     }

@@ -10,7 +10,7 @@ namespace kvq {
 
 struct ShapePlan {
   ShapeParams work;
-  uint32_t rows_per_block, query_blocks, key_blocks;  // V has as many blocks as K
+  uint32_t rows_per_block, query_blocks, key_blocks, values_per_block;
   uint64_t group_reciprocal;  // ceil(2^64 / Q's group), or 0 for a group of 1
   bool is_packed;             // every row is 16-bit, and splits into whole aligned packs
   bool stages_tables;         // shared memory has room for them

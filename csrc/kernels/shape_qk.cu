@@ -15,14 +15,14 @@ __global__ void __launch_bounds__(ShapeBlock<kWidth>::kThreads, ShapeBlock<kWidt
   ShapeBlock<kWidth>(plan, shared, is_key).run(blockIdx.y - is_key * plan.query_blocks);
 }
 
-// As few tiles as give each block a multiprocessor to itself. Past that, whole rounds of tiles, but
-// not so many that the last blocks keep the others waiting.
-uint32_t rows_per_block(int64_t rows, int heads, int multiprocessors, int rows_in_round) {
-  constexpr int kMaxRounds = 4, kMaxBlocks = 1 << 14;
-  const int64_t share = ceil_div(rows, std::max(multiprocessors / heads - 1, 1));
-  if (share <= rows_in_round) return ceil_div(share, kTileRows) * kTileRows;
-  const int64_t rounds = std::min<int64_t>(ceil_div(share, 4 * rows_in_round), kMaxRounds);
-  return std::max(rounds, ceil_div(rows, kMaxBlocks * rows_in_round)) * rows_in_round;
+// As few tiles as give each block a multiprocessor to itself. Past that, as many whole rounds of
+// tiles as make one wave of blocks, so that each pays for its tables once.
+template <typename Block>
+uint32_t rows_per_block(int64_t rows, int heads, int multiprocessors) {
+  const auto share = [&](int blocks) { return ceil_div(rows, std::max(blocks / heads - 1, 1)); };
+  const int64_t alone = share(multiprocessors);
+  if (alone <= Block::kRows) return ceil_div(alone, kTileRows) * kTileRows;
+  return ceil_div(share(multiprocessors * Block::kResident), Block::kRows) * Block::kRows;
 }
 
 bool is_packed(const HeadRows& rows) {
@@ -48,11 +48,17 @@ cudaError_t launch_shape(const ShapeParams& params, Queue queue) {
   plan.group_reciprocal = UINT64_MAX / query.group + 1;
   const int64_t query_rows = kv.tokens * query.group;
   plan.rows_per_block =
-      rows_per_block(query_rows + kv.tokens, kv.heads, device.multiprocessors, Block::kRows);
+      rows_per_block<Block>(query_rows + kv.tokens, kv.heads, device.multiprocessors);
   plan.query_blocks = ceil_div(query_rows, plan.rows_per_block);
   plan.key_blocks = ceil_div(kv.tokens, plan.rows_per_block);
 
-  const LaunchShape shape{dim3(kv.heads, plan.query_blocks + plan.key_blocks * (1 + is_cached)),
+  // V's blocks are short and come last, to fill the gaps that the others leave.
+  constexpr int kValuesPerBlock = 128, kMaxValueBlocks = 1 << 15;
+  plan.values_per_block = std::max<int64_t>(std::min<int64_t>(plan.rows_per_block, kValuesPerBlock),
+                                            ceil_div(kv.tokens, kMaxValueBlocks));
+  const uint32_t value_blocks = is_cached ? ceil_div(kv.tokens, plan.values_per_block) : 0;
+
+  const LaunchShape shape{dim3(kv.heads, plan.query_blocks + plan.key_blocks + value_blocks),
                           dim3(Block::kThreads), Residency::kBlock,
                           plan.stages_tables ? sizeof(Shared) : offsetof(Shared, mixing)};
   constexpr size_t kSharedBytesWithoutAsking = 48 * 1024;

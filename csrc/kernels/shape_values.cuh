@@ -13,9 +13,9 @@ __device__ void write_values(const ShapePlan& plan, uint32_t block) {
   using Fp8 = __nv_fp8_e4m3;
   const KvCacheParams& kv = plan.work.kv;
   const KvSide& side = kv.sides[1];
-  const uint32_t head = blockIdx.x, start = block * plan.rows_per_block;
+  const uint32_t head = blockIdx.x, start = block * plan.values_per_block;
   const uint32_t packs = side.head_size / kPack;
-  const uint32_t count = min(plan.rows_per_block, uint32_t(kv.tokens) - start) * packs;
+  const uint32_t count = min(plan.values_per_block, uint32_t(kv.tokens) - start) * packs;
   const float scale = load_scale(side, head);
   const HeadStats stats = kv.stats ? HeadStats(kv.stats, kv.heads, head, 1) : HeadStats();
   if (kv.stats && (head | block | threadIdx.x) == 0) count_tokens(kv.stats, kv.tokens);
