@@ -7,7 +7,7 @@ NATIVE := CMakeLists.txt tools/kvq_build.py $(wildcard csrc/*/*)
 ENGINES := $(CURDIR)/.venv/engines
 VLLM_VERSIONS := 0.35.0 0.26.0
 
-.PHONY: demo test test-engines lint format bench wheel
+.PHONY: demo test test-engines test-vllm test-sglang engines lint format bench wheel
 
 demo: .venv/.kvq
 	$(BIN)/kvq demo
@@ -16,13 +16,19 @@ test: .venv/.test
 	$(BIN)/pytest
 
 # The adapters against each real engine wheel. Their Python code runs without a GPU.
-test-engines: .venv/.test $(ENGINES)/common $(ENGINES)/sglang $(VLLM_VERSIONS:%=$(ENGINES)/vllm-%)
+test-engines: test-vllm test-sglang
+
+test-vllm: .venv/.test $(ENGINES)/common $(VLLM_VERSIONS:%=$(ENGINES)/vllm-%)
 	for version in $(VLLM_VERSIONS); do \
 	  export PYTHONPATH=$(ENGINES)/vllm-$$version:$(ENGINES)/common; \
 	  $(BIN)/python -c "import vllm" && $(BIN)/pytest tests/engines/vllm -m "not gpu" || exit; \
 	done
+
+test-sglang: .venv/.test $(ENGINES)/common $(ENGINES)/sglang
 	export PYTHONPATH=$(CURDIR)/tests/support/sglang_site:$(ENGINES)/sglang:$(ENGINES)/common; \
 	$(BIN)/python -c "import sglang" && $(BIN)/pytest tests/engines/sglang -m "not gpu"
+
+engines: $(ENGINES)/common $(ENGINES)/sglang $(VLLM_VERSIONS:%=$(ENGINES)/vllm-%)
 
 lint: .venv/.lint
 	$(BIN)/ruff check

@@ -3,13 +3,12 @@
 import importlib
 import importlib.util
 import math
-import statistics
 from collections.abc import Callable, Iterator
 
 import torch
 
 from kvq_plugin.bench.results import KVQ, Measurement
-from kvq_plugin.bench.timing import REPLAYS, Timing
+from kvq_plugin.bench.timing import REPLAYS, summarise
 from kvq_plugin.training.adamw import FP8AdamW
 from kvq_plugin.training.adamw_moments import group_count
 
@@ -71,7 +70,7 @@ def _measure_case(
     # A parameter is read and written, as are two codes and two scales; a gradient is read.
     bytes_moved = sum(size * (3 * dtype.itemsize + 4) + group_count(size) * 16 for size in sizes)
     shape = f"{DTYPES[dtype]}, rows x {columns}, {label}"
-    timings = {name: _summary(values) for name, values in samples.items()}
+    timings = {name: summarise(values) for name, values in samples.items()}
     return Measurement(SUITE, shape, sum(sizes) // columns, bytes_moved, timings)
 
 
@@ -84,8 +83,3 @@ def _step_microseconds(optimizer: torch.optim.Optimizer) -> float:
         event.record()
     torch.cuda.synchronize()
     return float(events[0].elapsed_time(events[1])) * 1000 / STEPS
-
-
-def _summary(samples: list[float]) -> Timing:
-    quartiles = statistics.quantiles(samples)
-    return Timing(round(quartiles[1], 1), round(quartiles[2] - quartiles[0], 1))

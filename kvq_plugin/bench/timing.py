@@ -53,7 +53,7 @@ def time_calls(calls: dict[str, Call], *, sets: int, rows: int) -> dict[str, Tim
         overhead = _replay(baseline) if baseline else 0.0
         for name, graph in graphs.items():
             samples[name].append((_replay(graph) - overhead) / count)
-    return {name: _summarise(values) for name, values in samples.items()}
+    return {name: summarise(values) for name, values in samples.items()}
 
 
 def _capture(run: Callable[[], None]) -> torch.cuda.CUDAGraph:
@@ -75,6 +75,6 @@ def _replay(graph: torch.cuda.CUDAGraph) -> float:
     return float(start.elapsed_time(end)) * 1000
 
 
-def _summarise(samples: list[float]) -> Timing:
+def summarise(samples: list[float]) -> Timing:
     low, median, high = statistics.quantiles(samples, n=4)
     return Timing(round(median, 3), round(high - low, 3))

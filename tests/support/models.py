@@ -64,10 +64,10 @@ def make_shaped_profile(shaped=(0, 1), head_size=64, **identity):
 
 
 def save_model_with_key_offsets(folder, **overrides):
-    """A Qwen2 whose keys are mostly a constant, in the channels that RoPE turns slowest."""
+    """A Qwen2 whose first two layers' keys are mostly a constant, where RoPE turns slowest."""
     save_model(folder, "qwen2", initializer_range=0.1, **overrides)
     weights = safetensors.torch.load((folder / "model.safetensors").read_bytes())
-    for name in (name for name in weights if name.endswith("k_proj.bias")):
+    for name in sorted(name for name in weights if name.endswith("k_proj.bias"))[:2]:
         slowest = weights[name].view(SHAPES["num_key_value_heads"], 2, -1)[..., -2:]
         slowest.copy_(torch.randn(slowest.shape) * 60)
     safetensors.torch.save_file(weights, folder / "model.safetensors", {"format": "pt"})

@@ -159,18 +159,25 @@ def log_probs_of_the_end(server, tokens):
 def test_precise_on_two_ranks_with_chunked_prefill_and_a_cached_prefix(tmp_path):
     model, path = save_model_with_key_offsets(tmp_path / "model"), tmp_path / "p"
     succeed("calibrate", model, "--recipe=precise", "-o", path)
+    profile = kvq.load_profile(path)
+    # The last layer keeps scales alone, a different one for each rank's head.
+    del profile.shaping[2]
+    profile.layers[2] = dataclasses.replace(profile.layers[2], k_scale=torch.tensor([1.0, 2.0]))
+    save_profile(profile, path)
     tokens = list(VERIFICATION_TEXT.read_bytes()[:400])
     flags = ["--profile", path, "--tp=2", "--chunked-prefill-size=64", "--dtype=float16"]
     with serving(model, tmp_path / "log", *flags, SGLANG_CPU_OMP_THREADS_BIND="0|1") as server:
         log_probs_of_the_end(server, tokens[:250])
         served, scored, cached = log_probs_of_the_end(server, tokens)
-        status, layer = get(server, "status"), get(server, "scales/1")
+        status, layers = get(server, "status"), get(server, "scales")["layers"]
     assert cached >= 250
     assert (status["workers"], status["warnings"]) == (2, [])
-    assert all("offset" in one["steps"] and one["written_by_kvq"] for one in status["layers"])
-    assert [head["scale"] for head in layer["k"]] == [
-        kvq.load_profile(path).shaping[1].key_scale
-    ] * 2
+    assert ["offset" in layer["steps"] for layer in status["layers"]] == [True, True, False]
+    for layer, scale in zip(layers[1:], (profile.shaping[1].key_scale, 2), strict=True):
+        assert [head["scale"] for head in layer["k"]] == [scale] * 2
+        assert 0 < layer["k"][0]["amax"] != layer["k"][1]["amax"] > 0
+        # Each token counts once. The overlap scheduler may run a step ahead of each request.
+        assert layer["tokens"] - (250 + 400 - cached + 2 * 7) in (0, 1, 2)
 
     loaded = load_model(str(model))
 
@@ -192,21 +199,3 @@ def test_a_longer_context_than_was_fitted_is_refused(tmp_path):
     with pytest.raises(RuntimeError), serving(model, log, "--profile", tmp_path / "p"):
         pass
     assert "fitted for up to 1,024 tokens, not 2,048" in log.read_text()
-
-
-def test_two_tensor_parallel_ranks_report_their_own_heads(tmp_path):
-    save_profile(make_profile(), tmp_path / "p")
-    with serving(
-        save_model(tmp_path / "model"),
-        tmp_path / "log",
-        "--profile",
-        tmp_path / "p",
-        "--tp=2",
-        SGLANG_CPU_OMP_THREADS_BIND="0|1",
-    ) as server:
-        generate(server)
-        status, layer = get(server, "status"), get(server, "scales/1")
-    assert (status["workers"], status["warnings"]) == (2, [])
-    assert [head["scale"] for head in layer["k"]] == [0.265625] * 2
-    assert 0 < layer["k"][0]["amax"] != layer["k"][1]["amax"] > 0
-    assert layer["tokens"] in (len(PROMPT) + 3, len(PROMPT) + 4)

@@ -14,6 +14,7 @@ from support.vllm_gpu import FLAGS, LAYERS, MARKS, MODEL, run_engine, with_wider
 
 pytestmark = MARKS
 
+STOCK = {"KVQ_DISABLE": "1"}
 SCORING = {
     "uneven_scales": False,
     "score": True,
@@ -39,17 +40,13 @@ def gap(first, second):
 
 def assert_close_to_bf16(folder, model=MODEL, **arguments):
     arguments |= {"model": str(model), **SCORING}
+    # Any backend gives the bf16 figure, and FlashInfer would have to compile for it.
+    unquantised = {"kv_cache_dtype": "bfloat16"}
+    if arguments["attention_backend"] == "FLASHINFER":
+        unquantised["attention_backend"] = "FLASH_ATTN"
     with ThreadPoolExecutor() as pool:
-        bf16, stock = (
-            pool.submit(
-                run_engine,
-                folder,
-                dtype,
-                {"KVQ_DISABLE": "1"},
-                arguments | {"kv_cache_dtype": dtype},
-            )
-            for dtype in ("bfloat16", "fp8")
-        )
+        bf16 = pool.submit(run_engine, folder, "bf16", STOCK, arguments | unquantised)
+        stock = pool.submit(run_engine, folder, "stock", STOCK, arguments)
         ours = run_engine(folder, "kvq", calibrated(model, folder), arguments)
         bf16, stock = bf16.result(), stock.result()
     runs = {"bf16": bf16, "stock": stock, "precise": ours}
