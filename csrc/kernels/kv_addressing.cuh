@@ -62,11 +62,14 @@ __device__ inline int64_t look_up(const PageTable& table, uint32_t token) {
   return (int64_t{__ldg(table.pages + index)} - page) * table.page_size + position;
 }
 
-__device__ inline int64_t load_entry(const SlotMap& slots, uint32_t token) {
-  if (slots.table.sequences) return look_up(slots.table, token);
+__device__ inline int64_t load_listed_entry(const SlotMap& slots, uint32_t token) {
   const int64_t index = token * slots.stride;
   return slots.is_int64 ? __ldg(static_cast<const long long*>(slots.entries) + index)
                         : __ldg(static_cast<const int*>(slots.entries) + index);
+}
+
+__device__ inline int64_t load_entry(const SlotMap& slots, uint32_t token) {
+  return slots.table.sequences ? look_up(slots.table, token) : load_listed_entry(slots, token);
 }
 
 __device__ inline bool is_padding(const SlotMap& slots, int64_t entry) {

@@ -1,87 +1,77 @@
-// One block shapes its rows of Q or K, a tile for each warp at a time.
-//
-// All threads fill and drain the tiles, and all warps help to mix a lone one: a decoding step lasts
-// as long as its longest chain of instructions.
+// For many rows: a block keeps its tables in shared memory, and each warp shapes a tile at a time.
 #pragma once
 
 #include <cuda_pipeline_primitives.h>
 
-#include "kernels/shape_plan.h"
-#include "kernels/shape_rows.cuh"
+#include "kernels/shape_job.cuh"
 
 namespace kvq {
 
 template <int kWidth>
-class ShapeBlock {
+class ShapeBlock : ShapeJob<kWidth> {
+  using Job = ShapeJob<kWidth>;
+  using Job::column, Job::channels, Job::start_of, Job::plan_, Job::kv_, Job::side_;
+
  public:
   static constexpr int kWarps = kWidth <= 128 ? 8 : 4, kResident = kWidth <= 128 ? 2 : 1;
   static constexpr int kThreads = kWarps * kWarpSize, kRows = kWarps * kTileRows;
-  static constexpr int kMixingVectors = kWidth * kWidth / kVectorWidth<__half>;
-  static constexpr int kFeedbackVectors = feedback_weights(kWidth) / kVectorWidth<__half>;
 
   // The tables come last, because they may be left out.
   struct Shared {
     Tile<kWidth> tiles[kWarps];
-    int64_t places[kRows];  // each row's first element in the destination, or -1
-    uint4 mixing[kMixingVectors], feedback[kFeedbackVectors];
+    int64_t places[kRows];
+    uint4 mixing[Job::kMixingVectors], feedback[Job::kFeedbackVectors];
   };
 
-  __device__ ShapeBlock(const ShapePlan& plan, Shared& shared, bool is_key)
-      : plan_(plan),
-        kv_(plan.work.kv),
-        side_(plan.work.sides[is_key]),
-        shared_(shared),
-        is_key_(is_key),
-        is_cached_(side_.form == ShapedForm::kCache),
-        table_(2 * blockIdx.x + is_key) {}
+  __device__ ShapeBlock(const ShapePlan& plan, bool is_key, Shared& shared)
+      : Job(plan, is_key), shared_(shared) {}
 
-  __device__ void run(uint32_t index) {
-    // The tables travel while the first rows do, so a small launch pays for one trip to memory.
-    const auto* mixing = stage(shared_.mixing, plan_.work.tables.mixing);
-    const auto* feedback = stage(shared_.feedback, plan_.work.tables.feedback);
+  __device__ void run(uint32_t index) const {
+    // The tables travel while the first rows do.
+    const uint4* mixing = stage(shared_.mixing, Job::mixing());
+    const uint4* feedback = stage(shared_.feedback, Job::feedback());
     __pipeline_commit();
-    const float scale = is_key_ ? load_scale(kv_.sides[0], blockIdx.x) : 1.0f;
+    const float scale = Job::scale();
 
     const uint32_t start = index * plan_.rows_per_block;
-    const uint32_t end = min(start + plan_.rows_per_block, uint32_t(kv_.tokens) * side_.group);
+    const uint32_t end = min(start + plan_.rows_per_block, Job::row_count());
+    const int warp = threadIdx.x / kWarpSize, placed_row = kThreads - 1 - threadIdx.x;
     for (uint32_t first = start; first < end; first += kRows) {
       const int count = min(end - first, kRows);
       fill(first, count, scale);
       __pipeline_wait_prior(0);
       __syncthreads();
-      find_places(first, count);
+
+      // The last warps find the places, since they are the first to have no tile.
+      if (const uint32_t row = first + placed_row; placed_row < count) {
+        shared_.places[placed_row] = Job::place_of(row, Job::entry_of(row));
+      }
       if (first + kRows < end) prefetch(first + kRows, end);
-      shape(count, mixing, feedback);
-      const bool has_stats = is_cached_ && kv_.stats;
-      const HeadStats stats =
-          has_stats ? HeadStats(kv_.stats, kv_.heads, blockIdx.x, 0) : HeadStats();
+      if (warp * kTileRows < count) {
+        shape_tile<kWidth>(shared_.tiles[warp], mixing, feedback, Job::is_rounded());
+      }
+      const HeadStats stats = Job::stats();
       __syncthreads();
-      drain(count, scale, has_stats, stats);
+
+      const Destination to = Job::destination(scale, kv_.float_type, plan_.is_packed);
+#pragma unroll 1
+      for (int row = row_of(0); row < count; row += kRowsAtOnce) {
+        Job::emit(octet(row), shared_.places[row], to, stats);
+      }
     }
   }
 
  private:
-  static constexpr int kSteps = kWidth / kShapeStep;
-  // A thread keeps to one octet, in every kRowsAtOnce-th row.
-  static constexpr int kOctets = kWidth / 8, kRowsAtOnce = kThreads / kOctets;
+  static constexpr int kRowsAtOnce = kThreads / Job::kOctets;
 
-  __device__ static int row_of(int pass) { return pass * kRowsAtOnce + threadIdx.x / kOctets; }
-  __device__ static int column() { return threadIdx.x % kOctets * 8; }
-  __device__ int channels() const { return int(kv_.sides[0].head_size) - column(); }
+  __device__ static int row_of(int pass) { return pass * kRowsAtOnce + threadIdx.x / Job::kOctets; }
 
   __device__ Octet& octet(int row) const {
-    return shared_.tiles[row / kTileRows][row % kTileRows][threadIdx.x % kOctets];
-  }
-
-  __device__ int64_t start_of(uint32_t row, const HeadRows& rows) const {
-    const uint32_t token = side_.group == 1 ? row : __umul64hi(row, plan_.group_reciprocal);
-    const uint32_t head = row + (blockIdx.x - token) * side_.group;
-    return token * rows.token_stride + head * rows.head_stride;
+    return shared_.tiles[row / kTileRows][row % kTileRows][threadIdx.x % Job::kOctets];
   }
 
   template <int kCount>
-  __device__ const uint4* stage(uint4 (&to)[kCount], const void* tables) const {
-    const uint4* from = static_cast<const uint4*>(tables) + uint64_t{table_} * kCount;
+  __device__ const uint4* stage(uint4 (&to)[kCount], const uint4* from) const {
     if (kWidth > 128 && !plan_.stages_tables) return from;
 #pragma unroll 8
     for (int first = 0; first < kCount; first += kThreads) {
@@ -94,9 +84,7 @@ class ShapeBlock {
   __device__ void fill(uint32_t first, int count, float scale) const {
     constexpr int kPasses = kRows / kRowsAtOnce;
     const HeadRows& input = side_.input;
-    const auto& [offset, gain, mixing, feedback] = plan_.work.tables;
-    Centring centre{{}, load_pack<8>(gain + table_ * kWidth + column())};
-    if (is_key_) centre.offset = load_pack<8>(offset + blockIdx.x * kWidth + column());
+    Centring centre = Job::centring();
 
     const auto fill_packed = [&](auto real) {
       using T = decltype(real);
@@ -125,22 +113,6 @@ class ShapeBlock {
     }
   }
 
-  // The last warps do this, since a small launch gives them no tile.
-  __device__ void find_places(uint32_t first, int count) const {
-    const int row = kThreads - 1 - threadIdx.x;
-    if (row >= count) return;
-    if (!is_cached_) {
-      shared_.places[row] = start_of(first + row, side_.output);
-      return;
-    }
-    const int64_t entry = load_entry(kv_.slots, first + row);
-    const auto* cache = static_cast<const char*>(kv_.sides[0].cache);
-    shared_.places[row] =
-        is_stored(kv_.slots, entry)
-            ? cache_address<char>(kv_.sides[0], kv_.slots, entry, blockIdx.x) - cache
-            : -1;
-  }
-
   __device__ void prefetch(uint32_t first, uint32_t end) const {
     constexpr int kLine = 128 / sizeof(__half);
     const uint32_t row = first + threadIdx.x % kRows;
@@ -151,57 +123,7 @@ class ShapeBlock {
     }
   }
 
-  __device__ void shape(int count, const uint4* mixing, const uint4* feedback) const {
-    const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
-    Sums sums[kSteps] = {};
-    if (count <= kTileRows) {
-      // The sums meet in the idle tiles. Each is added up in the same order as below.
-      constexpr int kShare = kSteps / kWarps;
-      auto* meeting = reinterpret_cast<Sums*>(shared_.tiles + 1) + lane;
-      Sums share[kShare] = {};
-      mix<kWidth>(shared_.tiles[0], mixing, warp * kShare, share);
-#pragma unroll
-      for (int i = 0; i < kShare; ++i) meeting[(warp * kShare + i) * kWarpSize] = share[i];
-      __syncthreads();
-      if (warp > 0) return;
-#pragma unroll
-      for (int step = 0; step < kSteps; ++step) sums[step] = meeting[step * kWarpSize];
-    } else {
-      if (warp * kTileRows >= count) return;
-      mix<kWidth>(shared_.tiles[warp], mixing, 0, sums);
-    }
-    feed_forward<kWidth>(sums, feedback, side_.form != ShapedForm::kUnrounded, shared_.tiles[warp]);
-  }
-
-  __device__ void drain(int count, float scale, bool has_stats, const HeadStats& stats) const {
-    using Fp8 = __nv_fp8_e4m3;
-    const KvSide& keys = kv_.sides[0];
-    const Destination to{is_cached_ ? keys.cache : side_.output.data,
-                         is_cached_ ? keys.cache_column_stride : side_.output.column_stride,
-                         side_.form,
-                         kv_.float_type,
-                         scale,
-                         is_key_,
-                         plan_.is_packed};
-    if (channels() <= 0) return;
-#pragma unroll 1
-    for (int row = row_of(0); row < count; row += kRowsAtOnce) {
-      const int64_t place = shared_.places[row];
-      const Octet x = octet(row);
-      if (place < 0) continue;
-      to.store(place + column() * to.stride, channels(), x);
-      if (has_stats && !stats.is_ordinary<Fp8>(peak_magnitude(x) * scale, scale)) {
-        stats.observe<Fp8>(Dequantizer<float>(scale)(x), scale);
-      }
-    }
-  }
-
-  const ShapePlan& plan_;
-  const KvCacheParams& kv_;
-  const ShapeSide& side_;
   Shared& shared_;
-  const bool is_key_, is_cached_;
-  const uint32_t table_;
 };
 
 }  // namespace kvq

@@ -1,4 +1,5 @@
 #include "kernels/shape_block.cuh"
+#include "kernels/shape_relay.cuh"
 #include "kernels/shape_values.cuh"
 
 namespace kvq {
@@ -12,7 +13,19 @@ __global__ void __launch_bounds__(ShapeBlock<kWidth>::kThreads, ShapeBlock<kWidt
   if (blockIdx.y >= shaping_blocks) return write_values(plan, blockIdx.y - shaping_blocks);
   const bool is_key = blockIdx.y >= plan.query_blocks;
   auto& shared = *reinterpret_cast<typename ShapeBlock<kWidth>::Shared*>(shared_memory);
-  ShapeBlock<kWidth>(plan, shared, is_key).run(blockIdx.y - is_key * plan.query_blocks);
+  ShapeBlock<kWidth>(plan, is_key, shared).run(blockIdx.y - is_key * plan.query_blocks);
+}
+
+template <int kWidth, typename T>
+__global__ void __launch_bounds__(ShapeRelay<kWidth, T>::kThreads)
+    relay_kernel(const __grid_constant__ ShapePlan plan) {
+  const uint32_t shaping_blocks = plan.query_blocks + plan.key_blocks;
+  if (blockIdx.y < shaping_blocks) {
+    const bool is_key = blockIdx.y >= plan.query_blocks;
+    ShapeRelay<kWidth, T>(plan, is_key).run(blockIdx.y - is_key * plan.query_blocks);
+  } else {
+    write_values<T, kKvPackWidth>(plan, blockIdx.y - shaping_blocks);
+  }
 }
 
 // As few tiles as give each block a multiprocessor to itself. Past that, as many whole rounds of
@@ -30,37 +43,45 @@ bool is_packed(const HeadRows& rows) {
          reinterpret_cast<uintptr_t>(rows.data) % kVectorBytes == 0;
 }
 
-template <int kWidth>
-cudaError_t launch_shape(const ShapeParams& params, Queue queue) {
-  using Block = ShapeBlock<kWidth>;
-  using Shared = typename Block::Shared;
-  const auto& [query, key] = params.sides;
-  const KvCacheParams& kv = params.kv;
-  const DeviceTraits& device = device_traits(queue.device);
-  const bool is_cached = key.form == ShapedForm::kCache;
-
-  ShapePlan plan{params};
-  plan.is_packed = bytes_of(kv.float_type) == 2 && kv.sides[0].head_size % kKvPackWidth == 0 &&
-                   is_packed(query.input) && is_packed(query.output) && is_packed(key.input) &&
-                   (is_cached ? splits_into_packs(kv) : is_packed(key.output));
-  plan.stages_tables = sizeof(Shared) <= device.shared_bytes_per_block;
-
-  plan.group_reciprocal = UINT64_MAX / query.group + 1;
-  const int64_t query_rows = kv.tokens * query.group;
-  plan.rows_per_block =
-      rows_per_block<Block>(query_rows + kv.tokens, kv.heads, device.multiprocessors);
-  plan.query_blocks = ceil_div(query_rows, plan.rows_per_block);
-  plan.key_blocks = ceil_div(kv.tokens, plan.rows_per_block);
+// Shares out the rows, and returns the grid.
+dim3 divide(ShapePlan& plan, uint32_t rows_per_block) {
+  const auto& [kv, sides, tables] = plan.work;
+  plan.rows_per_block = rows_per_block;
+  plan.query_blocks = ceil_div(kv.tokens * sides[0].group, rows_per_block);
+  plan.key_blocks = ceil_div(kv.tokens, rows_per_block);
 
   // V's blocks are short and come last, to fill the gaps that the others leave.
-  constexpr int kValuesPerBlock = 128, kMaxValueBlocks = 1 << 15;
-  plan.values_per_block = std::max<int64_t>(std::min<int64_t>(plan.rows_per_block, kValuesPerBlock),
+  constexpr uint32_t kValuesPerBlock = 128, kMaxValueBlocks = 1 << 15;
+  plan.values_per_block = std::max<int64_t>(std::min(rows_per_block, kValuesPerBlock),
                                             ceil_div(kv.tokens, kMaxValueBlocks));
-  const uint32_t value_blocks = is_cached ? ceil_div(kv.tokens, plan.values_per_block) : 0;
+  const bool has_values = sides[1].form == ShapedForm::kCache;
+  const uint32_t value_blocks = has_values ? ceil_div(kv.tokens, plan.values_per_block) : 0;
+  return dim3(kv.heads, plan.query_blocks + plan.key_blocks + value_blocks);
+}
 
-  const LaunchShape shape{dim3(kv.heads, plan.query_blocks + plan.key_blocks + value_blocks),
-                          dim3(Block::kThreads), Residency::kBlock,
-                          plan.stages_tables ? sizeof(Shared) : offsetof(Shared, mixing)};
+template <int kWidth>
+cudaError_t launch_shape(ShapePlan plan, Queue queue) {
+  using Block = ShapeBlock<kWidth>;
+  using Shared = typename Block::Shared;
+  const KvCacheParams& kv = plan.work.kv;
+  const DeviceTraits& device = device_traits(queue.device);
+  const int64_t rows = kv.tokens * (plan.work.sides[0].group + 1);
+
+  // A relay fetches its tables for each tile, which pays only while the tiles are few.
+  constexpr int kRelaysPerMultiprocessor = 2;
+  if (plan.is_packed &&
+      rows * kv.heads <= device.multiprocessors * kRelaysPerMultiprocessor * kTileRows) {
+    const auto kernel = kv.float_type == FloatType::kFloat16 ? relay_kernel<kWidth, __half>
+                                                             : relay_kernel<kWidth, __nv_bfloat16>;
+    const dim3 grid = divide(plan, kTileRows);
+    return launch(kernel, {grid, dim3(ShapeRelay<kWidth, __half>::kThreads)}, plan, queue);
+  }
+
+  plan.stages_tables = sizeof(Shared) <= device.shared_bytes_per_block;
+  const LaunchShape shape{
+      divide(plan, rows_per_block<Block>(rows, kv.heads, device.multiprocessors)),
+      dim3(Block::kThreads), Residency::kBlock,
+      plan.stages_tables ? sizeof(Shared) : offsetof(Shared, mixing)};
   constexpr size_t kSharedBytesWithoutAsking = 48 * 1024;
   if (shape.shared_bytes > kSharedBytesWithoutAsking) {
     const cudaError_t status = cudaFuncSetAttribute(
@@ -74,9 +95,17 @@ cudaError_t launch_shape(const ShapeParams& params, Queue queue) {
 
 cudaError_t shape_qk(const ShapeParams& params, Queue queue) {
   if (params.kv.tokens == 0) return cudaSuccess;
-  const int width = shape_width(params.kv.sides[0].head_size);
-  if (width == 64) return launch_shape<64>(params, queue);
-  return width == 128 ? launch_shape<128>(params, queue) : launch_shape<256>(params, queue);
+  const auto& [query, key] = params.sides;
+  const KvCacheParams& kv = params.kv;
+  ShapePlan plan{params};
+  plan.group_reciprocal = UINT64_MAX / query.group + 1;
+  plan.is_packed = bytes_of(kv.float_type) == 2 && kv.sides[0].head_size % kKvPackWidth == 0 &&
+                   is_packed(query.input) && is_packed(query.output) && is_packed(key.input) &&
+                   (key.form == ShapedForm::kCache ? splits_into_packs(kv) : is_packed(key.output));
+
+  const int width = shape_width(kv.sides[0].head_size);
+  if (width == 64) return launch_shape<64>(plan, queue);
+  return width == 128 ? launch_shape<128>(plan, queue) : launch_shape<256>(plan, queue);
 }
 
 }  // namespace kvq

@@ -1,4 +1,4 @@
-// One warp mixes 16 vectors on the tensor cores, and feeds their rounding errors forward.
+// Mixes 16 vectors on the tensor cores, and feeds their rounding errors forward.
 //
 // Lane 4r + t holds channels 2t and 2t + 1 of every step, in rows r and r + 8. The tensor cores
 // leave a result just as they take an operand, so the dependent steps need no exchange of lanes.
@@ -22,7 +22,7 @@ template <int kWidth>
 using Tile = Octet[kTileRows][kWidth / 8 + 1];
 
 // A lane's share of one step: two rows of two channels.
-struct alignas(16) Sums {
+struct Sums {
   float values[2][2];
 };
 
@@ -79,50 +79,77 @@ __device__ inline uint4 load_operand(const Octet* row) {
   return a;
 }
 
-// Mixes the tile's vectors into kCount steps, from `first_step` on.
-template <int kWidth, int kCount>
-__device__ void mix(const Tile<kWidth>& tile, const uint4* mixing, int first_step,
-                    Sums (&sums)[kCount]) {
-  constexpr int kChunks = kWidth / kShapeChunk, kSteps = kWidth / kShapeStep;
-  const uint32_t lane = threadIdx.x % kWarpSize;
-#pragma unroll(kCount < kSteps ? kChunks : 1)
-  for (int chunk = 0; chunk < kChunks; ++chunk) {
-    const Octet* row = &tile[lane % kTileRows][chunk * kShapeChunk / 8 + lane / kTileRows];
-    const uint4 first = load_operand(row), second = load_operand(row + 2);
-#pragma unroll
-    for (int step = 0; step < kCount; ++step) {
-      const uint4 weights = mixing[(chunk * kSteps + first_step + step) * kWarpSize + lane];
-      add_product(sums[step], first, {weights.x, weights.y});
-      add_product(sums[step], second, {weights.z, weights.w});
-    }
+// One chunk of a tile's channels.
+struct ChunkOperands {
+  uint4 first, second;
+
+  __device__ void add_to(Sums& sums, uint4 weights) const {
+    add_product(sums, first, {weights.x, weights.y});
+    add_product(sums, second, {weights.z, weights.w});
   }
+};
+
+template <int kWidth>
+__device__ ChunkOperands load_chunk(const Tile<kWidth>& tile, int chunk) {
+  const uint32_t lane = threadIdx.x % kWarpSize;
+  const Octet* row = &tile[lane % kTileRows][chunk * kShapeChunk / 8 + lane / kTileRows];
+  return {load_operand(row), load_operand(row + 2)};
 }
 
-// Settles each step, and pushes the errors that rounding it will make onto all later steps.
-// The tile gets vectors whose plain rounding is the wanted result.
-template <int kWidth>
-__device__ void feed_forward(Sums (&sums)[kWidth / kShapeStep], const uint4* feedback,
-                             bool is_rounded, Tile<kWidth>& tile) {
-  constexpr int kSteps = kWidth / kShapeStep;
-  const uint32_t lane = threadIdx.x % kWarpSize, kept_bits = is_rounded ? ~0u : 0;
-  const auto* near = reinterpret_cast<const uint32_t*>(feedback) + lane;
-  const auto* far = reinterpret_cast<const uint2*>(near - lane + kSteps / 2 * kWarpSize) + lane;
-  __half2 settled[kSteps][2];
-  const auto settle = [&](int step, int half) {
-    settled[step][half] = saturated_pair(sums[step].values[half][0], sums[step].values[half][1]);
-    return bits_of(rounding_error(settled[step][half])) & kept_bits;
-  };
+// Steps go in twos: the first corrects the second, and then both correct the rest at once.
+struct SettledSteps {
+  __half2 values[2][2];  // [step, row]; their plain rounding is the wanted result
+  uint4 errors;          // that this rounding will make
 
-  // Two steps at a time: the first corrects the second, and then both correct the rest at once.
+  SettledSteps() = default;
+
+  __device__ SettledSteps(const Sums& first, Sums second, uint32_t weights, bool is_rounded) {
+    const auto settle = [&](const Sums& sums, int step, int row) {
+      values[step][row] = saturated_pair(sums.values[row][0], sums.values[row][1]);
+      return bits_of(rounding_error(values[step][row])) & (is_rounded ? ~0u : 0);
+    };
+    const uint2 early = {settle(first, 0, 0), settle(first, 0, 1)};
+    add_product(second, early, weights);
+    errors = {early.x, early.y, settle(second, 1, 0), settle(second, 1, 1)};
+  }
+
+  template <int kWidth>
+  __device__ void store(Tile<kWidth>& tile, int first_step) const {
+    const uint32_t lane = threadIdx.x % kWarpSize;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      Octet& octet = tile[lane / 4 + i % 2 * 8][first_step + i / 2];
+      reinterpret_cast<__half2*>(&octet)[lane % 4] = values[i / 2][i % 2];
+    }
+  }
+};
+
+// One warp shapes a whole tile in place.
+template <int kWidth>
+__device__ void shape_tile(Tile<kWidth>& tile, const uint4* mixing, const uint4* feedback,
+                           bool is_rounded) {
+  constexpr int kSteps = kWidth / kShapeStep;
+  const uint32_t lane = threadIdx.x % kWarpSize;
+  Sums sums[kSteps] = {};
+#pragma unroll 1
+  for (int chunk = 0; chunk < kWidth / kShapeChunk; ++chunk) {
+    const ChunkOperands operands = load_chunk<kWidth>(tile, chunk);
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      operands.add_to(sums[step], mixing[(chunk * kSteps + step) * kWarpSize + lane]);
+    }
+  }
+
+  const auto* near = reinterpret_cast<const uint32_t*>(feedback);
+  const auto* far = reinterpret_cast<const uint2*>(near + kSteps / 2 * kWarpSize) + lane;
+  SettledSteps settled[kSteps / 2];
 #pragma unroll
   for (int step = 0; step < kSteps; step += 2) {
-    const uint2 first = {settle(step, 0), settle(step, 1)};
-    add_product(sums[step + 1], first, near[step / 2 * kWarpSize]);
-    const uint4 both = {first.x, first.y, settle(step + 1, 0), settle(step + 1, 1)};
+    settled[step / 2] = {sums[step], sums[step + 1], near[step / 2 * kWarpSize + lane], is_rounded};
 #pragma unroll
     for (int later = 2; later < kSteps; ++later) {
       if (later < step + 2) continue;
-      add_product(sums[later], both, *far);
+      add_product(sums[later], settled[step / 2].errors, *far);
       far += kWarpSize;
     }
   }
@@ -130,10 +157,7 @@ __device__ void feed_forward(Sums (&sums)[kWidth / kShapeStep], const uint4* fee
   // Only now, because a store among the steps would hold back the loads of their weights.
   __syncwarp();
 #pragma unroll
-  for (int index = 0; index < 2 * kSteps; ++index) {
-    const int step = index / 2, half = index % 2;
-    reinterpret_cast<__half2*>(&tile[lane / 4 + 8 * half][step])[lane % 4] = settled[step][half];
-  }
+  for (int step = 0; step < kSteps; step += 2) settled[step / 2].template store<kWidth>(tile, step);
 }
 
 }  // namespace kvq

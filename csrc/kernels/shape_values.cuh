@@ -8,7 +8,7 @@ namespace kvq {
 
 constexpr int kValuePacksInFlight = 4;
 
-template <typename T, int kPack>
+template <typename T, int kPack, int kInFlight = 1>
 __device__ void write_values(const ShapePlan& plan, uint32_t block) {
   using Fp8 = __nv_fp8_e4m3;
   const KvCacheParams& kv = plan.work.kv;
@@ -20,7 +20,6 @@ __device__ void write_values(const ShapePlan& plan, uint32_t block) {
   const HeadStats stats = kv.stats ? HeadStats(kv.stats, kv.heads, head, 1) : HeadStats();
   if (kv.stats && (head | block | threadIdx.x) == 0) count_tokens(kv.stats, kv.tokens);
 
-  constexpr int kInFlight = kPack > 1 ? kValuePacksInFlight : 1;
 #pragma unroll 1
   for (uint32_t first = threadIdx.x; first < count; first += kInFlight * blockDim.x) {
     Pack<T, kPack> x[kInFlight];
@@ -32,7 +31,7 @@ __device__ void write_values(const ShapePlan& plan, uint32_t block) {
       if (index >= count) break;
       columns[i] = index % packs * kPack;
       x[i] = load_pack<kPack>(row_address<T>(side, token, head) + columns[i] * side.column_stride);
-      entries[i] = load_entry(kv.slots, token);
+      entries[i] = load_listed_entry(kv.slots, token);
     }
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
@@ -52,7 +51,7 @@ __device__ inline void write_values(const ShapePlan& plan, uint32_t block) {
   with_type(plan.work.kv.float_type, [&](auto real) {
     using T = decltype(real);
     if constexpr (sizeof(T) == 2) {
-      if (plan.is_packed) return write_values<T, kKvPackWidth>(plan, block);
+      if (plan.is_packed) return write_values<T, kKvPackWidth, kValuePacksInFlight>(plan, block);
     }
     write_values<T, 1>(plan, block);
   });

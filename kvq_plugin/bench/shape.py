@@ -1,6 +1,6 @@
 """The `precise` recipe's launch, beside the two that it replaces in vLLM: Q's cast and a write."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -15,7 +15,8 @@ from kvq_plugin.ops.write_stats import WriteStats
 from kvq_plugin.shaping import Shaping
 
 SUITE = "shape"
-SHAPES = ((8, 128), (2, 64))
+SHAPES = ((8, 128),)
+COLD_TOKENS = (1, 16, 64, 256)
 
 
 def random_shaping(heads: int, head_size: int) -> Shaping:
@@ -39,9 +40,30 @@ def measure(peers: Peers) -> Iterator[Measurement]:
         tables = [ShapingTables.of(shaping, "cuda") for _ in range(input_sets(table_bytes))]
         for tokens in TOKENS:
             yield _measure_case(peers, WriteCase(heads, head_size, tokens), tables)
+        for tokens in COLD_TOKENS:
+            case = WriteCase(heads, head_size, tokens)
+            yield _measure_case(peers, case, tables, _rest_of_a_layer())
 
 
-def _measure_case(peers: Peers, case: WriteCase, tables: list[ShapingTables]) -> Measurement:
+def _rest_of_a_layer() -> Callable[[], None]:
+    """Pushes data and instructions out of every cache, as a model does between two launches."""
+    weights = torch.randn(24576, 4096, dtype=torch.bfloat16, device="cuda")
+    small = torch.rand(2048, device="cuda")
+
+    def run() -> None:
+        torch.nn.functional.linear(weights[:1], weights)
+        for other_kernel in (torch.erf, torch.lgamma, torch.sort, torch.neg):
+            other_kernel(small)
+
+    return run
+
+
+def _measure_case(
+    peers: Peers,
+    case: WriteCase,
+    tables: list[ShapingTables],
+    between: Callable[[], None] | None = None,
+) -> Measurement:
     _, tokens, heads, head_size = case.keys.shape
     stats, k_scale = WriteStats(heads, "cuda"), torch.tensor([0.25], device="cuda")
 
@@ -57,6 +79,7 @@ def _measure_case(peers: Peers, case: WriteCase, tables: list[ShapingTables]) ->
         case.call(peers.writers[VLLM], case.packed)(index)
 
     calls: dict[str, Call] = {KVQ: ours, VLLM: stock} if VLLM in peers.writers else {KVQ: ours}
-    timings = time_calls(calls, sets=case.sets, rows=tokens)
+    timings = time_calls(calls, sets=case.sets, rows=tokens, between=between)
     bytes_moved = case.bytes_moved + case.queries[0].numel() * 3
-    return Measurement(SUITE, f"{heads}x{head_size}", tokens, bytes_moved, timings)
+    shape = f"{heads}x{head_size}{', cold' if between else ''}"
+    return Measurement(SUITE, shape, tokens, bytes_moved, timings)

@@ -27,22 +27,26 @@ def input_sets(bytes_per_call: int) -> int:
     return min(max(math.ceil(6 * l2_bytes / bytes_per_call), 2), MAX_CALLS)
 
 
-def time_calls(calls: dict[str, Call], *, sets: int, rows: int) -> dict[str, Timing]:
+def time_calls(
+    calls: dict[str, Call], *, sets: int, rows: int, between: Callable[[], object] | None = None
+) -> dict[str, Timing]:
     """Time each contender in turns, so that all see the same clocks and temperature.
 
     Up to SMALL_ROWS, the time is what a call adds between two ordinary torch kernels. Copies of
-    one kernel back to back would overlap their launches, which never happens in a model.
+    one kernel back to back would overlap their launches, which never happens in a model. `between`
+    takes the place of that ordinary kernel.
     """
     is_small = rows <= SMALL_ROWS
     count = MAX_CALLS if is_small else sets * math.ceil(MIN_CALLS / sets)
     neighbour = torch.zeros(1024, device="cuda")
+    between = between or (lambda: neighbour.add_(1))
 
     def sequence(call: Call) -> Callable[[], None]:
         def run() -> None:
             for index in range(count):
                 call(index % sets)
                 if is_small:
-                    neighbour.add_(1)
+                    between()
 
         return run
 

@@ -140,8 +140,11 @@ def test_an_unrounded_query_is_only_transformed(device):
     torch.testing.assert_close(shaped.float(), expected, atol=0.01, rtol=0)
 
 
-def test_a_token_does_not_depend_on_its_batch(device):
-    shaping, qkv = random_shaping(2, 128), random_qkv(300, 2, 128)
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("head_size", [64, 96, 128, 256])
+def test_a_token_does_not_depend_on_its_batch(device, head_size):
+    # On a GPU, the two sizes take different kernels.
+    shaping, qkv = random_shaping(8, head_size), random_qkv(300, 8, head_size)
     whole = write(shaping, *qkv, device)
     part = write(shaping, *(one[277:280] for one in qkv), device)
     for side in (QUERY, KEY):
@@ -161,6 +164,7 @@ def test_the_kernel_equals_the_reference_in_any_layout_where_no_sum_rounds(data)
     draw = data.draw
     torch.manual_seed(draw(st.integers(0, 99)))
     tokens, heads, group = (draw(st.integers(1, most)) for most in (150, 3, 5))
+    group *= draw(st.sampled_from([1, 1, 12]))  # enough rows for either kernel
     size = draw(st.sampled_from([7, 32, 46, 64, 80, 96, 128, 192, 256]))
     dtype, rounds = draw(st.sampled_from(FLOATS)), draw(st.booleans())
     layouts = [{}, {}, {"padding": (0, 3, 8)}, {"offset": 1}, {"step": 2}, {"order": (1, 0, 2)}]

@@ -53,7 +53,10 @@ def assert_close_to_bf16(folder, model=MODEL, **arguments):
     for name, run in runs.items():
         print(f"{arguments['attention_backend']} {name}: perplexity {perplexity(run):.2f}")
     assert f"shapes Q and K in {LAYERS}" in ours["log"]
-    assert perplexity(ours) < 1.1 * perplexity(bf16) < perplexity(stock) / 1.1
+    assert perplexity(ours) < 1.1 * perplexity(bf16)
+    errors = [gap(run["prompt_log_probs"], bf16["prompt_log_probs"]) for run in (ours, stock)]
+    print(f"From bf16: {errors[0]:.3f} nats a token, and stock FP8 {errors[1]:.3f}")
+    assert errors[0] < errors[1] / 2
     assert ours["cache_bytes"] == stock["cache_bytes"]
 
     # Decoding, in graphs and from a cached prefix, must agree with a prefill of the same tokens.
@@ -71,6 +74,7 @@ def test_perplexity_is_close_to_the_bf16_caches(tmp_path, backend):
 
 @pytest.mark.skipif(not find_spec("flashinfer"), reason="needs FlashInfer")
 def test_flashinfer(tmp_path):
+    # The cut model predicts nothing, so only the distance from bf16 tells anything here.
     assert_close_to_bf16(
         tmp_path,
         with_wider_heads(tmp_path / "model"),

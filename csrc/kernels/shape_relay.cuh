@@ -1,0 +1,112 @@
+// For decoding: one block shapes one tile of packed rows, and its warps hand the errors along.
+//
+// Between two launches, a model's weights push both the tables and this code out of every cache. So
+// the code is short and straight, each warp runs it once for its own two steps, and all weights go
+// from memory to registers in one trip. Every sum adds up in ShapeBlock's order.
+#pragma once
+
+#include "kernels/shape_job.cuh"
+
+namespace kvq {
+
+template <int kWidth, typename T>
+class ShapeRelay : ShapeJob<kWidth> {
+  using Job = ShapeJob<kWidth>;
+
+ public:
+  static constexpr int kWarps = Job::kSteps / 2, kThreads = kWarps * kWarpSize;
+
+  using Job::Job;
+
+  __device__ void run(uint32_t tile_index) const {
+    __shared__ Tile<kWidth> centred, settled;
+    const uint32_t tile_row = threadIdx.x / Job::kOctets, octet = threadIdx.x % Job::kOctets;
+    const uint32_t row = tile_index * kTileRows + tile_row;
+    const bool exists = (row < this->row_count()) & (this->channels() > 0);
+
+    // Load.
+    const Weights weights = load_weights();
+    const HeadRows& input = this->side_.input;
+    const T* address = static_cast<const T*>(input.data) + this->start_of(row, input);
+    const Pack<T, 8> x = exists ? load_pack<8>(address + Job::column()) : Pack<T, 8>{};
+    Centring centre = this->centring();
+    const float scale = this->scale();
+    const HeadStats stats = this->stats();
+    const int64_t entry = exists ? this->entry_of(row) : -1;
+
+    centre.divide_by(scale);
+    centred[tile_row][octet] = centre(x);
+    __syncthreads();
+    shape(centred, weights, settled);
+    const int64_t place = exists ? this->place_of(row, entry) : -1;
+    __syncthreads();
+
+    constexpr auto kType = std::is_same_v<T, __half> ? FloatType::kFloat16 : FloatType::kBFloat16;
+    this->emit(settled[tile_row][octet], place, this->destination(scale, kType, true), stats);
+  }
+
+ private:
+  static constexpr int kChunks = kWidth / kShapeChunk;
+
+  // For this warp's two steps.
+  struct Weights {
+    uint4 mixing[kChunks][2];
+    uint32_t near;
+    uint2 far[kWarps - 1][2];  // from each earlier warp
+  };
+
+  __device__ static uint32_t warp() { return threadIdx.x / kWarpSize; }
+  __device__ static uint32_t lane() { return threadIdx.x % kWarpSize; }
+
+  __device__ Weights load_weights() const {
+    Weights weights;
+    const uint4* mixing = this->mixing() + 2 * warp() * kWarpSize + lane();
+#pragma unroll
+    for (int i = 0; i < 2 * kChunks; ++i) {
+      weights.mixing[i / 2][i % 2] = __ldg(mixing + (i / 2 * Job::kSteps + i % 2) * kWarpSize);
+    }
+    const auto* near = reinterpret_cast<const uint32_t*>(this->feedback());
+    weights.near = __ldg(near + threadIdx.x);
+    const uint2* far =
+        reinterpret_cast<const uint2*>(near + kThreads) + 2 * warp() * kWarpSize + lane();
+#pragma unroll
+    for (int i = 0; i < 2 * (kWarps - 1); ++i) {
+      const int source = i / 2,
+                tile = source * (Job::kSteps - source - 1) - 2 * (source + 1) + i % 2;
+      weights.far[source][i % 2] = source < warp() ? __ldg(far + tile * kWarpSize) : uint2{};
+    }
+    return weights;
+  }
+
+  __device__ void shape(const Tile<kWidth>& centred, const Weights& weights,
+                        Tile<kWidth>& settled) const {
+    __shared__ uint4 errors[kWarps][kWarpSize];
+    Sums sums[2] = {};
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      const ChunkOperands operands = load_chunk<kWidth>(centred, chunk);
+      operands.add_to(sums[0], weights.mixing[chunk][0]);
+      operands.add_to(sums[1], weights.mixing[chunk][1]);
+    }
+
+    // Warp w arrives at barrier w + 1 with its errors, and all later warps wait there.
+#pragma unroll
+    for (int source = 0; source < kWarps - 1; ++source) {
+      if (source >= warp()) break;
+      asm volatile("bar.sync %0, %1;" ::"r"(source + 1), "r"(kThreads - source * kWarpSize)
+                   : "memory");
+      const uint4 earlier = errors[source][lane()];
+      add_product(sums[0], earlier, weights.far[source][0]);
+      add_product(sums[1], earlier, weights.far[source][1]);
+    }
+    const SettledSteps steps(sums[0], sums[1], weights.near, this->is_rounded());
+    if (warp() < kWarps - 1) {
+      errors[warp()][lane()] = steps.errors;
+      asm volatile("bar.arrive %0, %1;" ::"r"(warp() + 1), "r"(kThreads - warp() * kWarpSize)
+                   : "memory");
+    }
+    steps.store<kWidth>(settled, 2 * warp());
+  }
+};
+
+}  // namespace kvq
