@@ -2,16 +2,13 @@
 
 import json
 import os
-import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 import torch
-from huggingface_hub import snapshot_download
 
 from support import vllm_probe
 
@@ -39,14 +36,6 @@ FLAGS = [
     f"--{name.replace('_', '-')}={json.dumps(value) if isinstance(value, dict) else value}"
     for name, value in ENGINE.items()
 ]
-
-
-def with_wider_heads(folder):
-    """FlashInfer has no kernels for pythia's 4 heads of 32, so its weights are cut into 2 of 64."""
-    source = MODEL if Path(MODEL).is_dir() else snapshot_download(MODEL)
-    config = shutil.copytree(source, folder, copy_function=shutil.copyfile) / "config.json"
-    config.write_text(json.dumps({**json.loads(config.read_text()), "num_attention_heads": 2}))
-    return folder
 
 
 def run_engine(folder, name, environment, arguments):

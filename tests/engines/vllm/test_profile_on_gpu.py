@@ -1,10 +1,13 @@
 import dataclasses
 import json
+import shutil
 import time
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 import torch
+from huggingface_hub import snapshot_download
 
 import kvq_plugin as kvq
 from kvq_plugin.admin.source import MAX_AGE_SECONDS
@@ -19,7 +22,6 @@ from support.vllm_gpu import (
     assert_same_cache_and_tokens,
     run_both,
     run_engine,
-    with_wider_heads,
 )
 
 pytestmark = MARKS
@@ -74,7 +76,11 @@ def test_triton_gets_the_maximum_like_stock_on_the_overlay(tmp_path, profile_pat
 
 @pytest.mark.skipif(not find_spec("flashinfer"), reason="needs FlashInfer")
 def test_flashinfer_reads_the_profile_like_stock_on_the_overlay(tmp_path):
-    model = with_wider_heads(tmp_path / "model")
+    # FlashInfer has no kernels for pythia's 4 heads of 32, so its weights are cut into 2 of 64.
+    source = MODEL if Path(MODEL).is_dir() else snapshot_download(MODEL)
+    model = shutil.copytree(source, tmp_path / "model", copy_function=shutil.copyfile)
+    config = model / "config.json"
+    config.write_text(json.dumps({**json.loads(config.read_text()), "num_attention_heads": 2}))
     profile, overlay = tmp_path / "p.safetensors", tmp_path / "overlay"
     succeed("calibrate", model, "-o", profile)
     succeed("export", profile, "--to", "compressed-tensors", "-o", overlay)

@@ -10,7 +10,8 @@ import pytest
 
 from kvq_plugin.bench.server import running
 from support.commands import KVQ, succeed
-from support.vllm_gpu import FLAGS, LAYERS, MARKS, MODEL, run_engine, with_wider_heads
+from support.models import save_model_with_key_offsets
+from support.vllm_gpu import FLAGS, LAYERS, MARKS, MODEL, run_engine
 
 pytestmark = MARKS
 
@@ -74,10 +75,11 @@ def test_perplexity_is_close_to_the_bf16_caches(tmp_path, backend):
 
 @pytest.mark.skipif(not find_spec("flashinfer"), reason="needs FlashInfer")
 def test_flashinfer(tmp_path):
-    # The cut model predicts nothing, so only the distance from bf16 tells anything here.
+    # It has no kernels for pythia's heads of 32. With random weights, the distance from bf16 tells.
+    shapes = {"num_hidden_layers": LAYERS, "max_position_embeddings": 2048, "eos_token_id": 0}
     assert_close_to_bf16(
         tmp_path,
-        with_wider_heads(tmp_path / "model"),
+        save_model_with_key_offsets(tmp_path / "model", initializer_range=0.06, **shapes),
         attention_backend="FLASHINFER",
         attention_config={"use_trtllm_attention": False},
     )
