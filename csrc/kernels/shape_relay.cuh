@@ -36,10 +36,9 @@ class ShapeRelay : ShapeJob<kWidth> {
 
     centre.divide_by(scale);
     centred[tile_row][octet] = centre(x);
-    __syncthreads();
-    shape(centred, weights, settled);
     const int64_t place = exists ? this->place_of(row, entry) : -1;
     __syncthreads();
+    shape(centred, weights, settled);
 
     constexpr auto kType = std::is_same_v<T, __half> ? FloatType::kFloat16 : FloatType::kBFloat16;
     this->emit(settled[tile_row][octet], place, this->destination(scale, kType, true), stats);
@@ -89,24 +88,24 @@ class ShapeRelay : ShapeJob<kWidth> {
       operands.add_to(sums[1], weights.mixing[chunk][1]);
     }
 
-    // Warp w arrives at barrier w + 1 with its errors, and all later warps wait there.
+    // Every warp passes kWarps barriers. Warp w's errors are ready once w + 1 have been passed.
 #pragma unroll
     for (int source = 0; source < kWarps - 1; ++source) {
       if (source >= warp()) break;
-      asm volatile("bar.sync %0, %1;" ::"r"(source + 1), "r"(kThreads - source * kWarpSize)
-                   : "memory");
+      pass_barrier();
       const uint4 earlier = errors[source][lane()];
       add_product(sums[0], earlier, weights.far[source][0]);
       add_product(sums[1], earlier, weights.far[source][1]);
     }
     const SettledSteps steps(sums[0], sums[1], weights.near, this->is_rounded());
-    if (warp() < kWarps - 1) {
-      errors[warp()][lane()] = steps.errors;
-      asm volatile("bar.arrive %0, %1;" ::"r"(warp() + 1), "r"(kThreads - warp() * kWarpSize)
-                   : "memory");
-    }
+    errors[warp()][lane()] = steps.errors;
     steps.store<kWidth>(settled, 2 * warp());
+#pragma unroll 1
+    for (int passed = warp(); passed < kWarps; ++passed) pass_barrier();
   }
+
+  // Unlike __syncthreads, this lets warps arrive from different places.
+  __device__ static void pass_barrier() { asm volatile("barrier.sync 0;" ::: "memory"); }
 };
 
 }  // namespace kvq
