@@ -7,7 +7,7 @@ import pytest
 import kvq_plugin as kvq
 from kvq_plugin.admin.standalone import profile_app, relay_app
 from kvq_plugin.profile.native import save_profile
-from support.models import make_profile
+from support.models import make_profile, make_shaped_profile
 
 playwright = pytest.importorskip("playwright.sync_api")
 expect = playwright.expect
@@ -63,3 +63,11 @@ def test_shows_a_profiles_scales_without_asking_for_a_key(page, serve, tmp_path)
     expect(page.locator("td[title]").first).to_have_text("0.13")
     expect(page.locator("td[title]")).to_have_count(12)
     expect(page.get_by_label("API key")).to_be_hidden()
+    expect(page.get_by_text("Steps on Q and K")).to_have_count(0)
+
+
+def test_shows_each_layers_steps(page, serve, tmp_path):
+    save_profile(make_shaped_profile(), tmp_path / "p")
+    page.goto(serve(profile_app(tmp_path / "p", None)) + "/kvq")
+    steps = ["offset, smoothing, rotation, feedback"] * 2 + ["scales only"]
+    expect(page.locator("td.steps")).to_have_text(steps)
