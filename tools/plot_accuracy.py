@@ -17,8 +17,9 @@ def main() -> None:
         places = [row + shift for row in range(len(runs))]
         lengths = [run["kl"][variant] for run in runs]
         bars = axes.barh(places, lengths, height=0.36, color=colour, label=label)
-    gains = [f"{run['kl']['stock'] / run['kl']['profile']:.3g}\u00d7 less" for run in runs]
-    axes.bar_label(bars, gains, padding=4)
+    gains = [run["kl"]["stock"] / run["kl"]["profile"] for run in runs]
+    labels = [f"{gain:.{int(gain < 100)}f}\u00d7 less" for gain in gains]
+    axes.bar_label(bars, labels, padding=4)
     names = [f"{Path(run['model']).name}, {run['length']:,} tokens" for run in runs]
     axes.set_yticks(range(len(runs)), names)
     axes.set_xlim(left=2e-4)
