@@ -63,7 +63,7 @@ function describeHead(layer, side, head) {
 function drawMap(layers, statuses, measure) {
   const width = Math.max(0, ...layers.flatMap((layer) => [layer.k.length, layer.v.length]));
   const columns = [...Array(width).keys()];
-  const steps = new Map(statuses.map((layer) => [layer.name, layer.steps.join(", ")]));
+  const steps = new Map(statuses.map((layer) => [layer.name, layer.steps?.join(", ")]));
   const hasSteps = [...steps.values()].some(Boolean);
   const row = (label, cellsOf, last = element("th")) => {
     const tr = element("tr");

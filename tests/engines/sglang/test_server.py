@@ -175,9 +175,11 @@ def test_precise_on_two_ranks_with_chunked_prefill_and_a_cached_prefix(tmp_path)
     assert ["offset" in layer["steps"] for layer in status["layers"]] == [True, True, False]
     for layer, scale in zip(layers[1:], (profile.shaping[1].key_scale, 2), strict=True):
         assert [head["scale"] for head in layer["k"]] == [scale] * 2
-        assert 0 < layer["k"][0]["amax"] != layer["k"][1]["amax"] > 0
+        assert 0 < layer["v"][0]["amax"] != layer["v"][1]["amax"] > 0
         # Each token counts once. The overlap scheduler may run a step ahead of each request.
         assert layer["tokens"] - (250 + 400 - cached + 2 * 7) in (0, 1, 2)
+    # Shaped keys are already rounded when they are counted, so only these must differ.
+    assert 0 < layers[2]["k"][0]["amax"] != layers[2]["k"][1]["amax"] > 0
 
     loaded = load_model(str(model))
 
