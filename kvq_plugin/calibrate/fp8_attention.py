@@ -27,9 +27,8 @@ class Fp8Layer:
         self._tables = ShapingTables.of(shaping, k.device) if shaping else None
         self._k_scale = (shaping.key_scale if shaping else scales.k_scale).to(k.device)
         self._v_scale = scales.v_scale.to(k.device)
-        self._q_scale = (torch.ones(1) if scales.q_scale is None else scales.q_scale.max()).to(
-            k.device
-        )
+        q_scale = torch.ones(1) if scales.q_scale is None else scales.q_scale.max()
+        self._q_scale = q_scale.to(k.device)
         self._fp8_query = fp8_query
         self.stats = WriteStats(k.shape[1], k.device)
 

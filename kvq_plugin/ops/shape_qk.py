@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kvq_plugin.formats import E4M3, format_of
 from kvq_plugin.ops import kv_checks, shape_reference
-from kvq_plugin.ops.checks import require_no_overlap, require_one_device
+from kvq_plugin.ops.checks import require_no_overlap, require_one_device, require_same_shape
 from kvq_plugin.ops.kv_reference import NO_SKIP
 from kvq_plugin.ops.registry import define_op
 from kvq_plugin.ops.shaping_tables import ShapingTables
@@ -110,9 +110,9 @@ def _check_query(
 
 
 def _check_output(output: Tensor, rows: Tensor, name: str) -> None:
-    require_one_device({name: rows, f"{name}_out": output})
-    if output.shape != rows.shape:
-        raise ValueError(f"{name}_out must have the shape of {name}")
+    tensors = {name: rows, f"{name}_out": output}
+    require_one_device(tensors)
+    require_same_shape(tensors)
     require_no_overlap(output, f"{name}_out")
 
 

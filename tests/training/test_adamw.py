@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from kvq_plugin.training.adamw import FP8AdamW
+from kvq_plugin.training import FP8AdamW
 from support.tensors import FLOATS, assert_same_bytes
 
 both_arithmetics = pytest.mark.parametrize("arithmetic", ["dithered", "coat"])

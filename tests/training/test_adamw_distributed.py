@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch import distributed, nn
 
-from kvq_plugin.training.adamw import FP8AdamW
+from kvq_plugin.training import FP8AdamW
 
 RANKS = 2
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from kvq_plugin.training.adamw import FP8AdamW
+from kvq_plugin.training import FP8AdamW
 from support.tensors import E4M3, FLOATS, assert_same_bytes
 
 

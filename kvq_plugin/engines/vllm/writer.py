@@ -153,4 +153,5 @@ class Fp8Writer:
     def _caches(self, kv_cache: Tensor) -> tuple[Tensor, Tensor]:
         # [blocks, heads, block_size, K|V] -> 2 x [blocks, block_size, heads, head_size]
         pages = kv_cache.view(self.stored_dtype()).transpose(1, 2)
-        return pages[..., : self.head_size], pages[..., self.head_size :]
+        key_cache, value_cache = pages.split(self.head_size, dim=-1)
+        return key_cache, value_cache
