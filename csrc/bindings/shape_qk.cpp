@@ -43,9 +43,7 @@ HeadRows rows_of(const Tensor& rows) {
 
 HeadRows describe_output(const Named& output, const Named& input) {
   require_one_gpu({input, output});
-  const auto sizes = output.tensor.sizes(), wanted = input.tensor.sizes();
-  require(std::equal(sizes.begin(), sizes.end(), wanted.begin(), wanted.end()), output.name,
-          " must have the shape of ", input.name);
+  require_same_shape(input, output);
   require_no_overlap(output.tensor, output.name);
   return rows_of(output.tensor);
 }

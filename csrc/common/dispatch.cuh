@@ -12,8 +12,9 @@
 namespace kvq {
 
 // Calls `body` with a value of the C++ type that `type` names.
+#pragma nv_exec_check_disable
 template <typename Body>
-cudaError_t dispatch(FloatType type, Body body) {
+__host__ __device__ auto dispatch(FloatType type, Body body) {
   if (type == FloatType::kBFloat16) return body(__nv_bfloat16{});
   if (type == FloatType::kFloat16) return body(__half{});
   return body(float{});

@@ -3,6 +3,7 @@
 // Types and forms are chosen at run time, in uniform branches: a tile is a lot of code to repeat.
 #pragma once
 
+#include "common/dispatch.cuh"
 #include "kernels/kv_addressing.cuh"
 #include "kernels/kv_stats.cuh"
 #include "kernels/shape_tile.cuh"
@@ -10,14 +11,6 @@
 namespace kvq {
 
 using Floats = Pack<float, 8>;
-
-// Calls `body` with a value of the C++ type that `type` names.
-template <typename Body>
-__device__ void with_type(FloatType type, Body body) {
-  if (type == FloatType::kBFloat16) return body(__nv_bfloat16{});
-  if (type == FloatType::kFloat16) return body(__half{});
-  body(float{});
-}
 
 struct Centring {
   Floats offset, gain;
@@ -42,7 +35,7 @@ struct Centring {
 __device__ inline Floats gather(const void* data, FloatType type, int64_t first, int64_t stride,
                                 int count) {
   Floats x{};
-  with_type(type, [&](auto real) {
+  dispatch(type, [&](auto real) {
     const auto* elements = static_cast<const decltype(real)*>(data) + first;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
@@ -66,7 +59,7 @@ struct Destination {
   __device__ void store(int64_t first, int count, Octet x) const {
     if (form <= ShapedForm::kCodes) return put(first, count, codes_of(x));
     if (form == ShapedForm::kRounded) x = rounded(x);
-    with_type(type, [&](auto real) { put(first, count, Dequantizer<decltype(real)>(scale)(x)); });
+    dispatch(type, [&](auto real) { put(first, count, Dequantizer<decltype(real)>(scale)(x)); });
   }
 
  private:

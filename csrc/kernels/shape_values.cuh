@@ -48,7 +48,7 @@ __device__ void write_values(const ShapePlan& plan, uint32_t block) {
 }
 
 __device__ inline void write_values(const ShapePlan& plan, uint32_t block) {
-  with_type(plan.work.kv.float_type, [&](auto real) {
+  dispatch(plan.work.kv.float_type, [&](auto real) {
     using T = decltype(real);
     if constexpr (sizeof(T) == 2) {
       if (plan.is_packed) return write_values<T, kKvPackWidth, kValuePacksInFlight>(plan, block);

@@ -279,3 +279,14 @@ def test_bad_arguments_change_nothing(device, change, message):
             round_query=change.get("round_query", True),
         )  # fmt: skip
     assert not caches.float().any()
+
+
+def test_an_output_of_another_shape_is_refused_with_both_shapes(device):
+    rows, tables = (
+        torch.ones(4, 2, 16, device=device),
+        ShapingTables.of(random_shaping(2, 16), device),
+    )
+    query_out, key_out = torch.zeros_like(rows), torch.zeros_like(rows[:3])
+    with pytest.raises(ValueError, match=r"shape of key: \[3, 2, 16\] against \[4, 2, 16\]"):
+        torch.ops.kvq.shape_qk(rows, query_out, True, *tables, rows, key_out, ONE.to(device))
+    assert not query_out.any()
