@@ -114,12 +114,12 @@ class ShapeBlock : ShapeJob<kWidth> {
   }
 
   __device__ void prefetch(uint32_t first, uint32_t end) const {
-    constexpr int kLine = 128 / sizeof(__half);
+    constexpr int kLine = kCacheLineBytes / sizeof(__half);
     const uint32_t row = first + threadIdx.x % kRows;
     if (!plan_.is_packed || row >= end) return;
     const auto* data = static_cast<const __half*>(side_.input.data) + start_of(row, side_.input);
     for (int at = threadIdx.x / kRows * kLine; at < kv_.sides[0].head_size; at += 2 * kLine) {
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(data + at));
+      prefetch_line(data + at);
     }
   }
 

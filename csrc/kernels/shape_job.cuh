@@ -6,6 +6,12 @@
 
 namespace kvq {
 
+constexpr int kCacheLineBytes = 128;
+
+__device__ inline void prefetch_line(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 // A thread moves one octet of a row.
 template <int kWidth>
 class ShapeJob {

@@ -24,8 +24,9 @@ class ShapeRelay : ShapeJob<kWidth> {
     const uint32_t row = tile_index * kTileRows + tile_row;
     const bool exists = (row < this->row_count()) & (this->channels() > 0);
 
-    // Load.
-    const Weights weights = load_weights();
+    Weights weights;
+    load_mixing(weights);
+    kHoldsAllWeights ? load_feedback(weights) : prefetch_feedback();
     const HeadRows& input = this->side_.input;
     const T* address = static_cast<const T*>(input.data) + this->start_of(row, input);
     const Pack<T, 8> x = exists ? load_pack<8>(address + Job::column()) : Pack<T, 8>{};
@@ -46,6 +47,8 @@ class ShapeRelay : ShapeJob<kWidth> {
 
  private:
   static constexpr int kChunks = kWidth / kShapeChunk;
+  // The widest head's would spill, so its feedback waits in L2 until the mixing is done.
+  static constexpr bool kHoldsAllWeights = kWidth <= 128;
 
   // For this warp's two steps.
   struct Weights {
@@ -57,13 +60,20 @@ class ShapeRelay : ShapeJob<kWidth> {
   __device__ static uint32_t warp() { return threadIdx.x / kWarpSize; }
   __device__ static uint32_t lane() { return threadIdx.x % kWarpSize; }
 
-  __device__ Weights load_weights() const {
-    Weights weights;
+  __device__ void load_mixing(Weights& weights) const {
     const uint4* mixing = this->mixing() + 2 * warp() * kWarpSize + lane();
 #pragma unroll
     for (int i = 0; i < 2 * kChunks; ++i) {
       weights.mixing[i / 2][i % 2] = __ldg(mixing + (i / 2 * Job::kSteps + i % 2) * kWarpSize);
     }
+  }
+
+  __device__ void prefetch_feedback() const {
+    const uint32_t first = threadIdx.x * kCacheLineBytes / sizeof(uint4);
+    if (first < Job::kFeedbackVectors) prefetch_line(this->feedback() + first);
+  }
+
+  __device__ void load_feedback(Weights& weights) const {
     const auto* near = reinterpret_cast<const uint32_t*>(this->feedback());
     weights.near = __ldg(near + threadIdx.x);
     const uint2* far =
@@ -74,10 +84,9 @@ class ShapeRelay : ShapeJob<kWidth> {
                 tile = source * (Job::kSteps - source - 1) - 2 * (source + 1) + i % 2;
       weights.far[source][i % 2] = source < warp() ? __ldg(far + tile * kWarpSize) : uint2{};
     }
-    return weights;
   }
 
-  __device__ void shape(const Tile<kWidth>& centred, const Weights& weights,
+  __device__ void shape(const Tile<kWidth>& centred, Weights& weights,
                         Tile<kWidth>& settled) const {
     __shared__ uint4 errors[kWarps][kWarpSize];
     Sums sums[2] = {};
@@ -87,6 +96,7 @@ class ShapeRelay : ShapeJob<kWidth> {
       operands.add_to(sums[0], weights.mixing[chunk][0]);
       operands.add_to(sums[1], weights.mixing[chunk][1]);
     }
+    if (!kHoldsAllWeights) load_feedback(weights);
 
     // Every warp passes kWarps barriers. Warp w's errors are ready once w + 1 have been passed.
 #pragma unroll
