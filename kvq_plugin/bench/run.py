@@ -42,7 +42,11 @@ PEER_SUITES: dict[str, Callable[[], Iterator[Measurement]]] = {
     "append": append.measure,
     "mla": mla.measure,
 }
-SERVING_SUITES = {"serving": serving.measure, "precise": serving.measure_precise}
+SERVING_SUITES = {
+    "serving": serving.measure,
+    "precise": serving.measure_precise,
+    "compiled": serving.measure_compiled,
+}
 
 # What a large copy reaches, counting bytes read and written.
 KNOWN_BYTES_PER_SECOND = {"NVIDIA H100 80GB HBM3": 3.0e12, "NVIDIA H200": 4.3e12}

@@ -10,10 +10,10 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -34,9 +34,9 @@ ENGINE_FLAGS = (
     "--max-model-len=4352",
     "--max-num-seqs=32",
     "--no-enable-prefix-caching",
-    '--compilation-config={"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY", '
-    '"cudagraph_capture_sizes": [1, 32]}',
 )
+GRAPHS_ALONE = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": [1, 32]}
+TORCH_COMPILE = {"mode": 3, "cudagraph_capture_sizes": [1, 32]}
 VOCABULARY = 128256
 LLAMA_8B = {
     "architectures": ["LlamaForCausalLM"],
@@ -73,7 +73,17 @@ def measure_precise() -> list[Throughput]:
     return _measure(KVQ_PRECISE)
 
 
-def _measure(*contenders: str) -> list[Throughput]:
+def measure_compiled() -> list[Throughput]:
+    """The same under torch.compile, where vLLM fuses its cast of Q into the kernel before it."""
+    return [
+        replace(one, scenario=f"{one.scenario}, compiled")
+        for one in _measure(KVQ_PRECISE, compilation=TORCH_COMPILE)
+    ]
+
+
+def _measure(
+    *contenders: str, compilation: Mapping[str, object] = GRAPHS_ALONE
+) -> list[Throughput]:
     with tempfile.TemporaryDirectory() as scratch:
         model, is_precise = Path(scratch), KVQ_PRECISE in contenders
         _write_model(model)
@@ -81,7 +91,8 @@ def _measure(*contenders: str) -> list[Throughput]:
             "KVQ_DISABLE": "0",
             "KVQ_PROFILE": _write_profile(model) if is_precise else "",
         }
-        command = [sys.executable, "-m", "kvq_plugin", "serve", model, *ENGINE_FLAGS]
+        flags = [*ENGINE_FLAGS, f"--compilation-config={json.dumps(compilation)}"]
+        command = [sys.executable, "-m", "kvq_plugin", "serve", model, *flags]
         with (
             running(command, model / "stock.log", {"KVQ_DISABLE": "1", "KVQ_PROFILE": ""}) as stock,
             running(command, model / "kvq.log", environment) as ours,

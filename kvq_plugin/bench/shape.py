@@ -15,7 +15,7 @@ from kvq_plugin.ops.write_stats import WriteStats
 from kvq_plugin.shaping import Shaping
 
 SUITE = "shape"
-SHAPES = ((8, 128),)
+SHAPES = ((8, 64), (8, 128), (4, 256))
 COLD_TOKENS = (1, 16, 64, 256)
 
 

@@ -32,17 +32,18 @@ class Suite(str, Enum):
     MLA = "mla"
     SERVING = "serving"
     PRECISE = "precise"
+    COMPILED = "compiled"
 
 
-_WITH_SERVERS = (Suite.SERVING, Suite.PRECISE)
+_WITH_SERVERS = (Suite.SERVING, Suite.PRECISE, Suite.COMPILED)
 
 
 def bench(
     suite: Annotated[
         list[Suite] | None,
         typer.Option(
-            help="Repeat for several. By default all but serving and precise, which start two "
-            "vLLM engines and need 60 GB of GPU memory."
+            help="Repeat for several. By default all but serving, precise and compiled, which "
+            "start two vLLM engines and need 60 GB of GPU memory."
         ),
     ] = None,
     output: Annotated[
@@ -85,7 +86,9 @@ def _check_ready(suites: list[Suite], output: Path) -> None:
     if obstacle := kernels.obstacle(torch.device("cuda")):
         raise InputError(obstacle)
     if set(suites) & set(_WITH_SERVERS) and not installed_version("vllm"):
-        raise InputError("the serving and precise suites need vLLM, which is not installed")
+        raise InputError(
+            "the serving, precise and compiled suites need vLLM, which is not installed"
+        )
     with about_file(output):
         output.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=output).close()
