@@ -63,9 +63,9 @@ def make_shaped_profile(shaped=(0, 1), head_size=64, **identity):
     )
 
 
-def save_model_with_key_offsets(folder, **overrides):
-    """A Qwen2 whose first two layers' keys are mostly a constant, where RoPE turns slowest."""
-    save_model(folder, "qwen2", **{"initializer_range": 0.1, **overrides})
+def save_model_with_key_offsets(folder, model_type="qwen2", **overrides):
+    """The first two layers' keys are mostly a bias, where RoPE turns slowest."""
+    save_model(folder, model_type, **{"initializer_range": 0.1, **overrides})
     weights = safetensors.torch.load((folder / "model.safetensors").read_bytes())
     for name in sorted(name for name in weights if name.endswith("k_proj.bias"))[:2]:
         slowest = weights[name].view(SHAPES["num_key_value_heads"], 2, -1)[..., -2:]

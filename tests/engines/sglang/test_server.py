@@ -12,9 +12,6 @@ import torch
 import kvq_plugin as kvq
 from kvq_plugin.admin.source import MAX_AGE_SECONDS
 from kvq_plugin.bench.server import running
-from kvq_plugin.calibrate.fp8_attention import Fp8Attention
-from kvq_plugin.calibrate.model import load_model
-from kvq_plugin.calibrate.text import VERIFICATION_TEXT
 from kvq_plugin.cli.demo import MODEL
 from kvq_plugin.profile.native import save_profile
 from support.commands import KVQ, succeed
@@ -24,6 +21,7 @@ from support.models import (
     save_model,
     save_model_with_key_offsets,
 )
+from support.sglang_scoring import NEW, PREFIX, TOKENS, score_after_a_cached_prefix, simulate
 
 pytestmark = pytest.mark.skipif(
     not find_spec("sglang") or torch.cuda.is_available(), reason="needs SGLang, and no GPU"
@@ -142,20 +140,6 @@ def test_a_backend_that_does_not_descale_is_refused(tmp_path):
     assert "the flex_attention backend is not known to undo K and V scales" in log.read_text()
 
 
-def log_probs_of_the_end(server, tokens):
-    """Of the last 100 tokens, and how many before them came from the prefix cache."""
-    body = {
-        "input_ids": tokens,
-        "sampling_params": {"temperature": 0, "max_new_tokens": 8, "ignore_eos": True},
-        "return_logprob": True,
-        "logprob_start_len": len(tokens) - 101,
-    }
-    found = json.loads(server.request("/generate", body, key="secret")[1])["meta_info"]
-    entries = found["input_token_logprobs"][1:] + found["output_token_logprobs"]
-    log_probs, scored, _ = zip(*entries, strict=True)
-    return torch.tensor(log_probs), list(scored), found["cached_tokens"]
-
-
 def test_precise_on_two_ranks_with_chunked_prefill_and_a_cached_prefix(tmp_path):
     model, path = save_model_with_key_offsets(tmp_path / "model"), tmp_path / "p"
     succeed("calibrate", model, "--recipe=precise", "-o", path)
@@ -164,33 +148,21 @@ def test_precise_on_two_ranks_with_chunked_prefill_and_a_cached_prefix(tmp_path)
     del profile.shaping[2]
     profile.layers[2] = dataclasses.replace(profile.layers[2], k_scale=torch.tensor([1.0, 2.0]))
     save_profile(profile, path)
-    tokens = list(VERIFICATION_TEXT.read_bytes()[:400])
     flags = ["--profile", path, "--tp=2", "--chunked-prefill-size=64", "--dtype=float16"]
     with serving(model, tmp_path / "log", *flags, SGLANG_CPU_OMP_THREADS_BIND="0|1") as server:
-        log_probs_of_the_end(server, tokens[:250])
-        served, scored, cached = log_probs_of_the_end(server, tokens)
+        served, scored, cached = score_after_a_cached_prefix(server, key="secret")
         status, layers = get(server, "status"), get(server, "scales")["layers"]
-    assert cached >= 250
     assert (status["workers"], status["warnings"]) == (2, [])
     assert ["offset" in layer["steps"] for layer in status["layers"]] == [True, True, False]
     for layer, scale in zip(layers[1:], (profile.shaping[1].key_scale, 2), strict=True):
         assert [head["scale"] for head in layer["k"]] == [scale] * 2
         assert 0 < layer["v"][0]["amax"] != layer["v"][1]["amax"] > 0
         # Each token counts once. The overlap scheduler may run a step ahead of each request.
-        assert layer["tokens"] - (250 + 400 - cached + 2 * 7) in (0, 1, 2)
+        assert layer["tokens"] - (PREFIX + len(TOKENS) - cached + 2 * (NEW - 1)) in (0, 1, 2)
     # Shaped keys are already rounded when they are counted, so only these must differ.
     assert 0 < layers[2]["k"][0]["amax"] != layers[2]["k"][1]["amax"] > 0
 
-    loaded = load_model(str(model))
-
-    @torch.no_grad()
-    def simulated(tap):
-        with loaded.tapped(tap):
-            logits = loaded.network(loaded.inputs(tokens + scored[-8:]), use_cache=False).logits
-        return logits[0, -109:-1].log_softmax(-1)[range(108), scored]
-
-    exact = simulated(lambda _, q, k, v, attend: attend(q, k, v))
-    stock = simulated(Fp8Attention(None, fp8_query=False, by_layer=False))
+    exact, stock = simulate(model, scored), simulate(model, scored, stock_fp8=True)
     errors = [float((one - exact).abs().mean()) for one in (served, stock)]
     assert errors[0] < errors[1] / 3, errors
 

@@ -1,4 +1,4 @@
-"""SGLang's real server on a GPU: the Triton backend, with CUDA graphs and random weights."""
+"""SGLang's real server on a GPU, with CUDA graphs and random weights."""
 
 import contextlib
 import json
@@ -10,8 +10,9 @@ import pytest
 from kvq_plugin.admin.source import MAX_AGE_SECONDS
 from kvq_plugin.bench.server import running
 from kvq_plugin.profile.native import save_profile
-from support.commands import KVQ
-from support.models import make_profile, save_model
+from support.commands import KVQ, succeed
+from support.models import make_profile, save_model, save_model_with_key_offsets
+from support.sglang_scoring import NEW, score_after_a_cached_prefix, simulate
 
 pytestmark = [
     pytest.mark.gpu,
@@ -20,7 +21,6 @@ pytestmark = [
 ]
 
 FLAGS = [
-    "--attention-backend=triton",
     "--sampling-backend=pytorch",
     "--grammar-backend=none",
     "--max-total-tokens=2048",
@@ -40,7 +40,7 @@ def servers(tmp_path_factory):
         "kvq": {},
         "profile": {"KVQ_PROFILE": str(folder / "p.safetensors")},
     }
-    command = [*KVQ, "serve", "--engine=sglang", model, *FLAGS]
+    command = [*KVQ, "serve", "--engine=sglang", model, "--attention-backend=triton", *FLAGS]
     with contextlib.ExitStack() as stack:
         started = {
             name: stack.enter_context(running(command, folder / f"{name}.log", environment))
@@ -81,3 +81,32 @@ def test_a_profile_is_applied_and_undone(servers):
     assert ours[1][1] == stock[1][1]
     expected = [one.v_scale.max() for one in make_profile().layers.values()]
     assert [layer["v"][0]["scale"] for layer in scales(servers["profile"])] == expected
+
+
+@pytest.mark.parametrize("backend", ["triton", "flashinfer"])
+def test_precise_with_chunked_prefill_and_a_cached_prefix(tmp_path, backend):
+    model = save_model_with_key_offsets(tmp_path / "model", "stablelm", use_qkv_bias=True)
+    succeed("calibrate", model, "--recipe=precise", "-o", tmp_path / "p")
+    flags = [
+        *FLAGS,
+        f"--attention-backend={backend}",
+        "--chunked-prefill-size=64",
+        "--dtype=float16",
+    ]
+    command = [*KVQ, "serve", "--engine=sglang", model, *flags]
+    with (
+        running(command, tmp_path / "stock.log", {"KVQ_DISABLE": "1"}) as stock,
+        running([*command, "--profile", tmp_path / "p"], tmp_path / "kvq.log", {}) as ours,
+    ):
+        errors = []
+        for server in (ours, stock):
+            server.wait_until_ready()
+            served, scored, _ = score_after_a_cached_prefix(server)
+            errors.append((served - simulate(model, scored)).abs())
+        status = json.loads(ours.request("/v1/kvq/status")[1])
+    assert status["warnings"] == []
+    assert all("feedback" in layer["steps"] for layer in status["layers"])
+    for name, part in {"Prefill": slice(-NEW), "Decoding": slice(1 - NEW, None)}.items():
+        precise, plain = (float(one[part].mean()) for one in errors)
+        print(f"{name}: {precise:.3f} nats a token from exact, and stock FP8 {plain:.3f}")
+        assert precise < plain / 3

@@ -85,7 +85,7 @@ def test_flashinfer(tmp_path):
     )
 
 
-def test_a_compiled_model_does_not_take_stocks_cached_graph(tmp_path):
+def test_a_compiled_model_caches_its_own_graph_and_restarts_from_it(tmp_path):
     arguments = {**SCORING, "compilation_config": {"mode": 3, "cudagraph_capture_sizes": [1, 4]}}
     cache = {"VLLM_DISABLE_COMPILE_CACHE": "0", "VLLM_CACHE_ROOT": str(tmp_path / "cache")}
     with ThreadPoolExecutor() as pool:
@@ -96,6 +96,12 @@ def test_a_compiled_model_does_not_take_stocks_cached_graph(tmp_path):
     assert "torch.compile" in ours["log"]
     assert perplexity(ours) < perplexity(stock) / 5
     assert gap(*ours["decoding"]) < 0.25
+
+    again = run_engine(tmp_path, "again", cache | profile.result(), arguments)
+    assert ["Directly load" in run["log"] for run in (ours, again)] == [False, True]
+    # Stock vLLM's two starts can also differ, by 0.08 nats a token. Unshaped keys cost 2.5.
+    assert gap(again["prompt_log_probs"], ours["prompt_log_probs"]) < 0.25
+    assert perplexity(again) == pytest.approx(perplexity(ours), rel=0.02)
 
 
 def test_shaping_survives_sleep_and_a_weight_reload(tmp_path):
