@@ -52,12 +52,20 @@ struct LaunchShape {
   dim3 block;
   Residency residency = Residency::kBlock;
   size_t shared_bytes = 0;
+  // The most that any launch of this kernel takes. The limit is the kernel's, not one thread's.
+  int most_shared_bytes = 0;
 };
 
 // Programmatic dependent launch is left out on purpose: between ordinary kernels it adds 0.2 µs.
 template <typename Params>
 cudaError_t launch(void (*kernel)(Params), const LaunchShape& shape, const Params& params,
                    Queue queue) {
+  constexpr size_t kSharedBytesWithoutAsking = 46 * 1024;  // 48, less a kernel's static arrays
+  if (shape.shared_bytes > kSharedBytesWithoutAsking) {
+    const cudaError_t status = cudaFuncSetAttribute(
+        kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shape.most_shared_bytes);
+    if (status != cudaSuccess) return status;
+  }
   cudaLaunchAttribute attribute{};
   if (shape.residency == Residency::kCluster) {
     attribute.id = cudaLaunchAttributeClusterDimension;

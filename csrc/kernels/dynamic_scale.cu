@@ -149,13 +149,10 @@ cudaError_t launch_large(const DynamicScaleParams& params, int64_t packs, int bl
   const int stashed =
       params.mapping.output ? std::min<int>(ceil_div(unheld, kBatchPacks), room) : 0;
 
-  const auto kernel = large_kernel<T, Fp8, kDense>;
-  const cudaError_t status =
-      cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, room * kBatchBytes);
-  if (status != cudaSuccess) return status;
   const LaunchShape shape{dim3(blocks), dim3(kLargeThreads), Residency::kGrid,
-                          size_t(stashed) * kBatchBytes};
-  return launch(kernel, shape, Params{params, packs_per_block, stashed}, queue);
+                          size_t(stashed) * kBatchBytes, room * kBatchBytes};
+  return launch(large_kernel<T, Fp8, kDense>, shape, Params{params, packs_per_block, stashed},
+                queue);
 }
 
 // The wider an exchange, the slower: about 0.2 µs in a block, 0.4 in a cluster and 1.4 in a grid.

@@ -83,7 +83,7 @@ inline dim3 token_block(int64_t rows, int64_t packs, const DeviceTraits& device)
 
 template <template <typename, int> class Convert, typename T, typename Columns>
 cudaError_t launch_tokens(const MatrixParams& params, Queue queue) {
-  constexpr int kOtherSharedBytes = 1024, kDefaultSharedBytes = 48 * 1024 - kOtherSharedBytes;
+  constexpr int kOtherSharedBytes = 1024;
   const DeviceTraits& device = device_traits(queue.device);
   const int64_t packs = ceil_div(params.columns, kVectorWidth<T>);
   const dim3 block = token_block(params.rows, packs, device);
@@ -92,14 +92,8 @@ cudaError_t launch_tokens(const MatrixParams& params, Queue queue) {
 
   const int stashed = std::clamp<int64_t>(ceil_div(packs, block.x) - 1, 0, room / tile_bytes);
   const LaunchShape shape{dim3(ceil_div(params.rows, block.y)), block, Residency::kBlock,
-                          size_t(stashed) * tile_bytes};
-  const auto kernel = token_kernel<Convert<T, 1>, Columns>;
-  if (shape.shared_bytes > kDefaultSharedBytes) {
-    const cudaError_t status =
-        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, room);
-    if (status != cudaSuccess) return status;
-  }
-  return launch(kernel, shape, TokenParams{params, stashed}, queue);
+                          size_t(stashed) * tile_bytes, room};
+  return launch(token_kernel<Convert<T, 1>, Columns>, shape, TokenParams{params, stashed}, queue);
 }
 
 }  // namespace kvq

@@ -78,16 +78,10 @@ cudaError_t launch_shape(ShapePlan plan, Queue queue) {
   }
 
   plan.stages_tables = sizeof(Shared) <= device.shared_bytes_per_block;
+  const int bytes = plan.stages_tables ? sizeof(Shared) : offsetof(Shared, mixing);
   const LaunchShape shape{
       divide(plan, rows_per_block<Block>(rows, kv.heads, device.multiprocessors)),
-      dim3(Block::kThreads), Residency::kBlock,
-      plan.stages_tables ? sizeof(Shared) : offsetof(Shared, mixing)};
-  constexpr size_t kSharedBytesWithoutAsking = 48 * 1024;
-  if (shape.shared_bytes > kSharedBytesWithoutAsking) {
-    const cudaError_t status = cudaFuncSetAttribute(
-        shape_kernel<kWidth>, cudaFuncAttributeMaxDynamicSharedMemorySize, shape.shared_bytes);
-    if (status != cudaSuccess) return status;
-  }
+      dim3(Block::kThreads), Residency::kBlock, size_t(bytes), bytes};
   return launch(shape_kernel<kWidth>, shape, plan, queue);
 }
 
