@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from kvq_plugin.files import write_atomically
 from kvq_plugin.training.adamw import FP8AdamW
 
 BASELINE = "torch.optim.AdamW"
@@ -167,7 +168,8 @@ def main(arguments: list[str] | None = None) -> None:
 
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     for results in compare(options.text.read_bytes(), options.steps, options.seeds, device):
-        Path(f"{options.output}.json").write_text(json.dumps(results, indent=1) + "\n")
+        contents = json.dumps(results, indent=1) + "\n"
+        write_atomically(Path(f"{options.output}.json"), contents.encode())
     plot(results, Path(f"{options.output}.png"))
 
 

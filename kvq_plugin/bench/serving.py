@@ -15,6 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -38,7 +39,7 @@ ENGINE_FLAGS = (
 GRAPHS_ALONE = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": [1, 32]}
 TORCH_COMPILE = {"mode": 3, "cudagraph_capture_sizes": [1, 32]}
 VOCABULARY = 128256
-LLAMA_8B = {
+LLAMA_8B: dict[str, Any] = {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",
     "hidden_size": 4096,
@@ -109,7 +110,7 @@ def _measure(
 
 
 def _write_profile(folder: Path) -> str:
-    config = json.loads((folder / "config.json").read_text())
+    config = LLAMA_8B
     layers, length = range(config["num_hidden_layers"]), config["max_position_embeddings"]
     head_size = config["hidden_size"] // config["num_attention_heads"]
     profile = Profile(

@@ -33,6 +33,7 @@ def random_shaping(heads: int, head_size: int) -> Shaping:
 
 
 def measure(peers: Peers) -> Iterator[Measurement]:
+    rest_of_a_layer = _rest_of_a_layer()
     for heads, head_size in SHAPES:
         shaping = random_shaping(heads, head_size)
         # In a model, a layer's tables have left L2 by the time that it runs again.
@@ -42,7 +43,7 @@ def measure(peers: Peers) -> Iterator[Measurement]:
             yield _measure_case(peers, WriteCase(heads, head_size, tokens), tables)
         for tokens in COLD_TOKENS:
             case = WriteCase(heads, head_size, tokens)
-            yield _measure_case(peers, case, tables, _rest_of_a_layer())
+            yield _measure_case(peers, case, tables, rest_of_a_layer)
 
 
 def _rest_of_a_layer() -> Callable[[], None]:

@@ -30,12 +30,13 @@ class _Survey:
         self.sums: dict[int, MomentSums] = defaultdict(MomentSums)
         self.may_offset: dict[int, bool] = {}
         self.left_alone: set[int] = set()
-        self._keys: dict[Tensor, int] = {}
 
     def run(self, model: LoadedModel, sample: Sample) -> None:
+        writers: dict[Tensor, int] = {}
+
         def tap(layer: int, q: Tensor, k: Tensor, v: Tensor, attend: Attend) -> Tensor:
             # Layers that share their keys would have to share a shaping.
-            if (writer := self._keys.setdefault(k, layer)) != layer:
+            if (writer := writers.setdefault(k, layer)) != layer:
                 self.left_alone |= {writer, layer}
             if k.shape[-1] > MAX_HEAD_SIZE or k.shape[2] != q.shape[2]:
                 self.left_alone.add(layer)
@@ -46,7 +47,6 @@ class _Survey:
 
         model.run(tap, sample.tokens, sample.positions)
         model.require_attention(self.maxima.layers)
-        self._keys.clear()
 
 
 @torch.no_grad()

@@ -97,19 +97,25 @@ def _check_operands(
             raise ValueError(f"{name} must be contiguous")
 
 
-def _check_quantize(x: Tensor, q: Tensor, scale: Tensor, *, is_static: bool) -> None:
-    _check_operands({"x": x, "q": q}, scale, is_static=is_static)
-    require_float(x.dtype, "x")
-    format_of(q.dtype, "q")
+def _check_quantize(
+    x: Tensor,
+    q: Tensor,
+    scale: Tensor,
+    *,
+    is_static: bool,
+    names: tuple[str, str, str] = ("x", "q", "scale"),
+) -> None:
+    x_name, q_name, scale_name = names
+    _check_operands({x_name: x, q_name: q}, scale, is_static=is_static, scale_name=scale_name)
+    require_float(x.dtype, x_name)
+    format_of(q.dtype, q_name)
 
 
 def _check_per_tensor(x: Tensor, q: Tensor, scale: Tensor, is_static: bool) -> None:
     require_float32(scale, "output_s")
     if scale.numel() != 1:
         raise ValueError(f"output_s must have 1 element, not shape {list(scale.shape)}")
-    _check_operands({"input": x, "output_q": q}, scale, is_static=is_static, scale_name="output_s")
-    require_float(x.dtype, "input")
-    format_of(q.dtype, "output_q")
+    _check_quantize(x, q, scale, is_static=is_static, names=("input", "output_q", "output_s"))
 
 
 def _check_dequantize(q: Tensor, scale: Tensor, x: Tensor) -> None:

@@ -28,7 +28,7 @@ def new_state(param: Tensor, coat: bool) -> State:
 
 
 def saved_state(state: State, param: Tensor) -> State:
-    if not (state and shards.is_sharded(param)):
+    if not shards.is_sharded(param):
         return state
     return state | {
         name: (shards.share_scales if _is_scale(name) else shards.share_codes)(state[name], param)
