@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from kvq_plugin.errors import InputError
+from kvq_plugin.errors import InputError, about_file
 from kvq_plugin.formats import scale_factor
 from kvq_plugin.profile.profile import DEFAULT_HEADROOM, LayerScales, Profile, Recipe, scale_for
 from kvq_plugin.runtime.merge import merge
@@ -15,6 +15,8 @@ from kvq_plugin.runtime.sharding import HeadShard
 from kvq_plugin.runtime.snapshot import Head, Snapshot
 from kvq_plugin.runtime.worker_report import LayerState, ProfileInfo, WorkerState
 from kvq_plugin.version import __version__
+
+_PEERS_DIGITS = 16
 
 
 def scales_as_lists(profile: Profile) -> dict[int, dict[str, list[float]]]:
@@ -32,7 +34,28 @@ def describe(profile: Profile, path: Path) -> ProfileInfo:
         for table in vars(shaping.to_cpu()).values():
             checksum.update(table.numpy().tobytes())
     digest = checksum.hexdigest()
-    return ProfileInfo(path=str(path), sha256=digest, recipe=profile.recipe, model=profile.model)
+    return ProfileInfo(
+        path=str(path),
+        sha256=digest,
+        file_sha256=_file_sha256(path.expanduser()),
+        recipe=profile.recipe,
+        model=profile.model,
+    )
+
+
+def peers_digest(sha256: str) -> str:
+    """The value of KVQ_PEERS_PROFILE for the profile with this digest."""
+    return sha256[:_PEERS_DIGITS]
+
+
+def _file_sha256(path: Path) -> str | None:
+    if not path.is_file():
+        return None
+    checksum = hashlib.sha256()
+    with about_file(path), path.open("rb") as file:
+        while block := file.read(2**20):
+            checksum.update(block)
+    return checksum.hexdigest()
 
 
 def snapshot_of(profile: Profile, path: Path) -> Snapshot:

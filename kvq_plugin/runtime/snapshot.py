@@ -47,6 +47,9 @@ class LayerScalesReport(BaseModel):
     tokens: int | None
     out_of_range: int | None = Field(description="Tokens dropped for a slot outside the cache.")
     q_scale: float | None
+    q_clipped: int | None = Field(
+        default=None, description="Values of shaped Q beyond FP8's range. Null if Q is not shaped."
+    )
     k: list[Head]
     v: list[Head]
 

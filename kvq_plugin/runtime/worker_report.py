@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from kvq_plugin.profile.identity import ModelIdentity
 from kvq_plugin.profile.profile import LayerScales, Recipe
@@ -13,7 +13,8 @@ ScaleSource = Literal["profile", "checkpoint", "default"]
 
 class ProfileInfo(BaseModel):
     path: str
-    sha256: str
+    sha256: str = Field(description="Of the numbers, so the same in every format that holds them.")
+    file_sha256: str | None = Field(default=None, description="Of the file. Null for a folder.")
     recipe: Recipe
     model: ModelIdentity
 
