@@ -143,3 +143,8 @@ def _render_chat(tokenizer: Any, messages: list[dict[str, str]]) -> str:
         return str(tokenizer.apply_chat_template(messages, tokenize=False))
     except Exception as error:  # Templates raise their own.
         raise InputError(f"the model's chat template refuses a conversation: {error}") from error
+
+
+def omissions(path: Path, tokenizer: Any) -> list[str]:
+    """One sentence for each kind of thing in the file that `sequences` leaves out."""
+    return []

@@ -83,6 +83,11 @@ def read_kv(
         rows[: len(slots)] = torch.where(placement.stored[:, None, None], values, 0)
 
 
+def is_stored(slots: Tensor, cache: Tensor, skip_slot: int) -> Tensor:
+    """For each token, whether `write_kv` stores it."""
+    return _place(slots, cache, skip_slot, mult=1, offset=0).stored
+
+
 def _place(entries: Tensor, cache: Tensor, skipped: int, mult: int, offset: int) -> _Placement:
     capacity = cache.shape[:-2].numel()
     entries = entries.long()

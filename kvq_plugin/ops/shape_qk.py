@@ -12,7 +12,7 @@ from kvq_plugin.ops.checks import require_no_overlap, require_one_device, requir
 from kvq_plugin.ops.kv_reference import NO_SKIP
 from kvq_plugin.ops.registry import define_op
 from kvq_plugin.ops.shaping_tables import ShapingTables
-from kvq_plugin.ops.write_stats import WriteStats
+from kvq_plugin.ops.write_stats import WriteStats, check_buffer
 
 _MAX_ROWS = 2**30
 _SHARED_ARGUMENTS = (
@@ -38,7 +38,8 @@ def write_shaped_kv(
 ) -> Tensor:
     """`write_kv` of shaped K, in the same launch as the shaped Q that it returns.
 
-    Q has scale 1. Its rows past the last slot are not written. K's statistics are of shaped values.
+    Q has scale 1. Its rows past the last slot are not written. The statistics are of shaped values,
+    and count Q's clipped values for the tokens that are stored.
     """
     query_out = query.new_empty(query.shape, dtype=query_dtype)
     torch.ops.kvq.write_shaped_kv.default(
@@ -50,11 +51,23 @@ def write_shaped_kv(
 
 
 def shape_qk(
-    query: Tensor, key: Tensor, k_scale: Tensor, tables: ShapingTables, *, round_query: bool = True
+    query: Tensor,
+    key: Tensor,
+    k_scale: Tensor,
+    tables: ShapingTables,
+    *,
+    round_query: bool = True,
+    stats: WriteStats | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Shaped Q and K in their own dtype, already on the values that E4M3 will keep of them."""
+    """Shaped Q and K in their own dtype, already on the values that E4M3 will keep of them.
+
+    `stats` counts Q's clipped values only. The write that follows counts the tokens, K and V.
+    """
     query_out, key_out = query.new_empty(query.shape), key.new_empty(key.shape)
-    torch.ops.kvq.shape_qk.default(query, query_out, round_query, *tables, key, key_out, k_scale)
+    buffer = None if stats is None else stats.buffer
+    torch.ops.kvq.shape_qk.default(
+        query, query_out, round_query, *tables, key, key_out, k_scale, buffer
+    )
     return query_out, key_out
 
 
@@ -76,12 +89,16 @@ def _check_shape(
     key: Tensor,
     key_out: Tensor,
     k_scale: Tensor,
+    stats: Tensor | None = None,
 ) -> None:
     require_one_device({"key": key, "k_scale": k_scale})
     kv_checks.check_rows(key, "key")
     if key_out.dtype != key.dtype:
         raise ValueError("key_out must have the dtype of key")
     kv_checks.check_scale(k_scale, "k_scale", heads=key.shape[1])
+    if stats is not None:
+        require_one_device({"key": key, "stats": stats})
+        check_buffer(stats, heads=key.shape[1])
     _check_output(key_out, key, "key")
     _check_query(query, query_out, round_query, tables, key, tokens=key.shape[0])
 
@@ -129,7 +146,8 @@ define_op(
     reference=_with_tables(shape_reference.write_shaped_kv),
 )
 define_op(
-    f"shape_qk({_SHARED_ARGUMENTS}, Tensor(b!) key_out, Tensor k_scale) -> ()",
+    f"shape_qk({_SHARED_ARGUMENTS}, Tensor(b!) key_out, Tensor k_scale, "
+    "Tensor(c!)? stats=None) -> ()",
     check=_with_tables(_check_shape),
     reference=_with_tables(shape_reference.shape_qk),
 )

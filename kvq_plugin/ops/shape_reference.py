@@ -8,6 +8,7 @@ from kvq_plugin.formats import E4M3
 from kvq_plugin.ops import kv_reference
 from kvq_plugin.ops.rounding import encode
 from kvq_plugin.ops.shaping_tables import ShapingTables
+from kvq_plugin.ops.write_stats import count_clipped_query
 from kvq_plugin.shaping import KEY, QUERY, STEP
 
 _HALF_MAX = torch.finfo(torch.float16).max
@@ -33,7 +34,11 @@ def write_shaped_kv(
     kv_reference.write_kv(
         key * scale, value, key_cache, value_cache, slots, k_scale, v_scale, skip_slot, stats
     )
-    _shape_query(query[:tokens], query_out[:tokens], round_query, tables)
+    query = _shape_query(query[:tokens], query_out[:tokens], round_query, tables)
+    if stats is not None:
+        # A padding token's Q may hold anything, and its output is never used.
+        stored = kv_reference.is_stored(slots, key_cache, skip_slot)
+        count_clipped_query(stats, _is_clipped(query, round_query) & stored[:, None, None])
 
 
 def shape_qk(
@@ -44,18 +49,28 @@ def shape_qk(
     key: Tensor,
     key_out: Tensor,
     k_scale: Tensor,
+    stats: Tensor | None = None,
 ) -> None:
     scale = k_scale.reshape(-1, 1)
     adjusted = _adjusted(key, tables, KEY, scale, feeds_back=True)
     # What is out of range stays so, for the write that follows to count.
     key_out.copy_((adjusted - _rounding_error(adjusted)) * scale)
-    _shape_query(query[: len(key)], query_out[: len(key)], round_query, tables)
+    query = _shape_query(query[: len(key)], query_out[: len(key)], round_query, tables)
+    if stats is not None:
+        count_clipped_query(stats, _is_clipped(query, round_query))
 
 
-def _shape_query(query: Tensor, output: Tensor, rounds: bool, tables: ShapingTables) -> None:
+def _shape_query(query: Tensor, output: Tensor, rounds: bool, tables: ShapingTables) -> Tensor:
+    """Fill `output`, and return shaped Q as it was before the last rounding."""
     one = query.new_ones(1, 1, dtype=torch.float32)
     adjusted = _adjusted(query, tables, QUERY, one, feeds_back=rounds)
     output.copy_(encode(adjusted, one, E4M3).view(E4M3.dtype) if rounds else adjusted)
+    return adjusted
+
+
+def _is_clipped(query: Tensor, rounds: bool) -> Tensor:
+    """Unrounded Q still passes through fp16, which saturates."""
+    return query.abs() > E4M3.max if rounds else query.abs() == _HALF_MAX
 
 
 def _adjusted(

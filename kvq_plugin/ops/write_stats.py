@@ -1,6 +1,6 @@
 """The statistics that `write_kv` keeps on the device, and their reference."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from kvq_plugin.ops.rounding import finite_magnitude
 _TOKENS, _OUT_OF_RANGE, _TOTALS = range(3)
 _CLIPPED, _NON_FINITE, _COUNTS = range(3)
 _STRIPES = 16
+_WORDS_PER_HEAD = 2 + _STRIPES * (2 * _COUNTS + 1)
 
 
 @dataclass(frozen=True)
@@ -26,12 +27,17 @@ class HeadCounts:
 
 @dataclass(frozen=True)
 class WriteCounts:
-    """`tokens` and `out_of_range` hold for every head, since all heads share a token's slot."""
+    """`tokens` and `out_of_range` hold for every head, since all heads share a token's slot.
+
+    `query_clipped` has one entry per KV head, summed over that head's query heads. Only the shaping
+    ops add to it.
+    """
 
     tokens: int
     out_of_range: int
     key: HeadCounts
     value: HeadCounts
+    query_clipped: list[int] = field(default_factory=list)
 
 
 class WriteStats:
@@ -52,16 +58,17 @@ class WriteStats:
 
 
 def buffer_size(heads: int) -> int:
-    return _TOTALS + heads * 2 * (1 + _STRIPES * _COUNTS)
+    return _TOTALS + heads * _WORDS_PER_HEAD
 
 
 def parse_counts(buffer: Tensor) -> WriteCounts:
-    amax_bits, stripes = _split(buffer)
+    amax_bits, stripes, query_stripes = _split(buffer)
     amax, counts = amax_bits.int().view(torch.float32), stripes.sum(0)
     key, value = (
         HeadCounts(amax[:, side].tolist(), *counts[:, side].t().tolist()) for side in range(2)
     )
-    return WriteCounts(int(buffer[_TOKENS]), int(buffer[_OUT_OF_RANGE]), key, value)
+    tokens, out_of_range = buffer[:_TOTALS].tolist()
+    return WriteCounts(tokens, out_of_range, key, value, query_stripes.sum(0).tolist())
 
 
 def check_buffer(buffer: Tensor, heads: int) -> None:
@@ -81,15 +88,26 @@ def count_values(
     """Add the stored tokens of `rows`, [tokens, heads, head_size], to K's or V's counters."""
     rows = torch.where(stored[:, None, None], rows, 0)
     magnitude = finite_magnitude(rows)
-    amax_bits, stripes = _split(buffer)
+    amax_bits, stripes, _ = _split(buffer)
     # Magnitudes order as their bits do.
     amax_bits[:, side].clamp_(min=magnitude.amax(dim=(0, 2)).view(torch.int32))
     stripes[0, :, side, _CLIPPED] += (magnitude > scale.abs() * fp8.max).sum(dim=(0, 2))
     stripes[0, :, side, _NON_FINITE] += (~rows.isfinite()).sum(dim=(0, 2))
 
 
-def _split(buffer: Tensor) -> tuple[Tensor, Tensor]:
-    """The maxima, [heads, K or V], and the counts, [stripes, heads, K or V, kind]."""
+def count_clipped_query(buffer: Tensor, is_clipped: Tensor) -> None:
+    """Add the true entries of `is_clipped`, [tokens, query heads, head_size], to Q's counters."""
+    *_, query_stripes = _split(buffer)
+    query_stripes[0] += is_clipped.sum(dim=(0, 2)).view(query_stripes.shape[1], -1).sum(1)
+
+
+def _split(buffer: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Maxima, [heads, K or V]; counts, [stripes, heads, K or V, kind]; Q's, [stripes, heads]."""
     words = buffer[_TOTALS:]
-    maxima = len(words) // (1 + _STRIPES * _COUNTS)
-    return words[:maxima].view(-1, 2), words[maxima:].view(_STRIPES, -1, 2, _COUNTS)
+    heads = len(words) // _WORDS_PER_HEAD
+    counts_start, query_start = 2 * heads, len(words) - _STRIPES * heads
+    return (
+        words[:counts_start].view(heads, 2),
+        words[counts_start:query_start].view(_STRIPES, heads, 2, _COUNTS),
+        words[query_start:].view(_STRIPES, heads),
+    )
