@@ -52,6 +52,13 @@ class Shaping:
         offset, gain, mixing, feedback = (table[first : first + count] for table in by_head)
         return Shaping(offset, gain, mixing, feedback, self.key_scale)
 
+    def for_channels(self, order: Tensor) -> "Shaping":
+        """For an engine whose channel i is the fitted channel `order[i]`."""
+        offset, gain, mixing = (
+            table[..., order] for table in (self.offset, self.gain, self.mixing)
+        )
+        return Shaping(offset, gain, mixing, self.feedback, self.key_scale)
+
     def to_cpu(self) -> "Shaping":
         return Shaping(*(table.cpu().contiguous() for table in vars(self).values()))
 

@@ -10,8 +10,7 @@ from torch import Tensor
 from kvq_plugin.errors import InputError
 from kvq_plugin.profile.checkpoint import Checkpoint, LayerTensor, open_folder, read_object
 from kvq_plugin.profile.identity import MAX_LAYERS, text_config
-from kvq_plugin.profile.native import layer_from
-from kvq_plugin.profile.profile import Profile, Recipe, require_layers
+from kvq_plugin.profile.profile import Profile, Recipe, layer_from, require_layers
 from kvq_plugin.profile.tensor_file import open_tensors, read_scale
 
 # Each format's spelling within a layer. The group is q, k, v or kv.

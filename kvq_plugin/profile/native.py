@@ -1,62 +1,45 @@
-"""kvq's own profile file: safetensors, with a JSON header in its metadata."""
+"""kvq's own profile file: safetensors, with a JSON header and a checksum in its metadata."""
 
-import dataclasses
-import math
-import re
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
-from pydantic import BaseModel
-from torch import Tensor
 
 from kvq_plugin.errors import InputError, about_file
 from kvq_plugin.files import write_atomically
-from kvq_plugin.profile.identity import ModelIdentity
-from kvq_plugin.profile.profile import LayerScales, Profile, Recipe, require_layers
-from kvq_plugin.profile.tensor_file import read_scale
-from kvq_plugin.shaping import Shaping
-from kvq_plugin.text_formats import parse_json, validated
+from kvq_plugin.profile.profile import Profile
+from kvq_plugin.profile.versions import v1, v2, v3
+from kvq_plugin.text_formats import parse_json
 
-# A file has the lowest version that holds it, so that earlier releases read what they can.
-SCALES_VERSION, SHAPING_VERSION = 1, 2
 METADATA_KEY = "kvq_profile"
-_SHAPING_TABLES = tuple(table.name for table in dataclasses.fields(Shaping))
-_TENSOR_NAME = re.compile(
-    rf"layers\.(0|[1-9]\d{{0,8}})\.(?:([qkv]_scale)|shaping\.({'|'.join(_SHAPING_TABLES)}))"
-)
-_MAX_TABLE_VALUES = 2**26
+READERS = {1: v1.read, 2: v2.read, 3: v3.read}
 
 
-class _Header(BaseModel):
-    format_version: int
-    model: ModelIdentity
-    recipe: Recipe
-    layers: list[int]
-    shaped_layers: list[int] | None = None
+class _Header(v3.Header):
+    format_version: int = 3
 
 
 def to_bytes(profile: Profile) -> bytes:
     header = _Header(
-        format_version=SHAPING_VERSION if profile.shaping else SCALES_VERSION,
-        model=profile.model,
-        recipe=profile.recipe,
+        model=v1.StoredModel(**profile.model.model_dump()),
+        recipe=v3.StoredRecipe(**profile.recipe.model_dump()),
         layers=list(profile.layers),
         shaped_layers=sorted(profile.shaping) or None,
-    )
+    ).model_dump_json(exclude_none=True)
     tensors = {
-        f"layers.{index}.{name}": scale.cpu().clone()  # safetensors refuses shared memory
+        f"layers.{index}.{name}": scale
         for index, layer in profile.layers.items()
         for name, scale in layer.items()
     }
     tensors |= {
-        f"layers.{index}.shaping.{name}": table.clone()
+        v2.table_name(index, table): getattr(shaping, table)
         for index, shaping in profile.shaping.items()
-        for name, table in vars(shaping.to_cpu()).items()
+        for table in v2.TABLES
     }
-    return safetensors.torch.save(
-        tensors, {METADATA_KEY: header.model_dump_json(exclude_none=True)}
-    )
+    # safetensors refuses shared memory.
+    tensors = {name: tensors[name].cpu().contiguous().clone() for name in sorted(tensors)}
+    metadata = {METADATA_KEY: header, v3.CHECKSUM_KEY: v3.checksum(header, tensors.items())}
+    return safetensors.torch.save(tensors, metadata)
 
 
 def save_profile(profile: Profile, path: Path) -> None:
@@ -65,43 +48,16 @@ def save_profile(profile: Profile, path: Path) -> None:
 
 
 def read(tensors: Any) -> Profile:
-    fields = parse_json(tensors.metadata()[METADATA_KEY])
+    metadata = tensors.metadata()
+    # Before the version is believed, since that may be what was damaged.
+    if v3.CHECKSUM_KEY in metadata:
+        stored = ((name, tensors.get_tensor(name)) for name in sorted(tensors.keys()))
+        if v3.checksum(metadata[METADATA_KEY], stored) != metadata[v3.CHECKSUM_KEY]:
+            raise InputError(f"is damaged: its checksum does not match; {v3.DAMAGED}")
+    fields = parse_json(metadata[METADATA_KEY])
     version = fields.get("format_version") if isinstance(fields, dict) else None
-    if isinstance(version, int) and version not in (SCALES_VERSION, SHAPING_VERSION):
+    if not isinstance(version, int):
+        raise InputError(f"is damaged: it has no format version; {v3.DAMAGED}")
+    if version not in READERS:
         raise InputError(f"has format version {version}, which this kvq cannot read; upgrade kvq")
-    header = validated(_Header, fields)
-
-    found: dict[int, dict[str, Tensor]] = {}
-    shaped = set(header.shaped_layers or ())
-    for name in tensors.keys():  # noqa: SIM118  It is not a dict.
-        match = _TENSOR_NAME.fullmatch(name)
-        if not match or (match[3] and int(match[1]) not in shaped):
-            raise InputError(f"holds {name}, which is not part of a profile")
-        if match[2]:
-            found.setdefault(int(match[1]), {})[match[2]] = read_scale(tensors, name)
-    require_layers(set(found), set(header.layers))
-    layers = {index: layer_from(index, scales) for index, scales in found.items()}
-    require_layers(set(layers), shaped)
-    shaping = {index: _read_shaping(tensors, index) for index in sorted(shaped)}
-    return Profile(layers, header.recipe, header.model, shaping)
-
-
-def _read_shaping(tensors: Any, index: int) -> Shaping:
-    names, present = (
-        [f"layers.{index}.shaping.{table}" for table in _SHAPING_TABLES],
-        tensors.keys(),
-    )
-    for name in names:
-        if name not in present:
-            raise InputError(f"has no {name}")
-        if math.prod(tensors.get_slice(name).get_shape()) > _MAX_TABLE_VALUES:
-            raise InputError(f"{name} is larger than the limit of {_MAX_TABLE_VALUES:,} values")
-    # The copies let go of the file's mapping.
-    return Shaping(*(tensors.get_tensor(name).clone() for name in names))
-
-
-def layer_from(index: int, scales: dict[str, Tensor]) -> LayerScales:
-    for name in ("k_scale", "v_scale"):
-        if name not in scales:
-            raise InputError(f"layer {index} has no {name}")
-    return LayerScales(**scales)
+    return READERS[version](fields, tensors)

@@ -30,6 +30,8 @@ class Recipe(BaseModel):
     tokens: int | None = None
     text_sha256: str | None = None
     rope: str | None = None  # what a shaping was fitted for
+    rope_pairs: Literal["halves", "adjacent"] | None = None  # the channels that it turns together
+    dtype: str | None = None  # in which the model ran
 
 
 @dataclass(frozen=True)
@@ -135,6 +137,13 @@ def scale_for(amax: Tensor, headroom: float = DEFAULT_HEADROOM) -> Tensor:
     """
     least = (amax.double() * headroom / E4M3.max).clamp_min(E4M3.min_scale)
     return least.log2().ceil().exp2().float()
+
+
+def layer_from(index: int, scales: dict[str, Tensor]) -> LayerScales:
+    for name in ("k_scale", "v_scale"):
+        if name not in scales:
+            raise InputError(f"layer {index} has no {name}")
+    return LayerScales(**scales)
 
 
 def require_layers(present: set[int], expected: set[int]) -> None:

@@ -9,7 +9,7 @@ import kvq_plugin as kvq
 from kvq_plugin.profile import native
 from kvq_plugin.runtime.profiles import scales_as_lists
 from support.commands import refusal, succeed
-from support.models import make_profile
+from support.models import make_profile, make_shaped_profile
 
 
 def test_round_trip(tmp_path):
@@ -98,3 +98,25 @@ def test_other_files_are_recognised(tmp_path, contents, cause):
     if contents:
         (tmp_path / "p.safetensors").write_bytes(contents)
     assert cause in refusal("inspect", tmp_path / "p.safetensors")
+
+
+def test_no_flipped_bit_goes_unnoticed(tmp_path):
+    contents, path = native.to_bytes(make_shaped_profile([1], head_size=8)), tmp_path / "p"
+    for at in range(len(contents)):
+        damaged = bytearray(contents)
+        damaged[at] ^= 1 << at % 8
+        path.write_bytes(damaged)
+        with pytest.raises(ValueError, match=r"^\S+p: [^\n]+$"):
+            kvq.load_profile(path)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        (b'format_version\\":3', b'format_version\\":1', "its checksum does not match"),
+        (b"kvq_sha256", b"kvq_sha257", "it has no checksum"),
+    ],
+)
+def test_damage_cannot_switch_the_checksum_off(tmp_path, old, new, cause):
+    (tmp_path / "p").write_bytes(native.to_bytes(make_profile()).replace(old, new))
+    assert f"is damaged: {cause}" in refusal("inspect", tmp_path / "p")

@@ -22,11 +22,11 @@ def header_of(path):
         return json.loads(file.metadata()[native.METADATA_KEY])
 
 
-def test_round_trip_in_the_lowest_version_that_holds_it(tmp_path):
+def test_round_trip_in_the_current_version(tmp_path):
     profile = make_shaped_profile()
     native.save_profile(profile, tmp_path / "shaped")
     native.save_profile(make_profile(), tmp_path / "plain")
-    assert [header_of(tmp_path / name)["format_version"] for name in ("plain", "shaped")] == [1, 2]
+    assert [header_of(tmp_path / name)["format_version"] for name in ("plain", "shaped")] == [3, 3]
     loaded = kvq.load_profile(tmp_path / "shaped")
     assert (list(loaded.shaping), loaded.recipe) == ([0, 1], profile.recipe)
     for name, table in vars(profile.shaping[1]).items():
