@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Mapping
 from typing import Any
 
+from kvq_plugin.errors import InputError
 from kvq_plugin.profile.identity import text_config
 
 NO_ROPE = "none"
@@ -19,6 +20,9 @@ _LOOSE_KEYS = {
 _DEFAULTS = {"rope_type": "default", "partial_rotary_factor": 1}
 # Multimodal positions turn text as plain ones do.
 _SAME_TYPES = {"mrope": "default", "su": "longrope"}
+# In these, one RoPE stated for the whole model is scaled only in the full-attention layers.
+_UNSCALED_SLIDING_LAYERS = ("olmo3",)
+_UNSCALED_FACTS = ("partial_rotary_factor=", "rope_theta=")
 
 
 def describe_rope(config: Mapping[str, Any], max_model_len: int) -> str:
@@ -30,6 +34,38 @@ def describe_rope(config: Mapping[str, Any], max_model_len: int) -> str:
         return "; ".join(f"{kind}: {_describe(one, config, max_model_len)}" for kind, one in kinds)
     loose = {name: config[key] for key, name in _LOOSE_KEYS.items() if config.get(key)}
     return _describe({**loose, **parameters}, config, max_model_len)
+
+
+def require_same_rope(
+    fitted: str, fitted_length: int, config: Mapping[str, Any], length: int
+) -> None:
+    """`fitted` is what `describe_rope` gave at calibration, for `fitted_length` tokens."""
+    model_type = text_config(config).get("model_type")
+    served = describe_rope(config, length)
+    wanted = _by_layer_type(fitted, model_type)
+    if _by_layer_type(served, model_type) == wanted:
+        return
+    if _by_layer_type(describe_rope(config, fitted_length), model_type) == wanted:
+        raise InputError(
+            f"LongRoPE uses other factors at the profile's {fitted_length:,} tokens than at "
+            f"{length:,}; serve with --max-model-len {fitted_length} (in SGLang, --context-length "
+            f"{fitted_length}), or run `kvq calibrate --max-model-len {length}`"
+        )
+    raise InputError(
+        f"the profile was fitted for another RoPE ({fitted}) than this ({served}); "
+        "calibrate a copy of the model whose config.json has it, at this --max-model-len"
+    )
+
+
+def _by_layer_type(description: str, model_type: str | None) -> dict[str, str]:
+    """The key is empty where all layers have the same RoPE."""
+    parts = (part.rpartition(": ") for part in description.split("; "))
+    ropes = {layer_type: rope for layer_type, _, rope in parts}
+    if "" in ropes and model_type in _UNSCALED_SLIDING_LAYERS:
+        unscaled = (fact for fact in description.split(", ") if fact.startswith(_UNSCALED_FACTS))
+        ropes = {"full_attention": description, "sliding_attention": ", ".join(unscaled)}
+    distinct = set(ropes.values())
+    return {"": distinct.pop()} if len(distinct) == 1 else ropes
 
 
 def _describe(parameters: Mapping[str, Any], config: Mapping[str, Any], max_model_len: int) -> str:
