@@ -85,6 +85,17 @@ inline SlotMap describe_slots(const Tensor& slots, const Tensor& cache, int64_t 
   };
 }
 
+// Null without statistics. They must be on the device of `beside`.
+inline int64_t* describe_stats(const std::optional<Tensor>& stats, const Named& beside,
+                               int64_t heads) {
+  if (!stats) return nullptr;
+  require_one_gpu({beside, {"stats", *stats}});
+  require(stats->scalar_type() == ScalarType::Long && stats->dim() == 1 && stats->is_contiguous() &&
+              stats->numel() == stats_size(heads),
+          "stats must come from WriteStats(heads=", heads, ")");
+  return static_cast<int64_t*>(stats->data_ptr());
+}
+
 struct Transfer {
   KvCacheParams params;
   int device;
@@ -129,13 +140,7 @@ inline Transfer describe_write(const Tensor& key, const Tensor& value, const Ten
                {"slots", slots}, skip_slot);
   require_no_overlap(key_cache, "key_cache");
   require_no_overlap(value_cache, "value_cache");
-  if (stats) {
-    require_one_gpu({{"key_cache", key_cache}, {"stats", *stats}});
-    require(stats->scalar_type() == ScalarType::Long && stats->dim() == 1 &&
-                stats->is_contiguous() && stats->numel() == stats_size(params.heads),
-            "stats must come from WriteStats(heads=", params.heads, ")");
-    params.stats = static_cast<int64_t*>(stats->data_ptr());
-  }
+  params.stats = describe_stats(stats, {"key_cache", key_cache}, params.heads);
   return {params, device};
 }
 

@@ -83,7 +83,8 @@ void write_shaped_kv_op(Tensor query, Tensor query_out, bool round_query, Tensor
 }
 
 void shape_qk_op(Tensor query, Tensor query_out, bool round_query, Tensor offset, Tensor gain,
-                 Tensor mixing, Tensor feedback, Tensor key, Tensor key_out, Tensor k_scale) {
+                 Tensor mixing, Tensor feedback, Tensor key, Tensor key_out, Tensor k_scale,
+                 std::optional<Tensor> stats) {
   const int device = require_one_gpu({{"key", key}, {"k_scale", k_scale}});
   KvCacheParams kv{};
   kv.float_type = float_type_of(key, "key");
@@ -94,6 +95,7 @@ void shape_qk_op(Tensor query, Tensor query_out, bool round_query, Tensor offset
   kv.sides[0].head_size = key.size(2);
   kv.sides[0].scale_stride = scale_stride({"k_scale", k_scale}, kv.heads);
   kv.sides[0].scale = static_cast<const float*>(k_scale.data_ptr());
+  kv.stats = describe_stats(stats, {"key", key}, kv.heads);
   const ShapeParams params{kv,
                            {describe_query(query, query_out, key, kv.tokens, round_query),
                             {rows_of(key), describe_output({"key_out", key_out}, {"key", key}),

@@ -1,11 +1,9 @@
-// Launches kernels, and knows what the device and the loaded code allow.
+// Launches kernels.
 #pragma once
 
 #include <cuda_runtime.h>
 
-#include <array>
-#include <mutex>
-
+#include "common/device.h"
 #include "common/types.h"
 
 namespace kvq {
@@ -15,33 +13,6 @@ __host__ __device__ constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a
 // The least power of two that is at least `count`.
 constexpr int power_of_two_above(int count) {
   return count <= 1 ? 1 : 2 * power_of_two_above((count + 1) / 2);
-}
-
-struct DeviceTraits {
-  int multiprocessors;
-  int shared_bytes_per_block;
-  bool has_clusters;
-};
-
-template <int = 0>
-__global__ void probe_kernel() {}
-
-// If a query fails the traits stay minimal, and the launch that follows reports the cause.
-inline const DeviceTraits& device_traits(int device) {
-  constexpr int kMaxDevices = 128;  // torch's device index is an int8
-  static std::array<DeviceTraits, kMaxDevices> traits;
-  static std::array<std::once_flag, kMaxDevices> queried;
-  std::call_once(queried[device], [device] {
-    DeviceTraits& found = traits[device] = {1, 0, false};
-    cudaDeviceGetAttribute(&found.multiprocessors, cudaDevAttrMultiProcessorCount, device);
-    cudaDeviceGetAttribute(&found.shared_bytes_per_block, cudaDevAttrMaxSharedMemoryPerBlockOptin,
-                           device);
-    // Ask about the code, not the card: a newer card may be running older PTX.
-    cudaFuncAttributes code{};
-    cudaFuncGetAttributes(&code, probe_kernel<>);
-    found.has_clusters = code.ptxVersion >= 90;
-  });
-  return traits[device];
 }
 
 // Which blocks must be resident together, so that they can wait for each other.

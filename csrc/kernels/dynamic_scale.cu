@@ -1,6 +1,7 @@
 // The input stays on the chip while the blocks agree on its maximum. A small one fits in the
 // registers of one block, one cluster or the grid. A large one fills every multiprocessor's
 // registers, then its shared memory; only the rest is read twice, newest first, while L2 has it.
+// Where blocks cannot wait for each other, one launch finds the maxima and a second quantises.
 #include <algorithm>
 
 #include "common/dispatch.cuh"
@@ -129,6 +130,47 @@ __global__ void __launch_bounds__(kLargeThreads, 1)
   held.store(span, kLargeThreads, quantizer);
 }
 
+template <typename T, bool kDense>
+__global__ void __launch_bounds__(kLargeThreads)
+    block_maxima_kernel(const __grid_constant__ Params params) {
+  const auto span = Span<T, uint8_t, kDense>::of_thread(params.mapping, params.packs_per_block);
+  FiniteMax<T> amax;
+  Tile<T, kBatchPacks> tile;
+#pragma unroll 1
+  for (int first = 0; span.contains(first); first += kBatchPacks * kLargeThreads) {
+    tile.template load<Reuse::kAgain>(span.from(first), kLargeThreads);
+    tile.add_to(amax);
+  }
+  const float block_amax = block_max(amax.value());
+  if (threadIdx.x == 0) params.scratch[blockIdx.x] = block_amax;
+}
+
+// Follows block_maxima_kernel, on the same grid.
+template <typename T, typename Fp8, bool kDense>
+__global__ void __launch_bounds__(kLargeThreads)
+    second_pass_kernel(const __grid_constant__ Params params) {
+  const float global_amax = max_of<kDynamicScratchSize>(params.scratch, gridDim.x);
+  if (!params.mapping.output) return publish_scale_alone(global_amax, params);
+  const auto quantizer = publish_scale<Fp8>(global_amax, params);
+  const auto span = Span<T, Fp8, kDense>::of_thread(params.mapping, params.packs_per_block);
+  Tile<T, kBatchPacks> tile;
+#pragma unroll 1
+  for (int first = 0; span.contains(first); first += kBatchPacks * kLargeThreads) {
+    tile.template load<Reuse::kOnce>(span.from(first), kLargeThreads);
+    tile.store(span.from(first), kLargeThreads, quantizer);
+  }
+}
+
+template <typename T, typename Fp8, bool kDense>
+cudaError_t launch_two_passes(const DynamicScaleParams& params, int64_t packs, Queue queue) {
+  const int blocks = std::min<int64_t>(ceil_div(packs, kLargeThreads), kDynamicScratchSize);
+  const Params divided{params, int(ceil_div(packs, blocks * kWarpSize) * kWarpSize), 0};
+  const LaunchShape shape{dim3(blocks), dim3(kLargeThreads)};
+  const cudaError_t status = launch(block_maxima_kernel<T, kDense>, shape, divided, queue);
+  if (status != cudaSuccess) return status;
+  return launch(second_pass_kernel<T, Fp8, kDense>, shape, divided, queue);
+}
+
 template <typename T, typename Fp8, bool kDense, typename Exchange>
 cudaError_t launch_small(const DynamicScaleParams& params, int64_t packs, int blocks,
                          Residency residency, Queue queue) {
@@ -158,7 +200,7 @@ cudaError_t launch_large(const DynamicScaleParams& params, int64_t packs, int bl
 // The wider an exchange, the slower: about 0.2 µs in a block, 0.4 in a cluster and 1.4 in a grid.
 template <typename T, typename Fp8, bool kDense>
 cudaError_t launch_smallest(const DynamicScaleParams& params, Queue queue) {
-  const DeviceTraits& device = device_traits(queue.device);
+  const DeviceTraits device = device_traits(queue.device);
   const int64_t packs = ceil_div(params.mapping.count, kVectorWidth<T>);
   const int64_t warps = ceil_div(packs, kSmallPacks * kWarpSize);
   const int grid_blocks = std::min(device.multiprocessors, GridExchange::kMaxBlocks);
@@ -167,9 +209,14 @@ cudaError_t launch_smallest(const DynamicScaleParams& params, Queue queue) {
   if (warps <= (device.has_clusters ? kBlockWarps / 2 : kBlockWarps)) {
     return launch_small<T, Fp8, kDense, BlockExchange>(params, packs, 1, Residency::kBlock, queue);
   }
-  if (device.has_clusters && warps <= ClusterExchange::kMaxWarps) {
+  // Asked before the launch, because a refused launch would break a graph capture.
+  const bool is_whole = !is_partitioned(queue);
+  if (is_whole && device.has_clusters && warps <= ClusterExchange::kMaxWarps) {
     return launch_small<T, Fp8, kDense, ClusterExchange>(params, packs, kClusterBlocks,
                                                          Residency::kCluster, queue);
+  }
+  if (!is_whole || !device.has_cooperative_launch) {
+    return launch_two_passes<T, Fp8, kDense>(params, packs, queue);
   }
   if (warps <= grid_blocks * kBlockWarps) {
     return launch_small<T, Fp8, kDense, GridExchange>(params, packs, grid_blocks, Residency::kGrid,

@@ -1,4 +1,4 @@
-// Finds a tensor's scale and quantises by it, in one launch.
+// Finds a tensor's scale and quantises by it: in one launch, or two on a partitioned GPU.
 #pragma once
 
 #include "common/types.h"

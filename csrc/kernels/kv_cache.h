@@ -40,14 +40,19 @@ struct SlotMap {
 };
 
 // The statistics are int64. kvq_plugin/ops/write_stats.py mirrors their layout:
-//   totals [kStatsTotals], amax bits [heads, K or V], counts [kStatsStripes, heads, K or V, 2]
+//   totals [kStatsTotals], amax bits [heads, K or V], counts [kStatsStripes, heads, K or V, 2],
+//   clipped values of Q [kStatsStripes, heads]
 // Atomics on one address take turns, so blocks spread their counts over stripes, which readers sum.
 enum StatsTotal { kTokens, kOutOfRange, kStatsTotals };
 enum StatsCount { kClipped, kNonFinite, kStatsCounts };
 constexpr int kStatsStripes = 16;
 
-constexpr int64_t stats_size(int64_t heads) {
+constexpr __host__ __device__ int64_t query_stats_start(int64_t heads) {
   return kStatsTotals + 2 * heads * (1 + kStatsStripes * kStatsCounts);
+}
+
+constexpr int64_t stats_size(int64_t heads) {
+  return query_stats_start(heads) + kStatsStripes * heads;
 }
 
 struct KvCacheParams {
@@ -55,7 +60,7 @@ struct KvCacheParams {
   int heads;
   FloatType float_type;
   Fp8Type fp8_type;
-  int64_t* stats;  // may be null; only writes by slot use it
+  int64_t* stats;  // may be null; only writes by slot and shaping use it
   SlotMap slots;
   KvSide sides[2];  // K, V
 };

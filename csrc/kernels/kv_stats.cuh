@@ -24,6 +24,15 @@ __device__ inline void uncount_token(int64_t* stats, bool is_padding) {
   if (!is_padding) add_to(stats + kOutOfRange, 1);
 }
 
+// The lanes that arrive together share one atomic, so they must all be of one head.
+__device__ inline void count_clipped_query(int64_t* stats, uint32_t heads, uint32_t head,
+                                           uint32_t count) {
+  const uint32_t peers = __activemask();
+  count = __reduce_add_sync(peers, count);
+  if (count == 0 || (peers & cuda::ptx::get_sreg_lanemask_lt())) return;
+  add_to(stats + query_stats_start(heads) + blockIdx.y % kStatsStripes * heads + head, count);
+}
+
 // One head's statistics, for K or for V.
 class HeadStats {
  public:

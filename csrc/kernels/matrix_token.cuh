@@ -84,7 +84,7 @@ inline dim3 token_block(int64_t rows, int64_t packs, const DeviceTraits& device)
 template <template <typename, int> class Convert, typename T, typename Columns>
 cudaError_t launch_tokens(const MatrixParams& params, Queue queue) {
   constexpr int kOtherSharedBytes = 1024;
-  const DeviceTraits& device = device_traits(queue.device);
+  const DeviceTraits device = device_traits(queue.device);
   const int64_t packs = ceil_div(params.columns, kVectorWidth<T>);
   const dim3 block = token_block(params.rows, packs, device);
   const int room = device.shared_bytes_per_block - kOtherSharedBytes;

@@ -56,7 +56,7 @@ class ShapeBlock : ShapeJob<kWidth> {
       const Destination to = Job::destination(scale, kv_.float_type, plan_.is_packed);
 #pragma unroll 1
       for (int row = row_of(0); row < count; row += kRowsAtOnce) {
-        Job::emit(octet(row), shared_.places[row], to, stats);
+        Job::emit(octet(row), first + row, shared_.places[row], to, stats);
       }
     }
   }

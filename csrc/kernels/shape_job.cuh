@@ -57,8 +57,12 @@ class ShapeJob {
     return centre;
   }
 
+  __device__ uint32_t token_of(uint32_t row) const {
+    return side_.group == 1 ? row : __umul64hi(row, plan_.group_reciprocal);
+  }
+
   __device__ int64_t start_of(uint32_t row, const HeadRows& rows) const {
-    const uint32_t token = side_.group == 1 ? row : __umul64hi(row, plan_.group_reciprocal);
+    const uint32_t token = token_of(row);
     const uint32_t head = row + (blockIdx.x - token) * side_.group;
     return token * rows.token_stride + head * rows.head_stride;
   }
@@ -82,14 +86,31 @@ class ShapeJob {
     return {data, is_packed ? 1 : stride, side_.form, type, scale, is_key_, is_packed};
   }
 
-  __device__ void emit(const Octet& x, int64_t place, const Destination& to,
+  __device__ void emit(const Octet& x, uint32_t row, int64_t place, const Destination& to,
                        const HeadStats& stats) const {
     using Fp8 = __nv_fp8_e4m3;
     if (place < 0 || channels() <= 0) return;
     to.store(place + column() * to.stride, channels(), x);
-    if (has_stats() && !stats.is_ordinary<Fp8>(peak_magnitude(x) * to.scale, to.scale)) {
+    if (!kv_.stats) return;
+    const float peak = peak_magnitude(x);
+    if (!is_key_) {
+      if (__builtin_expect(!(peak <= kFp8Max<Fp8>), false)) observe_query(x, row);
+    } else if (is_cached_ && !stats.is_ordinary<Fp8>(peak * to.scale, to.scale)) {
       stats.observe<Fp8>(Dequantizer<float>(to.scale)(x), to.scale);
     }
+  }
+
+  __device__ void observe_query(const Octet& x, uint32_t row) const {
+    // A padding token's Q may hold anything, and its output is never used.
+    const bool has_slots = plan_.work.sides[1].form == ShapedForm::kCache;
+    if (has_slots && !is_stored(kv_.slots, load_listed_entry(kv_.slots, token_of(row)))) return;
+    // Unrounded Q is clipped only where fp16 saturates.
+    constexpr float kBelowHalfMax = 65472.0f;
+    const float limit = is_rounded() ? kFp8Max<__nv_fp8_e4m3> : kBelowHalfMax;
+    uint32_t count = 0;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) count += fabsf(x.as_float(i)) > limit;
+    count_clipped_query(kv_.stats, kv_.heads, blockIdx.x, count);
   }
 
   const ShapePlan& plan_;

@@ -64,7 +64,7 @@ cudaError_t launch_shape(ShapePlan plan, Queue queue) {
   using Block = ShapeBlock<kWidth>;
   using Shared = typename Block::Shared;
   const KvCacheParams& kv = plan.work.kv;
-  const DeviceTraits& device = device_traits(queue.device);
+  const DeviceTraits device = device_traits(queue.device);
   const int64_t rows = kv.tokens * (plan.work.sides[0].group + 1);
 
   // A relay fetches its tables for each tile, which pays only while the tiles are few.

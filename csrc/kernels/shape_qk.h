@@ -47,7 +47,7 @@ struct ShapeSide {
 };
 
 struct ShapeParams {
-  // Always has the tokens, heads, type, and K's head size and scale. The rest serves kCache.
+  // Always has the tokens, heads, type, stats, and K's head size and scale. The rest serves kCache.
   KvCacheParams kv;
   ShapeSide sides[2];
   ShapeTables tables;

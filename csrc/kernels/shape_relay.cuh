@@ -42,7 +42,7 @@ class ShapeRelay : ShapeJob<kWidth> {
     shape(centred, weights, settled);
 
     constexpr auto kType = std::is_same_v<T, __half> ? FloatType::kFloat16 : FloatType::kBFloat16;
-    this->emit(settled[tile_row][octet], place, this->destination(scale, kType, true), stats);
+    this->emit(settled[tile_row][octet], row, place, this->destination(scale, kType, true), stats);
   }
 
  private:
