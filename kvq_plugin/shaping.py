@@ -62,6 +62,14 @@ class Shaping:
     def to_cpu(self) -> "Shaping":
         return Shaping(*(table.cpu().contiguous() for table in vars(self).values()))
 
+    def is_invertible(self) -> Tensor:
+        """By head: whether its tables are finite, and Q's transform undoes K's."""
+        product = self.mixing[:, QUERY].float().mT @ self.mixing[:, KEY].float()
+        product -= torch.eye(self.head_size, device=product.device)
+        errors = torch.cat([product.flatten(1), self.gain.prod(1) - 1], dim=1)
+        is_finite = self.feedback.flatten(1).isfinite().all(1)
+        return is_finite & (errors.abs() <= _MAX_PRODUCT_ERROR).all(1)
+
     def check(self) -> None:
         if self.offset.dim() != 2 or not self.heads or not 0 < self.head_size <= MAX_HEAD_SIZE:
             raise InputError(f"offset must be [heads, at most {MAX_HEAD_SIZE}]")
@@ -83,7 +91,5 @@ class Shaping:
             raise InputError("key_scale must be positive")
         if not self.steps:
             raise InputError("its shaping has no step")
-        product = self.mixing[:, QUERY].float().mT @ self.mixing[:, KEY].float()
-        errors = (product - torch.eye(self.head_size), self.gain.prod(1) - 1)
-        if any(error.abs().max() > _MAX_PRODUCT_ERROR for error in errors):
+        if not self.is_invertible().all():
             raise InputError("Q's transform does not undo K's")

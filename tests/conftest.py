@@ -27,7 +27,7 @@ def pytest_runtest_setup(item):
         if not torch.cuda.is_available():
             pytest.skip("needs a GPU")
         if obstacle := kernels.obstacle(torch.device("cuda")):
-            pytest.skip(obstacle)
+            pytest.fail(f"there is a GPU, but {obstacle}")
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 from kvq_plugin.calibrate import text
-from kvq_plugin.calibrate.model import Attend, LoadedModel
+from kvq_plugin.calibrate.model import LoadedModel
 from kvq_plugin.calibrate.settings import Settings
+from kvq_plugin.calibrate.tap import Attend
 from kvq_plugin.errors import InputError
+from kvq_plugin.formats import dtype_name
 from kvq_plugin.profile.profile import LayerScales, Profile, Recipe, scale_for
 
 SEQUENCE_TOKENS = 2048
@@ -26,8 +28,14 @@ class Maxima:
         self.layers[layer] = list(map(torch.maximum, found, self.layers.get(layer, found)))
         return attend(q, k, v)
 
+    def require_finite(self) -> None:
+        for index, found in self.layers.items():
+            if not torch.cat(found).isfinite().all():
+                raise InputError(f"layer {index} produced NaN or infinity; try --dtype float32")
+
     def scales(self, settings: Settings) -> dict[int, LayerScales]:
-        return {index: _fit(index, found, settings) for index, found in self.layers.items()}
+        self.require_finite()
+        return {index: _fit(found, settings) for index, found in self.layers.items()}
 
 
 @torch.inference_mode()
@@ -47,11 +55,13 @@ def calibrate(
         tokens += len(sequence)
     if tokens == 0:
         raise InputError(f"{path}: holds no text")
-    recipe = recipe_of(settings, path, tokens, max_model_len or model.context)
+    recipe = recipe_of(model, settings, path, tokens, max_model_len or model.context)
     return Profile(maxima.scales(settings), recipe, model.identity)
 
 
-def recipe_of(settings: Settings, path: Path, tokens: int, max_model_len: int | None) -> Recipe:
+def recipe_of(
+    model: LoadedModel, settings: Settings, path: Path, tokens: int, max_model_len: int | None
+) -> Recipe:
     return Recipe(
         name=settings.recipe,
         per="head" if settings.per == "head" else "tensor",
@@ -59,13 +69,12 @@ def recipe_of(settings: Settings, path: Path, tokens: int, max_model_len: int | 
         max_model_len=max_model_len,
         tokens=tokens,
         text_sha256=text.digest(path),
+        dtype=dtype_name(model.dtype),
     )
 
 
-def _fit(index: int, maxima: list[Tensor], settings: Settings) -> LayerScales:
+def _fit(maxima: list[Tensor], settings: Settings) -> LayerScales:
     q, k, v = maxima
-    if not all(amax.isfinite().all() for amax in maxima):
-        raise InputError(f"layer {index} produced NaN or infinity; try --device cpu, which is fp32")
     if settings.per == "tensor":
         k, v = k.amax(0, keepdim=True), v.amax(0, keepdim=True)
     # The engines quantise Q by one scale.

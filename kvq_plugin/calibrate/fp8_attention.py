@@ -1,11 +1,12 @@
 """A tap that rounds attention's inputs as an FP8 engine does, through kvq's own ops."""
 
+import dataclasses
 from collections import defaultdict
 
 import torch
 from torch import Tensor
 
-from kvq_plugin.calibrate.model import Attend
+from kvq_plugin.calibrate.tap import Attend
 from kvq_plugin.formats import E4M3
 from kvq_plugin.ops.kv_cache import read_kv, write_kv
 from kvq_plugin.ops.quantize import dequantize, quantize
@@ -34,13 +35,22 @@ class Fp8Layer:
 
     @classmethod
     def of(
-        cls, profile: Profile | None, layer: int, k: Tensor, *, fp8_query: bool = True
+        cls,
+        profile: Profile | None,
+        layer: int,
+        k: Tensor,
+        *,
+        shares_with: int | None = None,
+        fp8_query: bool = True,
     ) -> "Fp8Layer":
         """Without a profile, every scale is 1, as in the engines."""
+        if profile is None:
+            return cls(_STOCK, None, k, fp8_query=fp8_query)
         _, heads, _, head_size = k.shape
-        scales = profile.layer(layer, heads) if profile else _STOCK
-        shaping = profile.shaping_of(layer, heads, head_size) if profile else None
-        return cls(scales, shaping, k, fp8_query=fp8_query)
+        # A shared cache has its writer's scales. Checkpoints have none for its other readers.
+        scales = profile.layer(layer if shares_with is None else shares_with, heads)
+        scales = dataclasses.replace(scales, q_scale=profile.layers.get(layer, _STOCK).q_scale)
+        return cls(scales, profile.shaping_of(layer, heads, head_size), k, fp8_query=fp8_query)
 
     def rounded(self, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
         """For a whole sequence."""
@@ -86,7 +96,9 @@ class Fp8Attention:
 
     def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, attend: Attend) -> Tensor:
         if layer not in self.layers:
-            self.layers[layer] = Fp8Layer.of(self._profile, layer, k, fp8_query=self._fp8_query)
+            self.layers[layer] = Fp8Layer.of(
+                self._profile, layer, k, shares_with=attend.shares_with, fp8_query=self._fp8_query
+            )
         output = attend(*self.layers[layer].rounded(q, k, v))
         if self._by_layer:
             exact = attend(q, k, v).float()
@@ -102,4 +114,4 @@ class Fp8Attention:
 
     def clipped(self) -> int:
         counts = (layer.stats.read() for layer in self.layers.values())
-        return sum(sum(count.key.clipped) + sum(count.value.clipped) for count in counts)
+        return sum(sum(one.key.clipped + one.value.clipped + one.query_clipped) for one in counts)

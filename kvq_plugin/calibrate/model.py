@@ -1,7 +1,5 @@
-"""Loads a transformers model, and taps the Q, K and V that reach its attention."""
+"""A transformers model that is ready to run with its attention tapped."""
 
-import re
-import sys
 from collections.abc import Callable, Iterator, Sized
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,31 +9,11 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
-from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from kvq_plugin.calibrate import precision, weights
+from kvq_plugin.calibrate.tap import Tap, tapped, unchanged
 from kvq_plugin.errors import InputError
 from kvq_plugin.profile.identity import ModelIdentity
-
-
-@dataclass(frozen=True)
-class Attend:
-    """A layer's own attention, and what its arguments say about it."""
-
-    function: Callable[[Tensor, Tensor, Tensor], Tensor]
-    scaling: float | None
-    window: int | None
-    ignores_a_common_shift: bool  # of a query's logits; a cap or a sink does not
-
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """All are [1, heads, tokens, head_size], after RoPE and before K and V are repeated."""
-        return self.function(q, k, v)
-
-
-# Given a layer's index, its Q, K and V and its own attention, returns the attention's output.
-Tap = Callable[[int, Tensor, Tensor, Tensor, Attend], Tensor]
-
-_IMPLEMENTATION = "kvq_tap"
 
 
 @dataclass(frozen=True)
@@ -43,6 +21,7 @@ class LoadedModel:
     network: Any
     tokenizer: Any
     identity: ModelIdentity
+    dtype: torch.dtype
 
     @property
     def context(self) -> int | None:
@@ -58,72 +37,96 @@ class LoadedModel:
                 f"{self.identity.name} has no layer that uses transformers' attention interface"
             )
 
-    def run(self, tap: Tap, tokens: list[int], positions: Tensor | None = None) -> None:
-        """One sequence through the layers, for what `tap` sees."""
-        inputs, placement = self.inputs(tokens), {}
+    def run(self, tap: Tap, tokens: list[int], positions: Tensor | None = None) -> Tensor:
+        """The output layer's input, [1, tokens, hidden]. Rows of `positions` make a batch."""
+        inputs, placement, states = self.inputs(tokens), {}, []
         if positions is not None:
+            positions = torch.atleast_2d(positions).to(inputs)
+            inputs = inputs.repeat(len(positions), 1)
             # Without a mask, transformers takes a gap for the start of another sequence.
-            mask = torch.ones_like(inputs)
-            placement = {"position_ids": positions[None].to(inputs), "attention_mask": mask}
-        with self.tapped(tap):
-            self.network.base_model(inputs, use_cache=False, **placement)
+            placement = {"position_ids": positions, "attention_mask": torch.ones_like(inputs)}
+
+        def keep_one(found: Tensor) -> Tensor:
+            states.append(found)
+            return found[:1, -1:]
+
+        self._logits(tap, inputs, keep_one, placement)
+        return states[0]
+
+    def log_probs(self, states: Tensor) -> Tensor:
+        """[positions, vocabulary], for a slice of what `run` gave.
+
+        What a model does around its output layer (scaling, capping) differs from model to model.
+        So the model itself is run, on one token, with that layer's input swapped for `states`.
+        """
+        logits = self._logits(unchanged, self.inputs([0]), lambda _: states, {})
+        return logits[0].float().log_softmax(-1)
 
     @contextmanager
     def tapped(self, tap: Tap) -> Iterator[None]:
-        """Route every attention layer through `tap`, by transformers' attention interface."""
-        own = self.network.config.get_text_config()._attn_implementation
-        names = {module: name for name, module in self.network.named_modules()}
-
-        def attention(module: Any, q: Tensor, k: Tensor, v: Tensor, *args: Any, **kw: Any) -> Any:
-            eager = getattr(sys.modules[type(module).__module__], "eager_attention_forward", None)
-            function: Any = eager if own == "eager" else ALL_ATTENTION_FUNCTIONS[own]
-            level_matters = (kw.get("softcap"), kw.get("s_aux"), getattr(module, "sinks", None))
-            attend = Attend(
-                lambda *qkv: function(module, *qkv, *args, **kw)[0],
-                scaling=kw.get("scaling"),
-                window=kw.get("sliding_window"),
-                ignores_a_common_shift=all(one is None for one in level_matters),
-            )
-            return tap(_layer_index(module, names[module]), q, k, v, attend), None
-
-        ALL_ATTENTION_FUNCTIONS.register(_IMPLEMENTATION, attention)
-        ALL_MASK_ATTENTION_FUNCTIONS.register(_IMPLEMENTATION, ALL_MASK_ATTENTION_FUNCTIONS[own])
-        self.network.set_attn_implementation(_IMPLEMENTATION)
-        try:
+        with tapped(self.network, tap), precision.fast_products(self.network.device, self.dtype):
             yield
-        finally:
-            self.network.set_attn_implementation(own)
+
+    def _logits(
+        self, tap: Tap, inputs: Tensor, swap: Callable[[Tensor], Tensor], placement: dict[str, Any]
+    ) -> Tensor:
+        def before_output_layer(_: Any, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+            return swap(arguments[0]), *arguments[1:]
+
+        # Always the whole network: quantised weights are unpacked by a hook on it.
+        output_layer = self.network.get_output_embeddings()
+        with self.tapped(tap), output_layer.register_forward_pre_hook(before_output_layer):
+            logits: Tensor = self.network(input_ids=inputs, use_cache=False, **placement).logits
+        return logits
 
 
-def load_model(name: str, *, device: str = "auto", trust_remote_code: bool = False) -> LoadedModel:
-    """On the CPU in fp32; on GPUs in the checkpoint's dtype, spread over as many as it needs."""
-    on_cpu = device == "cpu" or (device == "auto" and not torch.cuda.is_available())
+def load_model(
+    name: str, *, device: str = "auto", dtype: str = "auto", trust_remote_code: bool = False
+) -> LoadedModel:
+    """In fp32 where that fits, unless `dtype` says otherwise; over as many GPUs as it needs."""
+    precision.check(dtype)
+    if device == "auto" and not torch.cuda.is_available():
+        device = "cpu"
     folder = Path(name).expanduser()
     name = str(folder.resolve()) if folder.is_dir() else name
     trust: dict[str, Any] = {"trust_remote_code": trust_remote_code}
     try:
         config = transformers.AutoConfig.from_pretrained(name, **trust)
+        _refuse_mla(config)
+        weights.prepare_quantisation(config)
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, **trust)
+        auto = _auto_class(config)
+        chosen = precision.choose(dtype, config, device, lambda: auto.from_config(config, **trust))
         # Torch's fused attention cannot cap logits.
         is_capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
-        network = transformers.AutoModelForCausalLM.from_pretrained(
-            name,
-            dtype=torch.float32 if on_cpu else "auto",
-            device_map=None if on_cpu else device,
-            attn_implementation="eager" if is_capped else None,
-            **trust,
-        )
+        with weights.own_report():
+            network, loading = auto.from_pretrained(
+                name,
+                config=config,
+                dtype=chosen,
+                device_map=None if device == "cpu" else device,
+                attn_implementation="eager" if is_capped else None,
+                output_loading_info=True,
+                **trust,
+            )
+        weights.require_whole(network, loading)
     except Exception as error:  # The hub, safetensors and torch each have errors of their own.
         raise InputError(f"cannot load {name}: {error}") from error
-    return LoadedModel(network.eval(), tokenizer, ModelIdentity.from_config(config.to_dict(), name))
+    identity = ModelIdentity.from_config(config.to_dict(), name)
+    return LoadedModel(network.eval(), tokenizer, identity, chosen)
 
 
-def _layer_index(module: Any, name: str) -> int:
-    # Engines go by the name too. Some modules know no index, and a shared block has several.
-    index = getattr(module, "layer_idx", None)
-    numbers = re.findall(r"(?:^|\.)(\d+)(?=\.|$)", name)
-    if len(numbers) == 1:
-        return int(numbers[0])
-    if index is None:
-        raise InputError(f"cannot tell which layer {name} belongs to")
-    return int(index)
+def _auto_class(config: Any) -> Any:
+    """A multimodal model is loaded whole, and then given text alone."""
+    is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if not is_causal and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
+
+
+def _refuse_mla(config: Any) -> None:
+    if getattr(config.get_text_config(), "kv_lora_rank", None):
+        raise InputError(
+            "it uses MLA, so engines cache a latent, for which kvq cannot fit or verify scales; "
+            "serve it without a profile"
+        )

@@ -9,8 +9,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from kvq_plugin.calibrate.model import Attend
+from kvq_plugin.calibrate.rotary import Rotations
+from kvq_plugin.calibrate.tap import Attend
 
+GAPPED_SHARE = 0.2
 _TINY = 1e-30
 
 
@@ -24,11 +26,44 @@ class Moments:
     key_spread: Tensor  # of the keys that one query attends to: the cost of an error in Q
 
 
+class ContextMoments:
+    """A layer's moments over the whole context.
+
+    RoPE turns Q and K as the position grows, so a fit holds only where it has looked. Sequences near
+    the start are therefore turned to every position. Sequences with gaps add what that cannot show:
+    attention to far keys, and positions that act in another way than RoPE.
+    """
+
+    def __init__(self, rotations: Rotations) -> None:
+        self._rotations = rotations
+        self._near, self._gapped = MomentSums(), MomentSums()
+
+    def add(self, q: Tensor, k: Tensor, v: Tensor, attend: Attend, *, has_gaps: bool) -> None:
+        (self._gapped if has_gaps else self._near).add(q, k, v, attend)
+
+    def means(self) -> Moments:
+        near, turn = self._near.means(), self._rotations
+        turned = Moments(
+            query=turn.mean_moment(near.query),
+            key_mean=turn.mean_vector(near.key_mean),
+            key=turn.mean_moment(near.key),
+            key_spread=turn.mean_moment(near.key_spread),
+        )
+        if self._gapped.is_empty:
+            return turned
+        pairs = zip(vars(turned).values(), vars(self._gapped.means()).values(), strict=True)
+        return Moments(*(torch.lerp(one, gapped, GAPPED_SHARE) for one, gapped in pairs))
+
+
 class MomentSums:
     """Nothing here grows with the text."""
 
     def __init__(self) -> None:
         self._sums: list[Tensor] = []  # each [weighting, heads, ...]
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._sums
 
     def add(self, q: Tensor, k: Tensor, v: Tensor, attend: Attend) -> None:
         by_head = zip(q[0].unflatten(0, (k.shape[1], -1)), k[0], v[0], strict=True)

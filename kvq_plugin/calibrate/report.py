@@ -39,7 +39,9 @@ def summary(result: Verification) -> str:
     return (
         f"{_VERDICTS[result.verdict]} KL gaps under {result.noise:.5f} are noise. "
         f"{result.tokens:,} tokens in sequences of up to {result.length:,}, "
-        f"with Q {'in FP8' if result.fp8_query else 'unquantised'}."
+        f"with Q {'in FP8' if result.fp8_query else 'unquantised'}. "
+        f"KL is against the model in {result.dtype}"
+        f"{'' if result.dtype == 'float32' else ', whose own rounding adds to both figures'}."
     )
 
 

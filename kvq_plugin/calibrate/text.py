@@ -1,150 +1,139 @@
-"""Streams token sequences from plain text, or from JSONL of prompts or chat messages."""
+"""Streams a data file as token sequences: prose, or the prompts that a server would see."""
 
 import hashlib
-import io
 from collections.abc import Callable, Iterator
-from functools import partial
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, NoReturn
 
-from kvq_plugin.errors import InputError, about_file
-from kvq_plugin.text_formats import MAX_JSON_BYTES, encoding_of, parse_json
+from kvq_plugin.calibrate.data import data_file, records
+from kvq_plugin.calibrate.data.chat_template import ChatTemplate
+from kvq_plugin.calibrate.data.omissions import Omission, Omissions
+from kvq_plugin.calibrate.data.records import Chat, Completion, Prompt
+from kvq_plugin.errors import FileError, InputError
 
 _BUILT_IN = Path(__file__).with_name("texts")
 CALIBRATION_TEXT = _BUILT_IN / "calibration.jsonl"
 VERIFICATION_TEXT = _BUILT_IN / "verification.txt"
 
-_PIECE_CHARACTERS = 2**14
-_TEXT_KEYS = ("prompt", "text")
+_Progress = Callable[[float], None]
 
 
 def digest(path: Path) -> str:
     """Of the text, so that it does not depend on how the file was saved."""
     checksum = hashlib.sha256()
-    with about_file(path), _open(path) as file:
-        for piece in _decoded(partial(file.read, _PIECE_CHARACTERS)):
-            checksum.update("".join(piece.split()).encode())
+    for piece in data_file.contents(path):
+        checksum.update("".join(piece.split()).encode())
     return checksum.hexdigest()
 
 
 def check(path: Path) -> None:
     """Read the whole file once, so that a bad line shows before a model is loaded."""
-    if sum(1 for _ in _documents(path, lambda _: None)) == 0:
-        raise InputError(f"{path}: holds no text")
-
-
-def sequences(
-    path: Path, tokenizer: Any, length: int, on_progress: Callable[[float], None] = lambda _: None
-) -> Iterator[list[int]]:
-    """Sequences of at most `length` tokens. Each starts as the model's own inputs do."""
-    start = tokenizer("a").input_ids[:1]
-    start = start if start == [tokenizer.bos_token_id] else []
-    room = length - len(start)
-    pending: list[int] = []
-    for document, is_complete in _documents(path, on_progress):
-        text = document if isinstance(document, str) else _render_chat(tokenizer, document)
-        tokens = tokenizer(text, add_special_tokens=False, verbose=False).input_ids
-        pending += tokens[len(start) :] if tokens[: len(start)] == start else tokens
-        while len(pending) >= room or (pending and is_complete):
-            yield start + pending[:room]
-            del pending[:room]
-    if pending:
-        yield start + pending
-
-
-# Text or chat messages, and whether the next one starts a new sequence.
-_Document = tuple[str | list[dict[str, str]], bool]
-
-
-def _documents(path: Path, on_progress: Callable[[float], None]) -> Iterator[_Document]:
-    with about_file(path), _open(path) as file:
-        size = max(path.stat().st_size, 1)
-        read = _records if _is_jsonl(path, file) else _pieces
-        for document in read(file):
-            yield document
-            on_progress(file.buffer.tell() / size)
-
-
-def _open(path: Path) -> TextIO:
-    if path.exists() and not path.is_file():
-        raise InputError("is not a regular file")
-    file = path.open("rb")
-    return io.TextIOWrapper(file, encoding=encoding_of(file.peek(4)[:4]))
-
-
-def _decoded(read: Callable[[], str]) -> Iterator[str]:
-    try:
-        yield from iter(read, "")
-    except UnicodeError:
-        raise InputError("is not UTF-8 or UTF-16 text; save it as UTF-8") from None
-
-
-def _is_jsonl(path: Path, file: TextIO) -> bool:
-    start = next(_decoded(partial(file.read, _PIECE_CHARACTERS)), "")
-    file.seek(0)
-    if "\0" in start:
-        raise InputError("is not a text file")
-    return path.suffix.lower() in (".jsonl", ".ndjson") or start.lstrip().startswith('{"')
-
-
-def _pieces(file: TextIO) -> Iterator[_Document]:
-    """Cut before a space, where a tokenizer would cut too. Outer white space is dropped."""
-    carried, is_first = "", True
-    for piece in _decoded(partial(file.read, _PIECE_CHARACTERS)):
-        text = (carried + piece).lstrip() if is_first else carried + piece
-        head = text[: max(text.rfind(" "), 0)].rstrip()
-        head = text if len(text) - len(head) > _PIECE_CHARACTERS else head
-        carried = text[len(head) :]
-        if head:
-            is_first = False
-            yield head, False
-    if carried.strip():
-        yield carried.rstrip(), False
-
-
-def _records(file: TextIO) -> Iterator[_Document]:
-    for number, line in enumerate(_decoded(partial(file.readline, MAX_JSON_BYTES + 1)), start=1):
-        try:
-            if len(line) > MAX_JSON_BYTES:
-                raise InputError(f"is longer than the limit of {MAX_JSON_BYTES:,} characters")
-            # Files joined with cat keep their byte-order marks.
-            if (line := line.lstrip("\ufeff").strip()) and (document := _parse(parse_json(line))):
-                yield document, True
-        except InputError as error:
-            raise InputError(f"line {number} {error}") from None
-
-
-def _parse(record: Any) -> str | list[dict[str, str]]:
-    if isinstance(record, dict):
-        record = next((record[key] for key in ("messages", *_TEXT_KEYS) if key in record), None)
-    if isinstance(record, str):
-        return _printable(record)
-    if isinstance(record, list) and all(isinstance(one, dict) and "role" in one for one in record):
-        return [{"role": str(one["role"]).lower(), "content": _content(one)} for one in record]
-    raise InputError('needs "prompt" or "text" with a string, or "messages" with roles and content')
-
-
-def _content(message: dict[str, Any]) -> str:
-    content = message.get("content") or ""
-    if isinstance(content, list):  # parts, of which only the text counts
-        content = "".join(str(part.get("text", "")) for part in content if isinstance(part, dict))
-    return _printable(str(content))
-
-
-def _printable(text: str) -> str:
-    """JSON can escape half of a surrogate pair, which no tokenizer takes."""
-    return text.encode(errors="replace").decode()
-
-
-def _render_chat(tokenizer: Any, messages: list[dict[str, str]]) -> str:
-    if not tokenizer.chat_template:
-        return "\n\n".join(f"{one['role'].capitalize()}: {one['content']}" for one in messages)
-    try:
-        return str(tokenizer.apply_chat_template(messages, tokenize=False))
-    except Exception as error:  # Templates raise their own.
-        raise InputError(f"the model's chat template refuses a conversation: {error}") from error
+    left_out = Omissions()
+    if sum(1 for _ in _prompts(path, left_out)) == 0:
+        _refuse(path, left_out)
 
 
 def omissions(path: Path, tokenizer: Any) -> list[str]:
     """One sentence for each kind of thing in the file that `sequences` leaves out."""
-    return []
+    if path.parent == _BUILT_IN:
+        return []
+    left_out = Omissions()
+    for _ in _rendered(path, tokenizer, left_out, counts_dropped=True):
+        pass
+    return left_out.sentences()
+
+
+def sequences(
+    path: Path, tokenizer: Any, length: int, on_progress: _Progress = lambda _: None
+) -> Iterator[list[int]]:
+    """Sequences of at most `length` tokens. Each starts as the model's own inputs do."""
+    start = _leading_special_tokens(tokenizer)[: length - 1]
+
+    def encode(text: str) -> list[int]:
+        # JSON can escape half of a surrogate pair, which no tokenizer takes.
+        text = text.encode(errors="replace").decode()
+        return list(tokenizer(text, add_special_tokens=False, verbose=False).input_ids)
+
+    def started(tokens: list[int]) -> list[int]:
+        return tokens if tokens[: len(start)] == start else start + tokens
+
+    pending: list[int] = []
+    for item in _rendered(path, tokenizer, Omissions(), on_progress):
+        if isinstance(item, str):
+            pending = started(pending + encode(item))
+        else:
+            prompt, takes_start = item
+            pending = prompt.token_ids + encode(prompt.text)
+            pending = started(pending) if takes_start else pending
+        while len(pending) > length:
+            yield pending[:length]
+            pending[:length] = start
+        if not isinstance(item, str) and pending:
+            yield pending
+            pending = []
+    if pending:
+        yield pending
+
+
+def _leading_special_tokens(tokenizer: Any) -> list[int]:
+    """What the tokenizer puts before a prompt: usually a BOS token, or nothing."""
+    tokens = tokenizer("a").input_ids
+    plain = tokenizer("a", add_special_tokens=False).input_ids
+    return list(tokens[: tokens.index(plain[0])]) if plain else []
+
+
+def _rendered(
+    path: Path,
+    tokenizer: Any,
+    left_out: Omissions,
+    on_progress: _Progress = lambda _: None,
+    *,
+    counts_dropped: bool = False,
+) -> Iterator[str | tuple[Completion, bool]]:
+    """Pieces of prose; or prompts, each with whether a server would add special tokens to it."""
+    template, vocabulary, is_empty = ChatTemplate(tokenizer), len(tokenizer), True
+    for place, prompt in _prompts(path, left_out, on_progress):
+        if isinstance(prompt, str):
+            yield prompt
+        elif isinstance(prompt, Chat):
+            try:
+                text = template.render(prompt)
+            except InputError as error:
+                left_out.add(Omission.REFUSED, f"{place} {error}")
+                continue
+            if counts_dropped:
+                template.count_dropped(prompt, left_out)
+            yield Completion(text), not tokenizer.chat_template
+        elif (token := max(prompt.token_ids, default=0)) >= vocabulary:
+            cause = f"has token id {token}, but the model's tokenizer has {vocabulary:,} tokens"
+            left_out.add(Omission.UNUSABLE, f"{place} {cause}")
+            continue
+        else:
+            yield prompt, not prompt.token_ids
+        is_empty = False
+    if is_empty:
+        _refuse(path, left_out)
+
+
+def _prompts(
+    path: Path, left_out: Omissions, on_progress: _Progress = lambda _: None
+) -> Iterator[tuple[str, Prompt | str]]:
+    """Each prompt or piece of prose, after its place in the file."""
+    for item in data_file.read(path, on_progress):
+        if isinstance(item, str):
+            yield "", item
+            continue
+        try:
+            prompts = records.parse(item.value, left_out)
+        except InputError as error:
+            left_out.add(Omission.UNUSABLE, f"{item.place} {error}")
+            continue
+        for prompt in prompts:
+            if prompt.is_empty:
+                left_out.add(Omission.EMPTY)
+            else:
+                yield item.place, prompt
+
+
+def _refuse(path: Path, left_out: Omissions) -> NoReturn:
+    raise FileError(f"{path}: {left_out.first_fault() or 'holds no text'}")

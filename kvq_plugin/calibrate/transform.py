@@ -1,106 +1,82 @@
-"""Fits a layer's shaping to its moments.
-
-FP8's error in a channel is proportional to that channel's size. What the error costs is the part of
-it that later channels cannot take up, which a Cholesky factor gives. The sum of size times cost,
-over Q and K, is a smooth function of the mixing, so the mixing is found by descending it.
-"""
+"""Fits the shapings that a layer's heads can choose from."""
 
 import dataclasses
-import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from kvq_plugin.calibrate import solver
 from kvq_plugin.calibrate.moments import Moments
-from kvq_plugin.shaping import STEP, Shaping
+from kvq_plugin.shaping import Shaping
 
 # Both keep the fit from trusting a direction just because the text left it empty.
-SHRINKAGE, DAMPING = 0.1, 0.003
-DESCENT_STEPS = 60
-DESCENT_RATE = 0.16  # over the root of the head size
+SHRINKAGE, DAMPING = 0.02, 0.003
+# A query may attend to other keys than it did in this text, and some heads showed only one.
+UNSEEN_SPREAD = 0.03
 
 
 def candidates(moments: Moments, *, may_offset: bool) -> list[Shaping]:
-    """The full shaping first, then ones with fewer steps. Their ranges are not set yet."""
+    """The full shaping first, then fewer steps. The last rounds as scales alone do.
+
+    Their ranges are not set yet. A head whose fit fails has no matrices in any of them.
+    """
     mean = moments.key_mean * may_offset
     key = moments.key - mean[:, :, None] * mean[:, None]
-    gain = (_floored(_diagonal(moments.query)) / _floored(_diagonal(key))) ** 0.25
-    factors = gain[:, :, None] * gain[:, None]
-    # A head whose queries each pick one key shows no spread, though its Q still matters.
-    key_spread = moments.key_spread + DAMPING * key
-    smoothed = torch.stack([moments.query / factors, key * factors, key_spread * factors])
-    smoothed = _regularised(smoothed)
+    fitted = _fitted(moments.query, key, moments.key_spread, mean)
+    unmixed = _unmixed(moments.query, key, mean)
+    full = by_head([fitted, unmixed], (~fitted.is_invertible()).long())
+    if not may_offset:
+        return [full, unmixed]
+    zero = torch.zeros_like(full.offset)
+    plain = _unmixed(moments.query, moments.key, zero)
+    return [full, dataclasses.replace(full, offset=zero), unmixed, plain]
 
-    mixing = _descend(smoothed)
-    query_size, key_size, _ = _diagonal(_mixed(smoothed, mixing))
+
+def by_head(shapings: Sequence[Shaping], choices: Tensor) -> Shaping:
+    """Head h takes its tables from `shapings[choices[h]]`."""
+    heads = torch.arange(len(choices)).to(choices)
+    tables = {
+        name: torch.stack([getattr(one, name) for one in shapings])[choices, heads]
+        for name in ("offset", "gain", "mixing", "feedback")
+    }
+    return dataclasses.replace(shapings[0], **tables)
+
+
+def _fitted(query: Tensor, key: Tensor, key_spread: Tensor, offset: Tensor) -> Shaping:
+    gain = (_floored(_diagonal(query)) / _floored(_diagonal(key))) ** 0.25
+    factors = gain[:, :, None] * gain[:, None]
+    smoothed = (query / factors, key * factors, (key_spread + UNSEEN_SPREAD * key) * factors)
+    problem = solver.Problem(*map(_regularised, smoothed))
+
+    start = solver.starting_matrix(key.shape[-1]).to(key).expand_as(key)
+    mixing = solver.minimise(problem, start)
+    query_size, key_size, _ = map(_diagonal, problem.mixed(mixing))
     # Rounded before it is inverted, so that only one side's rounding parts the two.
     mixing = (mixing * (query_size / key_size)[..., None] ** 0.25).half().double()
-    query, _, key_spread = _mixed(smoothed, mixing)
-    full = Shaping(
-        offset=mean.float(),
+    mixed = problem.mixed(mixing)
+    return Shaping(
+        offset=offset.float(),
         gain=torch.stack([1 / gain, gain], dim=1).float(),
-        mixing=torch.stack([mixing.inverse().mT, mixing], dim=1).half(),
-        feedback=_feedback(torch.stack([key_spread, query], dim=1)).half(),
-        key_scale=torch.ones(1, device=mean.device),
+        mixing=torch.stack([torch.linalg.inv_ex(mixing).inverse.mT, mixing], dim=1).half(),
+        feedback=solver.feedback(torch.stack([mixed.key_spread, mixed.query], dim=1)).half(),
+        key_scale=torch.ones(1, device=key.device),
     )
 
-    identity = torch.eye(full.head_size).to(full.mixing).expand_as(full.mixing)
-    rotated = dataclasses.replace(full, feedback=torch.zeros_like(full.feedback))
-    found = [full, rotated, dataclasses.replace(rotated, mixing=identity)]
-    if may_offset:
-        found.append(dataclasses.replace(found[-1], gain=torch.ones_like(full.gain)))
-        found.append(dataclasses.replace(full, offset=torch.zeros_like(full.offset)))
-    return found
 
-
-def _descend(moments: Tensor) -> Tensor:
-    """From a rotation that spreads every channel evenly, and exists at any size."""
-    _, heads, size, _ = moments.shape
-    index = torch.arange(size).to(moments)
-    signs = torch.randint(2, (size,), generator=torch.Generator().manual_seed(0)) * 2 - 1
-    angles = index[:, None] * index * (2 * math.pi / size)
-    start = (angles.cos() + angles.sin()) * signs.to(moments) / math.sqrt(size)
-
-    with torch.enable_grad():
-        change = torch.eye(size).to(moments).repeat(heads, 1, 1).requires_grad_()
-        optimizer = torch.optim.Adam([change])
-        for step in range(DESCENT_STEPS):
-            decay = min(1, 2 * (1 - step / DESCENT_STEPS))
-            optimizer.param_groups[0]["lr"] = DESCENT_RATE / math.sqrt(size) * decay
-            optimizer.zero_grad()
-            _predicted_error(_mixed(moments, change @ start)).log().sum().backward()
-            optimizer.step()
-    return change.detach() @ start
-
-
-def _mixed(moments: Tensor, mixing: Tensor) -> Tensor:
-    """Q's moment and K's two, once K is mixed and Q is mixed the other way."""
-    matrices = torch.stack([mixing.inverse().mT, mixing, mixing])
-    return matrices @ moments @ matrices.mT
-
-
-def _predicted_error(moments: Tensor) -> Tensor:
-    query, key, key_spread = moments
-    costs = _within_steps(_upper_factor(torch.stack([query, key_spread]))).square().sum(-1)
-    return (costs[0] * _diagonal(key) + costs[1] * _diagonal(query)).sum(-1)
-
-
-def _feedback(cost: Tensor) -> Tensor:
-    """The correction of later steps that makes the least of a step's error, under `cost`."""
-    factor = _upper_factor(cost)
-    step = torch.arange(cost.shape[-1], device=cost.device) // STEP
-    return -(_within_steps(factor) @ factor.inverse()).mT * (step[:, None] > step)
-
-
-def _upper_factor(matrix: Tensor) -> Tensor:
-    """The upper triangular U with U Uᵀ = matrix."""
-    lower: Tensor = torch.linalg.cholesky(matrix.flip(-1, -2))
-    return lower.flip(-1, -2)
-
-
-def _within_steps(matrix: Tensor) -> Tensor:
-    step = torch.arange(matrix.shape[-1], device=matrix.device) // STEP
-    return matrix * (step[:, None] == step)
+def _unmixed(query: Tensor, key: Tensor, offset: Tensor) -> Shaping:
+    """One power of two a head evens out Q and K, and leaves their rounding as it was."""
+    heads, size = offset.shape
+    query_size, key_size = (_floored(_diagonal(one)).mean(-1) for one in (query, key))
+    gain = ((query_size / key_size).log2() / 4).round().exp2().float()
+    identity = torch.eye(size, dtype=torch.float16, device=key.device).repeat(heads, 2, 1, 1)
+    return Shaping(
+        offset=offset.float(),
+        gain=torch.stack([1 / gain, gain], dim=1)[..., None].repeat(1, 1, size),
+        mixing=identity,
+        feedback=torch.zeros_like(identity),
+        key_scale=torch.ones(1, device=key.device),
+    )
 
 
 def _regularised(matrices: Tensor) -> Tensor:

@@ -1,58 +1,73 @@
-"""Tries a layer's candidate shapings on held-out text, and measures their ranges on all of it."""
+"""Tries a layer's candidate shapings on held-out text, and chooses one for each head."""
 
 import dataclasses
+from enum import IntEnum
 
 import torch
 from torch import Tensor
 
-from kvq_plugin.calibrate.fp8_attention import Fp8Layer
-from kvq_plugin.calibrate.model import Attend
-from kvq_plugin.calibrate.samples import Sample
-from kvq_plugin.profile.profile import LayerScales, scale_for
+from kvq_plugin.calibrate.tap import Attend
+from kvq_plugin.calibrate.transform import by_head
+from kvq_plugin.ops.shape_qk import shape_qk
+from kvq_plugin.ops.shaping_tables import ShapingTables
+from kvq_plugin.profile.profile import scale_for
 from kvq_plugin.shaping import KEY, QUERY, Shaping
 
 # Mixing spreads an unseen outlier over all channels, and spare range costs a float nothing.
 EXTRA_HEADROOM = 4
 
 
-class Trial:
-    def __init__(self, candidates: list[Shaping], scales: LayerScales, headroom: float) -> None:
-        self._candidates, self._scales = candidates, scales
-        self._headroom = headroom * EXTRA_HEADROOM
-        device = candidates[0].offset.device
-        self._peaks = torch.zeros(len(candidates), candidates[0].heads, 2, device=device)
-        self._errors = torch.zeros(1 + len(candidates), 2)  # [none or candidate, near or far]
+class Placement(IntEnum):
+    """Where in the context a sequence lies."""
 
-    def add(self, q: Tensor, k: Tensor, v: Tensor, attend: Attend, sample: Sample) -> None:
-        peaks = torch.stack([_peaks(shaping, q, k) for shaping in self._candidates])
-        self._peaks = self._peaks.maximum(peaks)
-        if not sample.is_held_out:
-            return
-        # All get the same V, so that only Q and K differ.
+    START = 0
+    END = 1
+    SPREAD = 2
+
+
+class Trial:
+    """The last candidate stands for scales alone, which the others must beat."""
+
+    def __init__(self, candidates: list[Shaping], headroom: float) -> None:
+        self._candidates, self._headroom = candidates, headroom * EXTRA_HEADROOM
+        heads, device = candidates[0].heads, candidates[0].offset.device
+        self._peaks = torch.zeros(len(candidates), heads, 2, device=device)
+        self._errors = torch.zeros(len(candidates), heads, len(Placement), device=device)
+
+    def add(self, q: Tensor, k: Tensor, v: Tensor, attend: Attend, placement: Placement) -> None:
+        # V is not rounded, so that only Q and K differ.
         exact = attend(q, k, v).float()
-        for index, shaping in enumerate([None, *map(self._in_range, range(len(peaks)))]):
-            rounded_q, rounded_k, _ = Fp8Layer(self._scales, shaping, k).rounded(q, k, v)
-            error = (attend(rounded_q, rounded_k, v) - exact).square().sum()
-            self._errors[index, int(sample.is_far)] += float(error)
+        for index, shaping in enumerate(self._candidates):
+            self._peaks[index] = self._peaks[index].maximum(_peaks(shaping, q, k))
+            rounded = _rounded(self._in_range(shaping, self._peaks[index]), q, k)
+            errors = (attend(*rounded, v) - exact).square().sum((0, 1, 3))
+            self._errors[index, :, placement] += errors.view(shaping.heads, -1).sum(1)
 
     def best(self) -> Shaping | None:
-        """The candidate with the least error, if it beats scales alone both near and far."""
-        plain, errors = self._errors[0], self._errors[1:].nan_to_num(torch.inf)
-        is_better = (errors <= plain).all(1) & (errors < plain).any(1)
+        """Each head takes its least error among those that beat scales alone in every placement."""
+        errors, plain = self._errors.nan_to_num(torch.inf), self._errors[-1]
+        is_better = (errors <= plain).all(-1) & (errors < plain).any(-1)
         if not is_better.any():
             return None
-        scores = (errors / plain.clamp_min(1e-30)).sum(1)
-        return self._in_range(int(scores.where(is_better, torch.inf).argmin()))
+        scores = (errors / plain.clamp_min(1e-30)).sum(-1).where(is_better, torch.inf)
+        choices = scores.argmin(0).where(is_better.any(0), len(errors) - 1)
+        peaks = self._peaks[choices, torch.arange(len(choices)).to(choices)]
+        return self._in_range(by_head(self._candidates, choices), peaks)
 
-    def _in_range(self, index: int) -> Shaping:
+    def _in_range(self, shaping: Shaping, peaks: Tensor) -> Shaping:
         """Q must fit at scale 1, because some engines cast it as it is. K takes up the excess."""
-        shaping, (query_peak, key_peak) = self._candidates[index], self._peaks[index].T
-        excess = scale_for(query_peak, self._headroom).clamp_min(1)
+        excess = scale_for(peaks[:, QUERY], self._headroom).clamp_min(1)
         return dataclasses.replace(
             shaping,
             gain=shaping.gain * torch.stack([1 / excess, excess], dim=1)[..., None],
-            key_scale=scale_for((key_peak * excess).amax(0, keepdim=True), self._headroom),
+            key_scale=scale_for((peaks[:, KEY] * excess).amax(0, keepdim=True), self._headroom),
         )
+
+
+def _rounded(shaping: Shaping, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+    query, key = (x[0].transpose(0, 1).to(k.dtype) for x in (q, k))
+    query, key = shape_qk(query, key, shaping.key_scale, ShapingTables.of(shaping, k.device))
+    return query.transpose(0, 1)[None].to(q.dtype), key.transpose(0, 1)[None]
 
 
 def _peaks(shaping: Shaping, q: Tensor, k: Tensor) -> Tensor:

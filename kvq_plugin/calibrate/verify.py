@@ -8,11 +8,14 @@ import torch
 from pydantic import BaseModel
 from torch import Tensor
 
-from kvq_plugin.calibrate import logits, text
+from kvq_plugin.calibrate import text
 from kvq_plugin.calibrate.fp8_attention import Fp8Attention
 from kvq_plugin.calibrate.model import LoadedModel
+from kvq_plugin.calibrate.tap import Tap, unchanged
 from kvq_plugin.errors import InputError
+from kvq_plugin.formats import dtype_name
 from kvq_plugin.profile.profile import Profile
+from kvq_plugin.profile.rope import describe_rope
 
 VARIANTS = ("stock", "profile")
 POSITIONS_AT_ONCE = 256
@@ -21,7 +24,7 @@ MIN_TOKENS = 2 * BLOCK_TOKENS
 POSITION_BINS = 16
 # Equally good scales round the same few dominant keys differently, which more text cannot average
 # out. docs/calibration.md has the measurement.
-ROUNDING_LUCK = 0.3
+ROUNDING_LUCK = 0.1
 
 
 class Verification(BaseModel):
@@ -29,6 +32,7 @@ class Verification(BaseModel):
 
     format_version: int = 1
     model: str
+    dtype: str  # of the model's arithmetic, in all three runs
     tokens: int
     length: int
     fp8_query: bool
@@ -58,7 +62,7 @@ def verify(
     profile.model.require_same_as(model.identity)
     if model.context and length > model.context:
         raise InputError(f"--length is {length}, but the model holds {model.context} tokens")
-    profile.require_fit_for(model.network.config.to_dict(), length)
+    last_position = _last_position(model, profile, length)
     sequences = _select(text.sequences(path, model.tokenizer, length), max_tokens, path)
     taps = {
         name: Fp8Attention(scales, fp8_query=fp8_query, by_layer=by_layer)
@@ -66,14 +70,14 @@ def verify(
     }
     scores = []
     for done, sequence in enumerate(sequences, start=1):
-        scores.append(_score(model, sequence, taps))
+        scores.append(_score(model, sequence, taps, last_position))
         on_progress(done / len(sequences))
 
     # Rows: unquantised, stock, profile.
     kl, agrees, loss = torch.cat(scores, dim=-1).double()
     mean_kl = _by_variant(kl)
     if not all(map(math.isfinite, mean_kl.values())):
-        raise InputError("the model produced NaN or infinity; try --device cpu, which is fp32")
+        raise InputError("the model produced NaN or infinity; try --dtype float32")
     noise = _noise(kl[1], kl[2])
     gap = mean_kl["profile"] - mean_kl["stock"]
     position = torch.cat([torch.arange(len(sequence) - 1) for sequence in sequences])
@@ -83,6 +87,7 @@ def verify(
     bins = [_by_variant(kl[:, position // width == start // width]) for start in starts]
     return Verification(
         model=model.identity.name or "",
+        dtype=dtype_name(model.dtype),
         tokens=len(position),
         length=longest,
         fp8_query=fp8_query,
@@ -98,6 +103,18 @@ def verify(
     )
 
 
+def _last_position(model: LoadedModel, profile: Profile, length: int) -> int | None:
+    """Where a sequence's last token must lie for the RoPE to be that of the profile's context.
+
+    An engine picks LongRoPE's factors by its limit, and transformers by the last position. The last
+    token predicts nothing, so it can go anywhere.
+    """
+    config = model.network.config.to_dict()
+    context = max(length, profile.recipe.max_model_len or 0) if profile.shaping else length
+    profile.require_fit_for(config, context)
+    return None if describe_rope(config, context) == describe_rope(config, 1) else context - 1
+
+
 def _select(sequences: Iterator[list[int]], max_tokens: int, path: Path) -> list[list[int]]:
     """Whole sequences, until they hold `max_tokens`."""
     selected, tokens = [], 0
@@ -111,20 +128,21 @@ def _select(sequences: Iterator[list[int]], max_tokens: int, path: Path) -> list
     return selected
 
 
-def _score(model: LoadedModel, tokens: list[int], taps: dict[str, Fp8Attention]) -> Tensor:
+def _score(
+    model: LoadedModel, tokens: list[int], taps: dict[str, Fp8Attention], last_position: int | None
+) -> Tensor:
     """[KL or agreement or loss, unquantised or stock or profile, positions]."""
-    states = [logits.final_states(model, tokens)]
-    for tap in taps.values():
-        with model.tapped(tap):
-            states.append(logits.final_states(model, tokens))
-        model.require_attention(tap.layers)
+    positions = torch.tensor([*range(len(tokens) - 1), last_position]) if last_position else None
+    runs: list[Tap] = [unchanged, *taps.values()]
+    states = [model.run(tap, tokens, positions) for tap in runs]
+    model.require_attention(taps["stock"].layers)
 
     pieces = []
     for start in range(0, len(tokens) - 1, POSITIONS_AT_ONCE):
         targets = tokens[start + 1 : start + 1 + POSITIONS_AT_ONCE]
         exact, rows = None, []
         for variant in states:
-            log_probs = logits.log_probs(model, variant[:, start : start + len(targets)])
+            log_probs = model.log_probs(variant[:, start : start + len(targets)])
             exact = log_probs if exact is None else exact
             # A token that the model rules out has -inf on both sides.
             kl = (exact.exp() * (exact - log_probs)).masked_fill_(exact.isneginf(), 0).sum(-1)

@@ -21,6 +21,12 @@ def admin(
     api_key: Annotated[
         str | None, typer.Option(envvar="KVQ_API_KEY", help="Ask callers for this key.")
     ] = None,
+    engine_api_key: Annotated[
+        str | None,
+        typer.Option(
+            envvar="KVQ_ENGINE_API_KEY", help="With --url and --api-key: the engine's own key."
+        ),
+    ] = None,
 ) -> None:
     """Serve the page and the endpoint for a profile, or for a running engine."""
     import uvicorn
@@ -28,12 +34,13 @@ def admin(
 
     from kvq_plugin.admin.standalone import profile_app, relay_app
 
-    if api_key is not None and not (api_key.strip() and api_key.isascii()):
-        raise InputError("--api-key must be ASCII and not empty")
+    for flag, key in (("--api-key", api_key), ("--engine-api-key", engine_api_key)):
+        if key is not None and not (key.strip() and key.isascii() and key.isprintable()):
+            raise InputError(f"{flag} must be printable ASCII and not empty")
     if profile and not url:
         app = profile_app(profile, api_key)
     elif url and not profile:
-        app = relay_app(url, api_key)
+        app = relay_app(url, api_key, engine_api_key and engine_api_key.strip())
     else:
         raise InputError("give either a profile or --url")
 

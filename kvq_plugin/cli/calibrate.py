@@ -1,13 +1,17 @@
 """`kvq calibrate`."""
 
+import functools
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from kvq_plugin.cli import options
-from kvq_plugin.cli.output import progress_bar, require_distinct, require_writable
+from kvq_plugin.cli.output import progress_bar, warn
+from kvq_plugin.cli.overwrite import require_replaceable
 from kvq_plugin.errors import InputError, about_file
+
+MAX_MODEL_LEN = 2**31 - 1  # engines hold positions in 32 bits
 
 
 def calibrate(
@@ -28,6 +32,7 @@ def calibrate(
     ] = None,
     device: options.Device = "auto",
     trust_remote_code: options.TrustRemoteCode = False,
+    dtype: options.Dtype = "auto",
 ) -> None:
     """Measure a model's K, V and Q, and save a profile that fits them to FP8."""
     from kvq_plugin.calibrate import absmax, precise
@@ -37,6 +42,8 @@ def calibrate(
     from kvq_plugin.profile.native import save_profile
     from kvq_plugin.text_formats import read_json, validated
 
+    if max_model_len and max_model_len > MAX_MODEL_LEN:
+        raise InputError(f"--max-model-len can be at most {MAX_MODEL_LEN}; give the one you serve")
     fields: dict[str, Any] = {"recipe": recipe}
     if recipe.lower() not in RECIPES:
         if not Path(recipe).is_file():
@@ -47,16 +54,21 @@ def calibrate(
     fields |= {name: value for name, value in flags.items() if value is not None}
     settings = validated(Settings, fields)
     text = text or texts.CALIBRATION_TEXT
-    require_writable(output)
-    require_distinct(output, text, Path(recipe), Path(model, "model.safetensors"))
+    require_replaceable(output, text, Path(recipe))
     texts.check(text)
 
-    loaded = load_model(model, device=device, trust_remote_code=trust_remote_code)
-    fit = precise.calibrate if settings.recipe == "precise" else absmax.calibrate
+    loaded = load_model(model, device=device, dtype=dtype, trust_remote_code=trust_remote_code)
+    for omission in texts.omissions(text, loaded.tokenizer):
+        warn(f"{text}: {omission}")
+    shaped = functools.partial(precise.calibrate, on_warning=warn)
+    fit = shaped if settings.recipe == "precise" else absmax.calibrate
     with progress_bar("Calibrating") as advance:
         profile = fit(loaded, settings, text, max_model_len=max_model_len, on_progress=advance)
     save_profile(profile, output)
-    typer.echo(f"Wrote {output}: {len(profile.layers)} layers, {profile.recipe.tokens:,} tokens.")
+    typer.echo(
+        f"Wrote {output}: {len(profile.layers)} layers, {profile.recipe.tokens:,} tokens, "
+        f"run in {profile.recipe.dtype}."
+    )
     if settings.recipe == "precise":
         typer.echo(
             f"It shapes Q and K in {len(profile.shaping)} layers, "

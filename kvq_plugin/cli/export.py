@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from kvq_plugin.cli.output import require_distinct, require_writable
+from kvq_plugin.cli.overwrite import require_replaceable
 from kvq_plugin.errors import InputError, about_file
 from kvq_plugin.files import write_atomically
 
@@ -40,9 +40,8 @@ def export(
     from kvq_plugin.profile.overlay import export_overlay
 
     scales = load_profile(profile)
-    require_distinct(output, profile)
     if to is Target.SGLANG_JSON:
-        require_writable(output)
+        require_replaceable(output, profile)
         contents = scale_json.to_bytes(scales, ranks=tp)
         with about_file(output):
             write_atomically(output, contents)

@@ -9,11 +9,16 @@ Model = Annotated[str, typer.Argument(help="A hub name or a folder.", show_defau
 Text = Annotated[
     Path | None,
     typer.Option(
-        help="Plain text, or JSONL of prompts or chat messages. By default, a built-in text."
+        help="Plain text, or prompts or chats in JSON, JSON Lines or Parquet. "
+        "By default, a built-in text."
     ),
 ]
 Device = Annotated[
     str, typer.Option(help="auto spreads the model over the GPUs, if any. Or cpu, cuda:1, ...")
+]
+Dtype = Annotated[
+    str,
+    typer.Option(help="auto is float32 if the model fits, and else 16 bits. Or bfloat16, float16."),
 ]
 TrustRemoteCode = Annotated[
     bool, typer.Option("--trust-remote-code", help="Run the model's own Python code.")

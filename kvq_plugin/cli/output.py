@@ -1,16 +1,12 @@
-"""How commands print, and the checks on where they write."""
+"""How commands print."""
 
-import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 
 from rich import box
 from rich.console import Console
 from rich.progress import Progress
 from rich.table import Table
-
-from kvq_plugin.errors import InputError, about_file
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -34,14 +30,5 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     console().print(table)
 
 
-def require_writable(path: Path) -> None:
-    """Find out before the work, not after it."""
-    with about_file(path):
-        if path.is_dir():
-            raise InputError("is a folder; name a file")
-        tempfile.TemporaryFile(dir=path.parent).close()
-
-
-def require_distinct(output: Path, *inputs: Path | None) -> None:
-    if any(path and path.resolve() == output.resolve() for path in inputs):
-        raise InputError(f"{output}: is an input too, and would be overwritten")
+def warn(message: str) -> None:
+    console(stderr=True).print(f"kvq: {message}", soft_wrap=True)

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from kvq_plugin.engines import settings
+from kvq_plugin.engines import flags, settings
 from kvq_plugin.engines.sglang import launch as sglang
 from kvq_plugin.engines.vllm import launch as vllm
 
@@ -40,4 +40,6 @@ def serve(
         load_profile(profile)  # A bad one should not cost the user an engine start.
         environment["KVQ_PROFILE"] = str(profile.expanduser().absolute())
     command = launch.command(arguments)
+    for path in flags.unread_configs(arguments):
+        typer.echo(f"kvq: the engine ignores --config={path}; write --config {path}", err=True)
     os.execve(command[0], command, environment)

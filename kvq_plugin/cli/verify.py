@@ -6,7 +6,8 @@ from typing import Annotated
 import typer
 
 from kvq_plugin.cli import options
-from kvq_plugin.cli.output import print_table, progress_bar, require_distinct, require_writable
+from kvq_plugin.cli.output import print_table, progress_bar, warn
+from kvq_plugin.cli.overwrite import require_replaceable
 from kvq_plugin.errors import InputError, about_file
 from kvq_plugin.files import write_atomically
 from kvq_plugin.version import installed_version
@@ -25,10 +26,11 @@ def verify(
     report: Annotated[Path | None, typer.Option(help="Write an HTML page with plots.")] = None,
     device: options.Device = "auto",
     trust_remote_code: options.TrustRemoteCode = False,
+    dtype: options.Dtype = "auto",
 ) -> None:
     """Measure what FP8 costs a model, as the engines ship it and with a profile.
 
-    Exits with 1 if the profile is worse than stock beyond the noise.
+    Exits with 1 if the profile is worse than stock beyond the noise, and only then.
     """
     from kvq_plugin.calibrate import text as texts
     from kvq_plugin.profile.load import load_profile
@@ -37,18 +39,19 @@ def verify(
     text = text or texts.VERIFICATION_TEXT
     texts.check(text)
     if report:
-        require_writable(report)
-        require_distinct(report, profile, text)
+        require_replaceable(report, profile, text)
         if not installed_version("matplotlib"):
             raise InputError("--report needs matplotlib; install it with `pip install matplotlib`")
     if scales.recipe.text_sha256 == texts.digest(text):
-        typer.echo("kvq: the profile was calibrated on this text, which flatters it", err=True)
+        warn("the profile was calibrated on this text, which flatters it")
 
     from kvq_plugin.calibrate import report as reporting
     from kvq_plugin.calibrate.model import load_model
     from kvq_plugin.calibrate.verify import verify as measure
 
-    loaded = load_model(model, device=device, trust_remote_code=trust_remote_code)
+    loaded = load_model(model, device=device, dtype=dtype, trust_remote_code=trust_remote_code)
+    for omission in texts.omissions(text, loaded.tokenizer):
+        warn(f"{text}: {omission}")
     with progress_bar("Verifying") as advance:
         result = measure(
             loaded,
@@ -61,7 +64,7 @@ def verify(
             on_progress=advance,
         )
     if result.length < length:
-        typer.echo(f"kvq: the text's longest sequence has only {result.length} tokens", err=True)
+        warn(f"the text's longest sequence has only {result.length} tokens")
     if as_json:
         typer.echo(result.model_dump_json(indent=2))
     else:

@@ -2,7 +2,8 @@
 
 import torch
 
-from kvq_plugin.calibrate.model import LoadedModel, Tap
+from kvq_plugin.calibrate.model import LoadedModel
+from kvq_plugin.calibrate.tap import Tap
 from kvq_plugin.errors import InputError
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from kvq_plugin.calibrate.fp8_attention import Fp8Layer
-from kvq_plugin.calibrate.model import Attend
+from kvq_plugin.calibrate.tap import Attend
 from kvq_plugin.profile.profile import Profile
 
 BLOCK_SIZE = 16

@@ -2,15 +2,16 @@ import json
 
 import pytest
 import torch
+import transformers
 
 import kvq_plugin as kvq
 from kvq_plugin.calibrate import text, transform
-from kvq_plugin.calibrate.model import Attend, load_model
+from kvq_plugin.calibrate.model import load_model
 from kvq_plugin.calibrate.moments import MomentSums
-from kvq_plugin.calibrate.samples import Sample, samples
-from kvq_plugin.calibrate.trial import Trial
-from kvq_plugin.profile.profile import LayerScales
-from support.commands import refusal, succeed
+from kvq_plugin.calibrate.samples import Corpus
+from kvq_plugin.calibrate.tap import Attend
+from kvq_plugin.calibrate.trial import Placement, Trial
+from support.commands import refusal, run, succeed
 from support.models import save_model, save_model_with_key_offsets
 
 ALL_STEPS = ["offset", "smoothing", "rotation", "feedback"]
@@ -21,8 +22,9 @@ ATTEND = Attend(torch.nn.functional.scaled_dot_product_attention, None, None, Tr
 
 @pytest.fixture(scope="module")
 def short_text(tmp_path_factory):
+    """Just enough for heads of 64, at one token a byte."""
     path = tmp_path_factory.mktemp("text") / "short.txt"
-    path.write_text(text.CALIBRATION_TEXT.read_text()[10:810])
+    path.write_text(text.CALIBRATION_TEXT.read_text()[10:3400])
     return path
 
 
@@ -37,12 +39,12 @@ def gain_over_stock(model, folder, *flags):
     return found["kl"]["stock"] / found["kl"]["profile"]
 
 
-def test_pythia_has_a_hundred_times_less_error(tmp_path):
+def test_pythia_has_three_hundred_times_less_error(tmp_path):
     profile = calibrated("EleutherAI/pythia-14m", tmp_path)
     assert (profile.recipe.name, profile.recipe.max_model_len) == ("precise", 2048)
     assert [profile.steps(layer) for layer in range(6)] == [ALL_STEPS] * 6
     assert (
-        gain_over_stock("EleutherAI/pythia-14m", tmp_path, "--length=2048", "--tokens=2048") > 100
+        gain_over_stock("EleutherAI/pythia-14m", tmp_path, "--length=2048", "--tokens=2048") > 300
     )
 
 
@@ -51,6 +53,7 @@ def test_pythia_has_a_hundred_times_less_error(tmp_path):
     [
         ("llama", {"head_dim": 80, "rope_parameters": YARN}),
         ("gpt_neox", {"hidden_size": 192, "num_attention_heads": 2}),  # 96, a quarter turned
+        ("llama", {"head_dim": 256}),
         ("gpt2", {"hidden_size": 80}),  # 20, without RoPE
     ],
 )
@@ -108,17 +111,27 @@ def fitted(q, k, v):
 
 
 def chosen(found, near, far):
-    trial = Trial(found, LayerScales(torch.ones(1), torch.ones(1)), headroom=2)
-    for is_far, layer in enumerate((near, far)):
-        trial.add(*layer, ATTEND, Sample([], torch.empty(0), bool(is_far), is_held_out=True))
+    trial = Trial(found, headroom=2)
+    trial.add(*near, ATTEND, Placement.START)
+    trial.add(*far, ATTEND, Placement.END)
     return trial.best()
 
 
-def test_a_step_that_hurts_on_held_out_text_is_dropped():
+def test_a_step_that_hurts_in_any_placement_is_dropped_for_that_head_alone():
     found = fitted(*random_layer(20))
-    assert "offset" in chosen(found, random_layer(20), random_layer(20)).steps
-    with_offset = [shaping for shaping in found if "offset" in shaping.steps]
-    assert chosen(with_offset, random_layer(20), random_layer(0)) is None
+    assert chosen(found, random_layer(20), random_layer(20)).offset.any(1).all()
+    moved = random_layer(torch.tensor([20, 0]).view(2, 1, 1))
+    assert chosen(found, random_layer(20), moved).offset.any(1).tolist() == [True, False]
+
+
+def test_a_head_whose_fit_fails_has_no_matrix_and_costs_no_other():
+    sums = MomentSums()
+    sums.add(*random_layer(20), ATTEND)
+    moments = sums.means()
+    moments.key_spread[0] = -moments.key[0]
+    full = transform.candidates(moments, may_offset=True)[0]
+    full.check()
+    assert [head.equal(torch.eye(16).half()) for head in full.mixing[:, 1]] == [True, False]
 
 
 def test_a_dead_head_and_a_huge_query_give_a_valid_shaping():
@@ -130,15 +143,63 @@ def test_a_dead_head_and_a_huge_query_give_a_valid_shaping():
 
 
 def test_samples_reach_the_whole_context_and_hold_text_out(tiny_model):
-    found = list(samples(load_model(str(tiny_model)), text.CALIBRATION_TEXT, 32768, lambda _: None))
-    assert all((sample.positions.diff() > 0).all() for sample in found)
-    far = torch.cat([sample.positions[:-1] for sample in found if sample.is_far])
+    corpus = Corpus(text.CALIBRATION_TEXT, load_model(str(tiny_model)).tokenizer, 32768, 256)
+    fitted, held_out = (list(corpus.samples(held_out=it)) for it in (False, True))
+    assert all((sample.positions.diff() > 0).all() for sample in fitted + held_out)
+    far = torch.cat([sample.positions[:-1] for sample in fitted if sample.has_gaps])
     assert far.float().histc(16, 0, 32768).min() > len(far) / 48
-    held_out, fitted = (
-        {tuple(one.tokens) for one in found if one.is_held_out == it} for it in (1, 0)
-    )
+    fitted, held_out = ({tuple(one.tokens) for one in some} for some in (fitted, held_out))
     assert 0 < len(held_out) < len(fitted)
     assert not held_out & fitted
+
+
+def test_the_built_in_text_is_enough_for_heads_of_256():
+    tokenizer = transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    assert Corpus(text.CALIBRATION_TEXT, tokenizer, 8192, 256).tokens > 64 * 256
+
+
+@pytest.mark.parametrize("contents", [" the" * 1000, "hello world " * 500, "Too little. " * 12])
+def test_too_little_variety_is_made_up_from_the_built_in_text(tmp_path, contents):
+    model = save_model_with_key_offsets(tmp_path / "model", num_hidden_layers=1)
+    (tmp_path / "text.txt").write_text(contents)
+    flags = ["--recipe", "precise", "--text", tmp_path / "text.txt"]
+    assert "too little text" in run("calibrate", model, "-o", tmp_path / "p", *flags).stderr
+    assert gain_over_stock(model, tmp_path, "--tokens=1024") > 5
+
+
+def test_enough_text_gives_no_warning(tmp_path, short_text):
+    model = save_model(tmp_path / "model", **ONE_LAYER)
+    for flags in ([], ["--text", short_text]):
+        result = run("calibrate", model, "--recipe", "precise", "-o", tmp_path / "p", *flags)
+        assert (result.exit_code, "kvq:" in result.stderr) == (0, False)
+
+
+@pytest.mark.parametrize("length", [2, 40])
+def test_a_context_shorter_than_a_sample(tmp_path, short_text, length):
+    model = save_model(tmp_path / "model", **ONE_LAYER)
+    (tmp_path / "text.txt").write_text(short_text.read_text()[: 200 if length == 2 else None])
+    flags = ["--text", tmp_path / "text.txt", "--max-model-len", length]
+    assert calibrated(model, tmp_path, *flags).recipe.max_model_len == length
+
+
+def test_longrope_is_fitted_and_verified_with_the_long_factors(tmp_path, short_text):
+    factors = {"short_factor": [1.0] * 32, "long_factor": [8.0] * 32, "rope_theta": 1e4}
+    model = save_model(
+        tmp_path / "model", "phi3", **ONE_LAYER, original_max_position_embeddings=600,
+        max_position_embeddings=4800, rope_parameters={"rope_type": "longrope", **factors},
+    )  # fmt: skip
+    calibrated(model, tmp_path, "--text", short_text)
+    assert gain_over_stock(model, tmp_path, "--tokens=1024") > 1.2
+
+
+def test_a_model_in_16_bits_gets_as_good_a_fit(tmp_path, short_text):
+    model = save_model_with_key_offsets(tmp_path / "model", num_hidden_layers=1)
+    gains = []
+    for dtype in ("float32", "bfloat16"):
+        profile = calibrated(model, tmp_path, "--text", short_text, "--dtype", dtype)
+        assert profile.recipe.dtype == dtype
+        gains.append(gain_over_stock(model, tmp_path, "--tokens=1024"))
+    assert gains[1] > 0.8 * gains[0]
 
 
 def test_refusals(tiny_model, short_text, tmp_path):
@@ -147,6 +208,7 @@ def test_refusals(tiny_model, short_text, tmp_path):
     assert "too little text" in refusal(*command, tiny_model, "--text", tmp_path / "tiny.txt")
     learned = save_model(tmp_path / "gpt2", "gpt2", **ONE_LAYER)
     assert "the model holds 1024 tokens" in refusal(*command, learned, "--max-model-len=2000")
+    assert "at most" in refusal(*command, tiny_model, "--max-model-len", 10**19)
     assert not (tmp_path / "p").exists()
 
     succeed(*command, learned, "--text", short_text, "--max-model-len=200")

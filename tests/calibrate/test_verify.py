@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import kvq_plugin as kvq
-from kvq_plugin.calibrate import logits, text, verify
+from kvq_plugin.calibrate import precision, tap, text, verify
 from kvq_plugin.calibrate.model import load_model
 from kvq_plugin.profile.native import save_profile
 from support.commands import refusal, run, succeed
@@ -44,6 +44,64 @@ def test_a_profile_that_clips_exits_with_1(tiny_model, profile_path, tmp_path):
     assert json.loads(result.stdout)["clipped"]["profile"] > 1000
 
 
+def test_a_profile_that_is_a_quarter_worse_is_called_worse(tiny_model, profile_path, monkeypatch):
+    scored = verify._score
+
+    def a_quarter_worse(*arguments):
+        scores = scored(*arguments)
+        scores[0, 2] = 1.25 * scores[0, 1]
+        return scores
+
+    monkeypatch.setattr(verify, "_score", a_quarter_worse)
+    result = run(*command(tiny_model, profile_path, "--json"))
+    assert (result.exit_code, json.loads(result.stdout)["verdict"]) == (1, "worse")
+
+
+@pytest.mark.parametrize(
+    ("error", "said"), [(MemoryError(), "kvq: out of memory"), (KeyError("x"), "KeyError")]
+)
+def test_a_crash_does_not_exit_as_a_worse_profile_does(
+    tiny_model, profile_path, monkeypatch, error, said
+):
+    def crash(*_):
+        raise error
+
+    monkeypatch.setattr(verify, "_score", crash)
+    result = run(*command(tiny_model, profile_path))
+    assert result.exit_code == 3
+    assert result.stderr.splitlines()[-1].startswith(said)
+
+
+def test_says_in_which_dtype_it_ran(tiny_model, profile_path, monkeypatch):
+    def dtype(*flags):
+        return json.loads(succeed(*command(tiny_model, profile_path, "--json", *flags)))["dtype"]
+
+    assert (dtype(), dtype("--dtype", "Float16")) == ("float32", "float16")
+    assert "--dtype must be" in refusal(*command(tiny_model, profile_path, "--dtype", "fp8"))
+    monkeypatch.setattr(precision, "free_bytes", lambda _: 2**20)
+    assert dtype("--device", "cpu") == "bfloat16"
+    assert "bfloat16" in succeed(*command(tiny_model, profile_path))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "overrides"),
+    [("gemma2", {"sliding_window": 40}), ("mistral", {"sliding_window": 40})],
+    ids=["capped logits", "window"],
+)
+@torch.inference_mode()
+def test_long_sequences_attend_a_few_queries_at_a_time(tmp_path, monkeypatch, model_type, overrides):
+    folder = save_model(tmp_path, model_type, initializer_range=0.1, head_dim=32, **overrides)
+    model, tokens = load_model(str(folder), device="cpu"), torch.randint(256, (600,)).tolist()
+    whole = model.run(tap.unchanged, tokens)
+    monkeypatch.setattr(tap, "MAX_WHOLE_MASK_TOKENS", 512)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        in_pieces = model.run(tap.unchanged, tokens)
+    torch.testing.assert_close(in_pieces, whole, atol=1e-4, rtol=1e-4)
+    shapes = [shape for event in profile.events() for shape in event.input_shapes]
+    assert any(shape[-2:] == [tap.QUERIES_AT_ONCE, 600] for shape in shapes)
+    assert not any(shape[-2:] == [600, 600] for shape in shapes)
+
+
 def test_a_profile_rescues_a_model_whose_values_pass_448(tiny_model, tmp_path):
     model = load_model(str(tiny_model), device="cpu")
     for layer in model.network.model.layers:
@@ -67,10 +125,7 @@ def test_logits_in_pieces_equal_the_models_own(tmp_path, model_type, overrides):
         load_model(str(save_model(tmp_path, model_type, **overrides)), device="cpu"),
         list(range(40)),
     )
-    pieces = [
-        logits.log_probs(model, part)
-        for part in logits.final_states(model, tokens).split(16, dim=1)
-    ]
+    pieces = [model.log_probs(part) for part in model.run(tap.unchanged, tokens).split(16, dim=1)]
     torch.testing.assert_close(
         torch.cat(pieces), model.network(model.inputs(tokens)).logits[0].log_softmax(-1)
     )

@@ -1,6 +1,8 @@
 """Tiny transformers models with random weights, and profiles for them."""
 
+import contextlib
 import dataclasses
+import json
 
 import safetensors.torch
 import torch
@@ -28,15 +30,44 @@ SHAPES = {
 def save_model(folder, model_type="llama", *, shard_size="1GB", **overrides):
     """With a tokenizer of one token a byte."""
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(model_type, **{**SHAPES, **overrides})
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(
-        folder, max_shard_size=shard_size
-    )
+    if "vision_config" in overrides:
+        overrides["text_config"] = SHAPES | overrides.get("text_config", {})
+        auto = transformers.AutoModelForImageTextToText
+    else:
+        auto, overrides = transformers.AutoModelForCausalLM, SHAPES | overrides
+    config = transformers.AutoConfig.for_model(model_type, **overrides)
+    auto.from_config(config).save_pretrained(folder, max_shard_size=shard_size)
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({byte: index for index, byte in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
     return folder
+
+
+def save_gemma4(folder, **overrides):
+    """Its full layers have other heads than its sliding ones."""
+    fields = {
+        "num_hidden_layers": 4,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "sliding_window": 32,
+        "head_dim": 32,
+        "global_head_dim": 64,
+        "num_global_key_value_heads": 1,
+        "attention_k_eq_v": True,
+        "vocab_size_per_layer_input": 256,
+        "hidden_size_per_layer_input": 8,
+    }
+    return save_model(folder, "gemma4_text", **fields | overrides)
+
+
+@contextlib.contextmanager
+def editing(folder):
+    """A saved model's tensors and configuration, to change in place."""
+    weights = safetensors.torch.load((folder / "model.safetensors").read_bytes())
+    config = json.loads((folder / "config.json").read_text())
+    yield weights, config
+    safetensors.torch.save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    (folder / "config.json").write_text(json.dumps(config))
 
 
 def make_profile(layers=3, heads=2, **identity):
@@ -66,9 +97,8 @@ def make_shaped_profile(shaped=(0, 1), head_size=64, **identity):
 def save_model_with_key_offsets(folder, model_type="qwen2", **overrides):
     """The first two layers' keys are mostly a bias, where RoPE turns slowest."""
     save_model(folder, model_type, **{"initializer_range": 0.1, **overrides})
-    weights = safetensors.torch.load((folder / "model.safetensors").read_bytes())
-    for name in sorted(name for name in weights if name.endswith("k_proj.bias"))[:2]:
-        slowest = weights[name].view(SHAPES["num_key_value_heads"], 2, -1)[..., -2:]
-        slowest.copy_(torch.randn(slowest.shape) * 60)
-    safetensors.torch.save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    with editing(folder) as (weights, _):
+        for name in sorted(name for name in weights if name.endswith("k_proj.bias"))[:2]:
+            slowest = weights[name].view(SHAPES["num_key_value_heads"], 2, -1)[..., -2:]
+            slowest.copy_(torch.randn(slowest.shape) * 60)
     return folder

@@ -1,0 +1,1 @@
+"""Reads calibration data: a file gives records, and a record gives prompts."""
