@@ -9,7 +9,17 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.layer }} clips more than one value in 100 tokens"
-          description: Download /v1/kvq/profile and restart with it.
+          description: Restart with a profile for this traffic. The page at /kvq says how to get one.
+
+      - alert: KvqQueryClipping
+        expr: >
+          sum by (instance, layer) (rate(kvq_q_clipped_values_total[5m]))
+          > 0.01 * sum by (instance, layer) (rate(kvq_tokens_total[5m]))
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.layer }} clips more than one value of shaped Q in 100 tokens"
+          description: Run `kvq calibrate` with --text of this traffic, and restart with its profile.
 
       - alert: KvqLowHeadroom
         expr: min by (instance) (kvq_headroom) < 1.1
@@ -17,7 +27,7 @@ groups:
         labels: {severity: info}
         annotations:
           summary: A head has come within 10% of its scale's range, or passed it
-          description: Download /v1/kvq/profile for the next start.
+          description: Get a profile for this traffic before the next start. The page at /kvq says how.
 
       - alert: KvqNonFiniteValues
         expr: sum by (instance) (increase(kvq_non_finite_values_total[5m])) > 0

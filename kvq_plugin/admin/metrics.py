@@ -22,6 +22,7 @@ _BY_LAYER = {
     "tokens": (CounterMetricFamily, "kvq_tokens", "Tokens written."),
     "out_of_range": (CounterMetricFamily, "kvq_out_of_range_slots", "Slots outside the cache."),
     "q_scale": (GaugeMetricFamily, "kvq_q_scale", "The query's scale."),
+    "q_clipped": (CounterMetricFamily, "kvq_q_clipped_values", "Values of shaped Q beyond range."),
 }
 
 

@@ -8,6 +8,7 @@ from fastapi.params import Depends as Dependency
 from pydantic import BaseModel
 
 from kvq_plugin.admin import metrics, page
+from kvq_plugin.admin.download import in_chunks
 from kvq_plugin.admin.source import Fetch, Reading, Source, UnavailableError
 from kvq_plugin.errors import InputError
 from kvq_plugin.profile import native
@@ -30,6 +31,8 @@ def create_router(
     fetch: Fetch, *, guards: Sequence[Dependency] = (), fixed_profile: Profile | None = None
 ) -> APIRouter:
     source = Source(fetch)
+    # Shaping tables can take hundreds of megabytes, which is too slow to serialise in a request.
+    fixed_file = native.to_bytes(fixed_profile) if fixed_profile else None
 
     async def read() -> Reading:
         try:
@@ -77,11 +80,11 @@ def create_router(
     async def kvq_profile(reading: Current) -> Response:
         """A profile built from the traffic so far. Without an engine, the one being shown."""
         try:
-            profile = fixed_profile or live_profile(reading.snapshot)
+            file = fixed_file or native.to_bytes(live_profile(reading.snapshot))
         except InputError as error:
             raise HTTPException(409, str(error)) from None
         headers = {"Content-Disposition": 'attachment; filename="kvq-profile.safetensors"'}
-        return Response(native.to_bytes(profile), 200, headers, "application/octet-stream")
+        return in_chunks(file, 200, headers, "application/octet-stream")
 
     router = APIRouter()
     router.include_router(data)

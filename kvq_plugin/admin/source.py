@@ -18,6 +18,12 @@ class UnavailableError(Exception):
     """The engine gave no snapshot."""
 
 
+def cause_of(error: Exception) -> str:
+    """Timeouts and broken connections often carry no message."""
+    is_timeout = isinstance(error, TimeoutError | asyncio.TimeoutError)
+    return str(error) or ("it timed out" if is_timeout else type(error).__name__)
+
+
 class Reading:
     """A snapshot, and its larger replies, each rendered once."""
 
@@ -58,5 +64,5 @@ class Source:
         try:
             self._latest = Reading(await self._fetch())
         except Exception as error:  # Whatever the engine raised, it has no answer.
-            return UnavailableError(f"the engine did not answer: {error or type(error).__name__}")
+            return UnavailableError(f"the engine did not answer: {cause_of(error)}")
         return self._latest

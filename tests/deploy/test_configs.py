@@ -6,11 +6,14 @@ from pathlib import Path
 
 import pytest
 import yaml
+from fastapi import FastAPI
+from fastapi.testclient import TestClient
 from prometheus_client.parser import text_string_to_metric_families
 
 from kvq_plugin.admin import metrics
+from kvq_plugin.admin.router import create_router
 from kvq_plugin.calibrate.settings import Settings
-from support.deployments import snapshot
+from support.deployments import shaped_snapshot
 
 ROOT = Path(__file__).parents[2]
 DASHBOARD, ALERTS = ROOT / "configs/grafana/dashboard.json", ROOT / "configs/prometheus/alerts.yml"
@@ -29,11 +32,21 @@ def test_recipes_are_valid(path):
 
 @pytest.mark.parametrize("path", [DASHBOARD, ALERTS], ids=lambda path: path.name)
 def test_every_metric_that_is_used_is_served(path):
-    families = text_string_to_metric_families(metrics.render(snapshot()).decode())
+    families = text_string_to_metric_families(metrics.render(shaped_snapshot()).decode())
     served = {sample.name for family in families for sample in family.samples}
     used = set(re.findall(r"kvq_\w+", path.read_text()))
     assert len(used) > 4
     assert used <= served
+
+
+def test_every_route_that_an_alert_names_answers_under_a_precise_profile():
+    async def fetch():
+        return shaped_snapshot()
+
+    app = FastAPI()
+    app.include_router(create_router(fetch))
+    routes = set(re.findall(r"(?:/v1)?/kvq[\w/]*", ALERTS.read_text()))
+    assert {TestClient(app).get(route).status_code for route in routes} == {200}
 
 
 @needs_promtool
@@ -43,7 +56,7 @@ def test_alerts_fire_when_they_should():
 
 @needs_promtool
 def test_prometheus_accepts_the_metrics_the_queries_and_its_configuration(tmp_path):
-    promtool("check", "metrics", input=metrics.render(snapshot()))
+    promtool("check", "metrics", input=metrics.render(shaped_snapshot()))
     promtool("check", "config", "--syntax-only", ROOT / "configs/prometheus/prometheus.yml")
     panels = json.loads(DASHBOARD.read_text())["panels"]
     rules = [{"record": f"panel{one['id']}", "expr": one["targets"][0]["expr"]} for one in panels]

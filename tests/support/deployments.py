@@ -56,3 +56,10 @@ def worker_report(keys_by_layer, *, shard=BOTH_HEADS, replica="0", model="a-mode
 def snapshot(**options):
     """Layer 1's second K head clips."""
     return merge([worker_report({0: [56, 200], 1: [float("nan"), 448]}, **options)])
+
+
+def shaped_snapshot():
+    """As under a `precise` profile. Layer 1 has clipped 7 values of Q."""
+    state = snapshot(steps=["offset", "rotation"])
+    state.scales.layers[0].q_clipped, state.scales.layers[1].q_clipped = 0, 7
+    return state

@@ -49,7 +49,9 @@ async function get(route) {
   const reply = await fetch(`v1/kvq/${route}`, { headers, cache: "no-store" });
   if (reply.ok) return reply;
   const body = await reply.json().catch(() => ({}));
-  const cause = body.detail ?? body.error?.message ?? `HTTP ${reply.status}`;
+  // As FastAPI, vLLM, SGLang and SGLang's key check each spell it.
+  const causes = [body?.detail, body?.error?.message, body?.message, body?.error];
+  const cause = causes.find((one) => one && typeof one === "string") ?? `HTTP ${reply.status}`;
   throw Object.assign(new Error(cause), { needsKey: [401, 403].includes(reply.status) });
 }
 
@@ -60,14 +62,18 @@ function describeHead(layer, side, head) {
   return [title, ...lines.map(([name, value]) => `${name}: ${value}`)].join("\n");
 }
 
+const countsQuery = (layer) => Number.isFinite(layer.q_clipped);
+
 function drawMap(layers, statuses, measure) {
   const width = Math.max(0, ...layers.flatMap((layer) => [layer.k.length, layer.v.length]));
   const columns = [...Array(width).keys()];
   const steps = new Map(statuses.map((layer) => [layer.name, layer.steps?.join(", ")]));
   const hasSteps = [...steps.values()].some(Boolean);
-  const row = (label, cellsOf, last = element("th")) => {
+  const hasQuery = layers.some(countsQuery);
+  const row = (label, cellsOf, query = element("th"), last = element("th")) => {
     const tr = element("tr");
     tr.append(label, ...cellsOf("k"), element("td", "", { className: "gap" }), ...cellsOf("v"));
+    if (hasQuery) tr.append(query);
     if (hasSteps) tr.append(Object.assign(last, { className: "steps" }));
     return tr;
   };
@@ -76,16 +82,23 @@ function drawMap(layers, statuses, measure) {
     const [text, className] = measure.cell(head, layer) ?? ["–", "none"];
     return element("td", text, { className, title: describeHead(layer, side, head) });
   };
+  const queryCell = (layer) => {
+    const counted = countsQuery(layer) && MEASURES.clipped.cell({ clipped: layer.q_clipped }, layer);
+    const [text, className] = counted || ["–", "none"];
+    return element("td", text, { className: `query ${className}` });
+  };
   byId("map").replaceChildren(
     row(element("th"), (side) => [element("th", `${side.toUpperCase()} heads`, { colSpan: width })]),
     row(
       element("th", "Layer"),
       () => columns.map((head) => element("th", head, { scope: "col" })),
+      element("th", "Q clipped", { scope: "col" }),
       element("th", "Steps on Q and K", { scope: "col" }),
     ),
     ...layers.map((layer) => row(
       element("th", layer.index ?? layer.name, { scope: "row", title: layer.name }),
       (side) => columns.map((head) => cell(layer, side, layer[side][head])),
+      queryCell(layer),
       element("td", steps.get(layer.name) || "scales only"),
     )),
   );
@@ -97,8 +110,10 @@ function summarise(status, layers) {
   const total = (field) => whole.format(heads.reduce((sum, head) => sum + head[field], 0));
   const written = status.layers.filter((layer) => layer.written_by_kvq).length;
   const tokens = whole.format(Math.max(0, ...layers.map((layer) => layer.tokens)));
+  const queries = whole.format(layers.reduce((sum, layer) => sum + (layer.q_clipped ?? 0), 0));
   return `kvq writes ${written} of ${status.layers.length} layers. ` +
-    `${tokens} tokens, ${total("clipped")} clipped values, ${total("non_finite")} non-finite.`;
+    `${tokens} tokens, ${total("clipped")} clipped values, ${total("non_finite")} non-finite.` +
+    (layers.some(countsQuery) ? ` ${queries} clipped values of Q.` : "");
 }
 
 function notesOf(status) {
@@ -120,6 +135,9 @@ function draw() {
   byId("model").textContent = status.model.name ?? "";
   byId("facts").textContent = [...versions, `kernels: ${status.kernels}`, `profile: ${profile}`].join(" · ");
   byId("summary").textContent = summarise(status, layers);
+  const isShaped = Boolean(status.engine) && status.layers.some((layer) => layer.steps?.length);
+  byId("download").hidden = isShaped;
+  byId("recalibrate").hidden = !isShaped;
   byId("legend").textContent = measure.legend;
   byId("notes").replaceChildren(...notesOf(status).map((note) => element("li", note)));
   drawMap(layers, status.layers, measure);
