@@ -5,4 +5,5 @@ FROM lmsysorg/sglang:${SGLANG_VERSION}
 RUN --mount=type=bind,target=/src /src/docker/install.sh /src
 
 EXPOSE 30000
-ENTRYPOINT ["kvq", "serve", "--engine", "sglang"]
+# SGLang binds loopback by default, which no published port reaches. A later --host overrides this.
+ENTRYPOINT ["kvq", "serve", "--engine", "sglang", "--host=0.0.0.0"]

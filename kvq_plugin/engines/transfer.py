@@ -1,24 +1,37 @@
 """KV transfer and outside cache stores move bytes, and compare no profiles."""
 
-import os
 from logging import Logger
 
+from kvq_plugin.engines.settings import PEERS_VARIABLE, peers_profile
 from kvq_plugin.errors import InputError
+from kvq_plugin.runtime.announcement import warn
+from kvq_plugin.runtime.profiles import peers_digest
 from kvq_plugin.runtime.worker import WorkerRuntime
 
-PEERS_VARIABLE = "KVQ_PEERS_PROFILE"
-_DIGITS = 16
 
-
-def require_agreed_profile(runtime: WorkerRuntime, logger: Logger) -> None:
+def require_agreed_profile(runtime: WorkerRuntime, logger: Logger, *, has_fp8: bool) -> None:
     """Keys of another shaping are noise, so the operator must name the one that all peers have."""
-    if runtime.state.profile:
-        logger.warning("KV transfer does not compare scales: give every peer this profile.")
-    if not (runtime.shaping_digest and any(layer.steps for layer in runtime.state.layers)):
-        return
-    digest = runtime.shaping_digest[:_DIGITS]
-    if os.environ.get(PEERS_VARIABLE, "").strip().lower()[:_DIGITS] != digest:
+    profile = runtime.state.profile if has_fp8 else None
+    own = peers_digest(profile.sha256) if profile else None
+    agreed = peers_digest(peers_profile())
+    if agreed and own is None:
         raise InputError(
-            "KV transfer cannot tell whether a peer or a store holds keys of another profile. Give "
-            f"all peers this one, empty any store, and set {PEERS_VARIABLE}={digest} on each"
+            f"{PEERS_VARIABLE} says that the peers' caches hold profile {agreed}, but this engine "
+            "uses none; give it that profile with KVQ_PROFILE and an FP8 cache, or unset "
+            f"{PEERS_VARIABLE} on every peer"
         )
+    if own is None:
+        return
+    if agreed != own and (agreed or runtime.shaping_digest):
+        cause = (
+            f"{PEERS_VARIABLE} names profile {agreed}, but this engine has {own}"
+            if agreed
+            else "KV transfer cannot tell whether a peer or a store holds keys of another profile"
+        )
+        raise InputError(
+            f"{cause}. Give all peers the same one and empty any store; for this one, "
+            f"set {PEERS_VARIABLE}={own} on each"
+        )
+    if not agreed:
+        warning = "KV transfer does not compare scales: give every peer this profile."
+        warn(runtime.state, logger, warning)

@@ -11,7 +11,7 @@ from torch import Tensor
 from kvq_plugin.errors import InputError
 from kvq_plugin.formats import E4M3
 from kvq_plugin.profile.identity import MAX_LAYERS, ModelIdentity
-from kvq_plugin.profile.rope import describe_rope
+from kvq_plugin.profile.rope import require_same_rope
 from kvq_plugin.shaping import Shaping
 
 DEFAULT_HEADROOM = 2.0
@@ -107,19 +107,14 @@ class Profile:
     def require_fit_for(self, config: Mapping[str, Any], length: int) -> None:
         """A shaping holds only at the positions, and under the RoPE, that it was fitted for."""
         fitted = self.recipe.max_model_len
-        if not (self.shaping and fitted):
+        if not (self.shaping and fitted and self.recipe.rope):
             return
         if length > fitted:
             raise InputError(
                 f"the profile was fitted for up to {fitted:,} tokens, not {length:,}; "
                 f"use at most that many, or calibrate with --max-model-len {length}"
             )
-        rope = describe_rope(config, length)
-        if rope != self.recipe.rope:
-            raise InputError(
-                f"the profile was fitted for another RoPE ({self.recipe.rope}) than this ({rope}); "
-                "calibrate a copy of the model whose config.json has it, at this --max-model-len"
-            )
+        require_same_rope(self.recipe.rope, fitted, config, length)
 
     def require_scales_only(self, target: str) -> None:
         if self.shaping:

@@ -3,25 +3,31 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from logging import Logger
-from pathlib import PurePath
 
+from kvq_plugin.runtime.model_names import is_same_model
 from kvq_plugin.runtime.worker_report import WorkerState
 from kvq_plugin.version import is_among
 
 
 def announce(state: WorkerState, logger: Logger, *, has_fp8: bool, tested: Sequence[str]) -> None:
-    for warning in _profile_warnings(state):
-        logger.warning("%s", warning)
+    for warning in _profile_warnings(state, has_fp8=has_fp8):
+        warn(state, logger, warning)
     if not has_fp8:
         return
     logger.info("%s", _takeover_line(state))
     if not is_among(version := state.versions[state.engine or ""], tested):
-        logger.warning(
-            "kvq was tested with %s %s, not %s. KVQ_DISABLE=1 turns it off.",
-            state.engine,
-            " and ".join(tested),
-            version,
+        warn(
+            state,
+            logger,
+            f"kvq was tested with {state.engine} {' and '.join(tested)}, not {version}. "
+            "KVQ_DISABLE=1 turns it off.",
         )
+
+
+def warn(state: WorkerState, logger: Logger, warning: str) -> None:
+    """In the log, and in the status."""
+    logger.warning("%s", warning)
+    state.warnings.append(warning)
 
 
 def _takeover_line(state: WorkerState) -> str:
@@ -43,12 +49,12 @@ def _takeover_line(state: WorkerState) -> str:
     return "; ".join([line, *parts, *notes]) + "."
 
 
-def _profile_warnings(state: WorkerState) -> Iterator[str]:
+def _profile_warnings(state: WorkerState, *, has_fp8: bool) -> Iterator[str]:
     if state.profile is None:
         return
-    if not any(layer.fp8_dtype for layer in state.layers):
+    if not has_fp8:
         yield "KVQ_PROFILE is not used, because the KV cache is not FP8."
         return
     fitted, served = state.profile.model.name, state.model.name
-    if fitted and served and PurePath(fitted).name.lower() not in served.lower():
+    if fitted and served and not is_same_model(fitted, served):
         yield f"The profile was made for {fitted}. {served} has the same shapes, so kvq uses it."

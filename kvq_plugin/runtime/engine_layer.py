@@ -4,18 +4,28 @@ from abc import ABC, abstractmethod
 
 from kvq_plugin.ops.shaping_tables import ShapingTables
 from kvq_plugin.ops.write_stats import WriteStats
+from kvq_plugin.profile.channel_order import EngineChannels
 from kvq_plugin.profile.profile import LayerScales
 from kvq_plugin.runtime.worker_report import LayerState
 
 
 class EngineLayer(ABC):
     def __init__(
-        self, state: LayerState, *, head_size: int, reads_per_head: bool, refusal: str | None
+        self,
+        state: LayerState,
+        *,
+        head_size: int,
+        channels: EngineChannels,
+        reads_per_head: bool,
+        refusal: str | None,
+        keeps_shaped_keys: bool = False,
     ) -> None:
         self.state = state
         self.head_size = head_size
+        self.channels = channels
         self.reads_per_head = reads_per_head
         self.refusal = refusal  # why a profile would give wrong results here
+        self.keeps_shaped_keys = keeps_shaped_keys  # even where the engine does the write
 
     @abstractmethod
     def get_scales(self) -> LayerScales:
@@ -26,7 +36,8 @@ class EngineLayer(ABC):
         """Put them in every place that the engine reads them from."""
 
     @abstractmethod
-    def count_into(self, stats: WriteStats) -> None: ...
+    def count_into(self, stats: WriteStats) -> None:
+        """Accumulate this layer's write statistics into `stats`."""
 
     @abstractmethod
     def was_written(self) -> bool:
@@ -42,7 +53,7 @@ class EngineLayer(ABC):
 
     @abstractmethod
     def shape_with(self, tables: ShapingTables) -> None:
-        """From now on. `state.steps` is set by then."""
+        """Shape Q and K in every later call. `state.steps` and the counters are set by then."""
 
     @abstractmethod
     def was_shaped(self) -> bool:

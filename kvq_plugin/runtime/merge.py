@@ -65,6 +65,7 @@ def merge(reports: Sequence[tuple[WorkerState, bytes]]) -> Snapshot:
 
 
 def _warnings(workers: list[WorkerState]) -> Iterable[str]:
+    yield from dict.fromkeys(warning for worker in workers for warning in worker.warnings)
     if len(workers) < workers[0].workers:
         yield f"this server reaches {len(workers)} of {workers[0].workers} workers"
     if len({worker.profile and worker.profile.sha256 for worker in workers}) > 1:
@@ -97,9 +98,16 @@ def _scales(parts: list[_Part]) -> LayerScalesReport:
         tokens=_total((replica, counts.tokens) for replica, counts in counted),
         out_of_range=_total((replica, counts.out_of_range) for replica, counts in counted),
         q_scale=layer.q_scale,
+        q_clipped=_clipped_query(parts),
         k=_heads(parts, is_key=True),
         v=_heads(parts, is_key=False),
     )
+
+
+def _clipped_query(parts: list[_Part]) -> int | None:
+    """Even ranks with copies of one KV head have different query heads, so all ranks add up."""
+    counts = [sum(part.counts.query_clipped) for part in parts if part.counts and part.layer.steps]
+    return sum(counts) if counts else None
 
 
 def _heads(parts: list[_Part], *, is_key: bool) -> list[Head]:

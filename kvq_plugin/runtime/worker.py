@@ -1,6 +1,6 @@
 """kvq's state inside one engine worker. An adapter supplies the layers and moves the scales."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from kvq_plugin.profile.profile import LayerScales
 from kvq_plugin.runtime.counters import Counters
 from kvq_plugin.runtime.engine_layer import EngineLayer
 from kvq_plugin.runtime.profiles import describe
-from kvq_plugin.runtime.shaping_plan import SCALES_ONLY, plan_shaping
+from kvq_plugin.runtime.shaping_plan import ShapingPlan, cannot_shape, plan_shaping
 from kvq_plugin.runtime.sharding import collapse_notes, scales_for_rank
 from kvq_plugin.runtime.worker_report import WorkerState
 from kvq_plugin.version import __version__
@@ -42,6 +42,7 @@ class WorkerRuntime:
             with about_file(profile_path):
                 self._profile.model.require_same_as(model)
         self._layers: list[EngineLayer] = []
+        self._written: list[EngineLayer] = []
         self._has_run = False
         self._scales: dict[str, LayerScales] = {}
         self._counters = Counters([], torch.device("cpu"))
@@ -72,20 +73,33 @@ class WorkerRuntime:
         workers: int,
         replica: str,
         max_model_len: int,
+        has_fp8: bool,
+        stage: Collection[int] | None,
     ) -> None:
-        """Call once the weights are loaded, and before any graph is captured."""
+        """Call once the weights are loaded, and before any graph is captured.
+
+        `stage` is the model's layers whose FP8 caches this worker holds, or None for all of them.
+        """
         self._layers = list(layers)
-        written = [layer for layer in layers if layer.state.reason is None]
-        self._counters = Counters([layer.state.heads.count for layer in written], device)
-        for layer, stats in zip(written, self._counters.layers, strict=True):
-            layer.state.has_counters = True
-            layer.count_into(stats)
         self.state.layers = [layer.state for layer in layers]
         self.state.workers, self.state.replica = workers, replica
-        if written:
+        if has_fp8:
+            self._require_profile_taken(stage)
+        planned = self._plan_shaping(max_model_len)
+        self._written = [layer for layer in layers if layer.state.reason is None]
+        counted = [one for one in layers if one in self._written or one.state.name in planned]
+        self._counters = Counters([layer.state.heads.count for layer in counted], device)
+        for layer, stats in zip(counted, self._counters.layers, strict=True):
+            layer.state.has_counters = True
+            layer.count_into(stats)
+            # Only once, because captured graphs hold the tables' addresses.
+            if plan := planned.get(layer.state.name):
+                layer.state.steps = plan.steps
+                layer.state.notes += [plan.note] if plan.note else []
+                layer.shape_with(ShapingTables.of(plan.shaping, device))
+        if counted:
             on_gpu = device.type == "cuda" and kernels.load() is None
             self.state.kernels = "CUDA" if on_gpu else "PyTorch reference"
-        self._start_shaping(device, max_model_len)
         self.adopt_scales()
 
     def adopt_scales(self) -> None:
@@ -115,28 +129,37 @@ class WorkerRuntime:
         """After a warm-up that has run every layer."""
         for layer in self._layers:
             if layer.state.steps and not layer.was_shaped():
-                raise InputError(f"cannot shape {layer.state.name}: {BYPASSED}; {SCALES_ONLY}")
+                raise cannot_shape(layer.state.name, BYPASSED)
 
     def report(self) -> tuple[str, bytes]:
         """The state as JSON, and the raw counters. This runs between steps, so it does little."""
-        for layer in self._layers:
+        for layer in self._written:
             # Warm-up need not reach a draft model.
-            if self._has_run and layer.state.has_counters and layer.state.index is not None:
+            if self._has_run and layer.state.index is not None:
                 layer.state.reason = None if layer.was_written() else BYPASSED
         return self.state.model_dump_json(), self._counters.to_bytes()
 
-    def _start_shaping(self, device: torch.device, max_model_len: int) -> None:
-        """Only once, because captured graphs hold the tables' addresses."""
+    def _require_profile_taken(self, stage: Collection[int] | None) -> None:
         if self._profile is None or self._path is None:
             return
+        is_expected = stage is None or any(index in stage for index in self._profile.layers)
+        if is_expected and not any(
+            layer.fp8_dtype and layer.index is not None for layer in self.state.layers
+        ):
+            with about_file(self._path):
+                raise InputError(
+                    "no layer takes this profile, since kvq finds no attention layer with a plain "
+                    "FP8 cache in the model; use --kv-cache-dtype fp8_e4m3, or unset KVQ_PROFILE"
+                )
+
+    def _plan_shaping(self, max_model_len: int) -> dict[str, ShapingPlan]:
+        if self._profile is None or self._path is None:
+            return {}
         with about_file(self._path):
-            planned = plan_shaping(self._profile, self._layers)
+            planned = plan_shaping(self._profile, self._layers, self.state.model.model_type)
             if planned:
                 self._profile.require_fit_for(self._model_config, max_model_len)
-        for layer in self._layers:
-            if layer.state.index is not None and (shaping := planned.get(layer.state.name)):
-                layer.state.steps = self._profile.steps(layer.state.index)
-                layer.shape_with(ShapingTables.of(shaping, device))
+        return planned
 
     def _plan(self, layer: EngineLayer, layers: dict[str, EngineLayer]) -> LayerScales | None:
         # A cache has its writer's K and V scales, in a form that all of its readers can use.

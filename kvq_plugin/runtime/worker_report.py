@@ -53,3 +53,4 @@ class WorkerState(BaseModel):
     workers: int  # in the whole deployment
     replica: str  # workers of one replica see the same tokens
     layers: list[LayerState]
+    warnings: list[str] = []

@@ -1,6 +1,6 @@
 """The SGLang adapter. SGLang calls `register` in each of its processes."""
 
-from kvq_plugin.engines.settings import is_disabled
+from kvq_plugin.engines.settings import is_disabled, peers_profile
 from kvq_plugin.errors import InputError
 
 TESTED_VERSIONS = ("1.0.1",)
@@ -10,10 +10,12 @@ REPORT_REQUEST, RESET_REQUEST = "kvq:report", "kvq:reset"
 
 def register() -> None:
     try:
-        if is_disabled():
-            return
+        is_off = is_disabled()
     except InputError as error:
         raise SystemExit(f"kvq: {error}") from None  # SGLang would only log an Exception.
     from kvq_plugin.engines.sglang import hooks
 
-    hooks.install()
+    if not is_off:
+        hooks.install()
+    elif peers_profile():
+        hooks.install_peer_check()

@@ -8,10 +8,10 @@ import inspect
 import logging
 import pkgutil
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from kvq_plugin.engines.settings import REMEDY, profile_path
+from kvq_plugin.engines.settings import DISABLED_PEER, REMEDY, peers_profile, profile_path
 
 logger = logging.getLogger("sglang.kvq")
 
@@ -60,7 +60,7 @@ HOOKS = (
     Hook(
         "layers.radix_attention.RadixAttention.forward",
         "self q k v forward_batch save_kv_cache key_value_num_tokens positions kwargs",
-        "shaping:attend",
+        "attention:forward",
     ),
     Hook(f"{_NATIVE}.forward_extend", _ATTEND, "torch_native:attend"),
     Hook(f"{_NATIVE}.forward_decode", _ATTEND, "torch_native:attend"),
@@ -88,12 +88,23 @@ def install() -> None:
             _changed[hook] = f"{hook.target} has changed ({error})"
     if START in _changed:
         message = f"kvq cannot work with this SGLang: {_changed[START]}. {REMEDY}"
-        if profile_path():
+        if profile_path() or peers_profile():
             raise SystemExit(message)
         logger.error("%s SGLang keeps its own write.", message)
         return
     for hook in (START,) if _changed else HOOKS:
         HookRegistry.register(hook.target, handlers[hook], HookType.AROUND)
+
+
+def install_peer_check() -> None:
+    """The only hook under KVQ_DISABLE, and only where KVQ_PEERS_PROFILE is set."""
+    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+    try:
+        handler = replace(START, handler="peers:refuse_peers").resolve()
+    except Exception:  # Without the hook, any engine could be a peer.
+        raise SystemExit(f"kvq: {DISABLED_PEER}") from None
+    HookRegistry.register(START.target, handler, HookType.AROUND)
 
 
 def problem() -> str | None:

@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Sequence
 from importlib.util import find_spec
+from itertools import takewhile
 
 from kvq_plugin.engines.flags import with_cache_dtype
 from kvq_plugin.errors import InputError
@@ -12,9 +13,16 @@ from kvq_plugin.errors import InputError
 def command(arguments: Sequence[str]) -> list[str]:
     if find_spec("sglang") is None:
         raise InputError("SGLang is not installed here; install it with `pip install sglang`")
-    model_flag = [] if arguments[0].startswith("-") else ["--model-path"]
     server = [sys.executable, "-m", "sglang.launch_server"]
-    return [*server, *model_flag, *with_cache_dtype(arguments, "fp8_e4m3")]
+    return [*server, *with_cache_dtype(_with_model_flag(arguments), "fp8_e4m3")]
+
+
+def _with_model_flag(arguments: Sequence[str]) -> list[str]:
+    """The model comes first, or after flags of the form --name=value, as in an image's defaults."""
+    leading = list(takewhile(lambda word: word.startswith("--") and "=" in word, arguments))
+    rest = arguments[len(leading) :]
+    model_flag = ["--model-path"] if rest and not rest[0].startswith("-") else []
+    return [*leading, *model_flag, *rest]
 
 
 def environment() -> dict[str, str]:

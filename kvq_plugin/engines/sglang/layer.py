@@ -6,11 +6,13 @@ import torch
 from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
 from sglang.srt.runtime_context import get_parallel
 
+from kvq_plugin.engines.model_tree import Place, numbers_in
 from kvq_plugin.engines.sglang import writer
 from kvq_plugin.engines.sglang.shaping import LayerShaping
 from kvq_plugin.formats import FORMATS, dtype_name
 from kvq_plugin.ops.shaping_tables import ShapingTables
 from kvq_plugin.ops.write_stats import WriteStats
+from kvq_plugin.profile.channel_order import EngineChannels
 from kvq_plugin.profile.profile import LayerScales
 from kvq_plugin.runtime.engine_layer import EngineLayer
 from kvq_plugin.runtime.sharding import HeadShard
@@ -18,14 +20,21 @@ from kvq_plugin.runtime.worker_report import LayerState
 
 DESCALING_BACKENDS = ("triton", "fa3", "flashinfer", "trtllm_mha", "torch_native")
 BYPASSING_BACKENDS = ("trtllm_mha", "hpc_ops")
-FP8_QUERY_BACKENDS = ("triton", "fa3")
+FP8_QUERY_BACKENDS = ("triton", "fa3", "trtllm_mha")
 _FA3_LARGEST_SCALED_HEAD = 256
 
 
 class SglangLayer(EngineLayer):
-    """Several modules share a layer's cache in MLA, and where later layers reuse it."""
+    """An MLA layer has several modules. `shares_with` names the layer whose cache it reads."""
 
-    def __init__(self, runner: Any, name: str, modules: list[Any]) -> None:
+    def __init__(
+        self,
+        runner: Any,
+        place: Place,
+        modules: list[Any],
+        channels: EngineChannels,
+        shares_with: str | None = None,
+    ) -> None:
         self._modules = modules
         self._device = torch.device(runner.device)
         self._writes = writer.LayerWrites()
@@ -36,7 +45,7 @@ class SglangLayer(EngineLayer):
         for module in modules:
             module.kvq_writes, module.kvq_dtype = self._writes, pool.dtype
 
-        reason = writer.obstacle(pool)
+        reason = "it reads another layer's cache" if shares_with else writer.obstacle(pool)
         if reason is None:
             address = runner.token_to_kv_pool.get_key_buffer(index).data_ptr()
             writer.writes_by_buffer[address] = self._writes
@@ -44,8 +53,8 @@ class SglangLayer(EngineLayer):
         notes = [f"{backend} writes the cache without calling kvq" for backend in bypassing]
         parallel, is_mla = get_parallel(), bool(runner.use_mla_backend)
         state = LayerState(
-            name=name,
-            index=index,
+            name=place.name,
+            index=numbers_in(place.name)[0] if shares_with else index,
             backend="+".join(sorted(backends)),
             heads=HeadShard(0, 1, 1)
             if is_mla
@@ -53,15 +62,22 @@ class SglangLayer(EngineLayer):
                 parallel.attn_tp_rank,
                 parallel.attn_tp_size,
                 modules[0].tp_k_head_num,
-                runner.model_config.get_total_num_kv_heads(),
+                place.total_kv_heads or runner.model_config.get_total_num_kv_heads(),
             ),
             reason=reason or (notes[0] if len(bypassing) == len(backends) else None),
+            shares_with=shares_with,
             fp8_dtype=dtype_name(pool.dtype) if pool.dtype in FORMATS else None,
             notes=notes if len(bypassing) < len(backends) else [],
         )
         refusal = _refusal(pool, backends, modules[0], is_mla=is_mla)
         super().__init__(
-            state, head_size=modules[0].qk_head_dim, reads_per_head=False, refusal=refusal
+            state,
+            head_size=modules[0].qk_head_dim,
+            channels=channels,
+            reads_per_head=False,
+            refusal=refusal,
+            # trtllm_mha's own write divides the K that it is given by the layer's scale.
+            keeps_shaped_keys=reason is None,
         )
 
     def get_scales(self) -> LayerScales:
@@ -87,8 +103,6 @@ class SglangLayer(EngineLayer):
         module, *others = self._modules
         if others:
             return "several layers attend to its cache"
-        if bypassing := self._backends.intersection(BYPASSING_BACKENDS):
-            return f"{min(bypassing)} writes the cache without calling kvq; choose another backend"
         is_causal = module.attn_type == AttentionType.DECODER and not module.is_cross_attention
         is_plain = module.pos_encoding_mode == "NONE" and module.rope_output_dtype is None
         if type(module).forward is not RadixAttention.forward or not (is_causal and is_plain):
@@ -103,10 +117,35 @@ class SglangLayer(EngineLayer):
             tables,
             has_offset="offset" in self.state.steps,
             rounds_query=not self._backends.isdisjoint(FP8_QUERY_BACKENDS),
+            stats=self._writes.stats,
         )
 
     def was_shaped(self) -> bool:
         return bool(self._modules[0].kvq_shaping.was_called)
+
+
+class SharingLayer(SglangLayer):
+    """A layer that reads an earlier one's cache.
+
+    In prefill, `triton` and `flashinfer` fetch such a layer's new K and V from the cache and do not
+    undo their scales. So its backend gets scales of 1, and K's and V's are applied around it.
+    """
+
+    def __init__(
+        self, runner: Any, place: Place, module: Any, channels: EngineChannels, shares_with: str
+    ) -> None:
+        super().__init__(runner, place, [module], channels, shares_with)
+        self._softmax_scale = module.scaling
+        self._folded: LayerScales | None = None
+
+    def get_scales(self) -> LayerScales:
+        return self._folded or super().get_scales()
+
+    def set_scales(self, scales: LayerScales) -> None:
+        super().set_scales(LayerScales(torch.ones(1), torch.ones(1)))
+        self._folded = LayerScales(scales.k_scale, scales.v_scale)
+        self._modules[0].scaling = self._softmax_scale * float(scales.k_scale)
+        self._modules[0].kvq_output_scale = float(scales.v_scale)
 
 
 def _holder(pool: Any, layer_id: int) -> Any:

@@ -6,12 +6,12 @@ from typing import Any
 import sglang
 import torch
 from sglang.srt.distributed.communication_op import control_request_all_gather_object
-from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.managers.io_struct import GetInternalStateReqOutput
 from sglang.srt.runtime_context import get_parallel
 
-from kvq_plugin.engines.settings import REMEDY, profile_path
+from kvq_plugin.engines.settings import REMEDY, peers_profile, profile_path
 from kvq_plugin.engines.sglang import REPORT_REQUEST, RESET_REQUEST, TESTED_VERSIONS, hooks
+from kvq_plugin.engines.sglang.peers import has_peers
 from kvq_plugin.engines.transfer import require_agreed_profile
 from kvq_plugin.errors import InputError
 from kvq_plugin.formats import FORMATS
@@ -28,13 +28,13 @@ def start(stock: Callable[[Any], None], runner: Any) -> None:
     stock(runner)
     has_fp8 = runner.kv_cache_dtype in FORMATS
     if problem := hooks.problem():
-        if has_fp8:
+        if has_fp8 or peers_profile():
             raise RuntimeError(f"kvq cannot write this SGLang's cache: {problem}. {REMEDY}")
         return
     if runner.is_draft_worker:
-        if has_fp8 and profile_path() and runner.token_to_kv_pool is _served_pool:
-            raise InputError("KVQ_PROFILE: the draft model reads the same cache without its scales")
+        _require_own_cache(runner)
         return
+    from kvq_plugin.engines.sglang import survey  # It needs all that the hooks have confirmed.
 
     config, parallel = runner.model_config, get_parallel()
     _served_pool = runner.token_to_kv_pool
@@ -42,34 +42,35 @@ def start(stock: Callable[[Any], None], runner: Any) -> None:
         engine="SGLang",
         engine_version=sglang.__version__,
         model_name=config.model_path,
-        model_config=config.hf_config.to_dict(),
+        model_config=survey.config_as_in_transformers(config.hf_config),
         profile_path=profile_path(),
     )
     replicas = parallel.num_dp_ranks // parallel.attn_dp_size
     _runtime.attach(
-        _layers(runner) if has_fp8 else [],
+        survey.cached_layers(runner) if has_fp8 else [],
         torch.device(runner.device),
         workers=parallel.tp_size * parallel.pp_size * replicas,
         replica=f"{parallel.dp_rank or 0}/{parallel.attn_dp_rank}",
         max_model_len=config.context_len,
+        has_fp8=has_fp8,
+        stage=range(runner.layer_info.start_layer, runner.layer_info.end_layer)
+        if parallel.pp_size > 1
+        else None,
     )
     announce(_runtime.state, hooks.logger, has_fp8=has_fp8, tested=TESTED_VERSIONS)
-    arguments = runner.server_args
-    stores = (arguments.hicache_storage_backend, arguments.enable_lmcache, arguments.enable_flexkv)
-    if arguments.disaggregation_mode != "null" or any(stores):
-        require_agreed_profile(_runtime, hooks.logger)
+    if has_peers(runner.server_args):
+        require_agreed_profile(_runtime, hooks.logger, has_fp8=has_fp8)
 
 
-def _layers(runner: Any) -> list[Any]:
-    from kvq_plugin.engines.sglang.layer import SglangLayer
-
-    by_id: dict[int, dict[str, Any]] = {}
-    for name, module in runner.model.named_modules():
-        if isinstance(module, RadixAttention):
-            by_id.setdefault(module.layer_id, {})[name] = module
-    return [
-        SglangLayer(runner, next(iter(named)), list(named.values())) for named in by_id.values()
-    ]
+def _require_own_cache(draft: Any) -> None:
+    # A frozen-KV draft has a pool of its own, and swaps the served one in for each step.
+    is_frozen = hasattr(draft.model, "bind_frozen_kv_context")
+    is_scaled = _runtime and any(layer.source == "profile" for layer in _runtime.state.layers)
+    if is_scaled and (is_frozen or draft.token_to_kv_pool is _served_pool):
+        raise InputError(
+            "KVQ_PROFILE: the draft model reads the same cache without its scales; "
+            "unset KVQ_PROFILE, or turn off speculative decoding"
+        )
 
 
 def capture_graphs(stock: Callable[[Any], None], scheduler: Any) -> None:

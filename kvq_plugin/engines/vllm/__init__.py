@@ -1,6 +1,6 @@
 """The vLLM adapter. vLLM calls `register` in each of its processes."""
 
-from kvq_plugin.engines.settings import is_disabled
+from kvq_plugin.engines.settings import is_disabled, peers_profile
 
 TESTED_VERSIONS = ("0.26", "0.35")
 REPORT_METHOD = "kvq_report"  # what the server calls on each worker
@@ -11,17 +11,27 @@ BACKENDS = {
     "TRITON_ATTN": f"{__name__}.triton_attn.KvqTritonAttentionBackend",
     "FLASHINFER": f"{__name__}.flashinfer.KvqFlashInferBackend",
 }
+# Triton for image tokens and another backend for text. vLLM 0.26 has neither.
+COMPOSITE_BACKENDS = {
+    "TRITON_FLASH_ATTN": f"{__name__}.triton_flash_attn.KvqTritonFlashAttentionBackend",
+    "TRITON_FLASHINFER": f"{__name__}.triton_flashinfer.KvqTritonFlashInferBackend",
+}
 
 
 def register() -> None:
     if is_disabled():
+        if peers_profile():
+            from kvq_plugin.engines.vllm.peers import refuse_peers
+
+            refuse_peers()
         return
     from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
     from kvq_plugin.engines.vllm import worker
 
-    for name, path in BACKENDS.items():
+    for name, path in (BACKENDS | COMPOSITE_BACKENDS).items():
+        backend = AttentionBackendEnum.__members__.get(name)
         # Another plugin's backend stays; the start-up line then names it.
-        if not AttentionBackendEnum[name].is_overridden():
-            register_backend(AttentionBackendEnum[name], path)
+        if backend is not None and not backend.is_overridden():
+            register_backend(backend, path)
     worker.install_hooks()

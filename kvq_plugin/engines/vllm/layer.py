@@ -5,12 +5,14 @@ from typing import Any
 import torch
 from vllm.platforms import current_platform
 
-from kvq_plugin.engines.vllm import BACKENDS, mla, shaping
+from kvq_plugin.engines.model_tree import numbers_in
+from kvq_plugin.engines.vllm import BACKENDS, COMPOSITE_BACKENDS, mla, shaping
 from kvq_plugin.engines.vllm.survey import backend_name, reason_left_to_vllm
 from kvq_plugin.engines.vllm.writer import CACHE_DTYPES, Fp8Writer
 from kvq_plugin.formats import E4M3, dtype_name
 from kvq_plugin.ops.shaping_tables import ShapingTables
 from kvq_plugin.ops.write_stats import WriteStats
+from kvq_plugin.profile.channel_order import EngineChannels
 from kvq_plugin.profile.profile import LayerScales
 from kvq_plugin.runtime.engine_layer import EngineLayer
 from kvq_plugin.runtime.sharding import HeadShard
@@ -19,22 +21,28 @@ from kvq_plugin.runtime.worker_report import LayerState
 # These write and read by the layer's scales, as they would by a checkpoint's.
 PROFILE_BACKENDS = (
     *BACKENDS,
+    *COMPOSITE_BACKENDS,
     "FLASH_ATTN_DIFFKV",
     "TRITON_ATTN_DIFFKV",
-    "TRITON_FLASH_ATTN",
-    "TRITON_FLASHINFER",
     "ROCM_ATTN",
 )
 
 
 class VllmLayer(EngineLayer):
     def __init__(
-        self, name: str, module: Any, config: Any, shard: HeadShard, *, is_draft: bool
+        self,
+        name: str,
+        module: Any,
+        config: Any,
+        shard: HeadShard,
+        channels: EngineChannels,
+        *,
+        is_draft: bool,
     ) -> None:
         self._module = module
         self._config = config
         self._writer = module.impl
-        numbers = [int(part) for part in name.split(".") if part.isdecimal()]
+        numbers = numbers_in(name)
         state = LayerState(
             name=name,
             index=None if is_draft else numbers[0] if numbers else 0,
@@ -52,7 +60,11 @@ class VllmLayer(EngineLayer):
         )
         refusal = _refusal(module, has_index=is_draft or len(numbers) == 1)
         super().__init__(
-            state, head_size=module.head_size, reads_per_head=reads_per_head, refusal=refusal
+            state,
+            head_size=module.head_size,
+            channels=channels,
+            reads_per_head=reads_per_head,
+            refusal=refusal,
         )
 
     def get_scales(self) -> LayerScales:

@@ -35,4 +35,4 @@ def obstacle(module: Any, vllm_config: Any) -> str | None:
 
 
 def level_of_logits_matters(module: Any) -> bool:
-    return bool(module.has_sink or getattr(module.impl, "logits_soft_cap", None))
+    return bool(module.has_sink or getattr(module.impl.writing_impl, "logits_soft_cap", None))

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from kvq_plugin.engines.vllm import BACKENDS, mla
+from kvq_plugin.engines.vllm import BACKENDS, COMPOSITE_BACKENDS, mla
 from kvq_plugin.engines.vllm.writer import (
     CACHE_DTYPES,
     CACHELESS_ATTENTION,
@@ -38,8 +38,11 @@ def reason_left_to_vllm(layer: Any) -> str | None:
         return obstacle
     if layer.get_attn_backend().is_mla():
         return mla.obstacle(layer.impl)
-    if backend_name(layer) not in BACKENDS:
-        return f"kvq does not serve the {backend_name(layer)} backend"
+    if backend_name(layer) not in BACKENDS | COMPOSITE_BACKENDS:
+        return (
+            f"kvq does not serve the {backend_name(layer)} backend; "
+            f"choose one of {', '.join(BACKENDS)} with --attention-backend"
+        )
     if not isinstance(layer.impl, Fp8Writer):
         return f"the model or another plugin chose {type(layer.impl).__name__}"
     if getattr(layer, "kv_cache_update_bypass", False):

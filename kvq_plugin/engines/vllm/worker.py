@@ -9,12 +9,17 @@ import vllm
 from vllm.distributed import parallel_state
 from vllm.v1.worker.worker_base import WorkerBase
 
+from kvq_plugin.engines.channels import channels_of
+from kvq_plugin.engines.model_tree import Place, numbers_in, places_in
 from kvq_plugin.engines.settings import profile_path
 from kvq_plugin.engines.transfer import require_agreed_profile
 from kvq_plugin.engines.vllm import REPORT_METHOD, TESTED_VERSIONS, shaping
+from kvq_plugin.engines.vllm.hooks import after
 from kvq_plugin.engines.vllm.layer import VllmLayer
+from kvq_plugin.engines.vllm.peers import has_peers
 from kvq_plugin.engines.vllm.survey import cached_layers
 from kvq_plugin.engines.vllm.writer import logger
+from kvq_plugin.profile.channel_order import EngineChannels
 from kvq_plugin.runtime.announcement import announce
 from kvq_plugin.runtime.sharding import HeadShard
 from kvq_plugin.runtime.worker import WorkerRuntime
@@ -22,7 +27,7 @@ from kvq_plugin.runtime.worker import WorkerRuntime
 
 @functools.cache
 def install_hooks() -> None:
-    _after(WorkerBase, "__init__", lambda worker, *_, **__: _Follower(worker))
+    after(WorkerBase, "__init__", lambda worker, *_, **__: _Follower(worker))
 
 
 class _Follower:
@@ -51,16 +56,23 @@ class _Follower:
         }
         for method, action in hooks.items():
             if hasattr(worker, method):
-                _after(worker, method, action)
+                after(worker, method, action)
 
     def _loaded(self, *_: Any, **__: Any) -> None:
         modules = cached_layers(self._config)
-        has_fp8 = any("fp8" in module.kv_cache_dtype for module in modules.values())
+        dtypes = [module.kv_cache_dtype for module in modules.values()]
+        has_fp8 = any("fp8" in dtype for dtype in (self._config.cache_config.cache_dtype, *dtypes))
         # A draft model's layers are registered too, but are not part of the served model.
-        served = set(self._worker.get_model().modules()) if has_fp8 else set(modules.values())
+        served = self._served(modules) if has_fp8 else dict.fromkeys(modules.values(), Place(""))
+        channels = channels_of(served)
         layers = [
             VllmLayer(
-                name, module, self._config, self._shard(module), is_draft=module not in served
+                name,
+                module,
+                self._config,
+                self._shard(name, module, served.get(module)),
+                channels.get(module, EngineChannels()),
+                is_draft=module not in served,
             )
             for name, module in modules.items()
         ]
@@ -73,10 +85,12 @@ class _Follower:
             workers=parallel.world_size_across_dp,
             replica=f"{parallel.data_parallel_index}/{context_rank}",
             max_model_len=getattr(self._config.model_config, "max_model_len", 0),
+            has_fp8=has_fp8,
+            stage=self._stage(modules),
         )
         announce(self._runtime.state, logger, has_fp8=has_fp8, tested=TESTED_VERSIONS)
-        if self._config.kv_transfer_config:
-            require_agreed_profile(self._runtime, logger)
+        if has_peers(self._config):
+            require_agreed_profile(self._runtime, logger, has_fp8=has_fp8)
 
     def _warmed_up(self, *_: Any, **__: Any) -> None:
         self._runtime.adopt_scales()  # vLLM 0.26 may have calculated some.
@@ -100,20 +114,29 @@ class _Follower:
             return 0
         return int(parallel_state.get_tensor_model_parallel_rank())
 
-    def _shard(self, module: Any) -> HeadShard:
-        ranks, model = self._config.parallel_config.tensor_parallel_size, self._config.model_config
-        model_heads = model.get_total_num_kv_heads() if ranks > 1 else module.num_kv_heads
-        return HeadShard.of_rank(self._rank(), ranks, module.num_kv_heads, model_heads)
+    def _served(self, modules: dict[str, Any]) -> dict[Any, Place]:
+        registry = self._config.compilation_config.static_forward_context
+        places = places_in(self._worker.get_model(), registry=registry)
+        return {module: places[module] for module in modules.values() if module in places}
 
+    def _stage(self, modules: dict[str, Any]) -> set[int] | None:
+        parallel = self._config.parallel_config
+        if parallel.pipeline_parallel_size == 1:
+            return None
+        skipped = (name for name, module in modules.items() if "fp8" not in module.kv_cache_dtype)
+        layers = range(*self._config.model_config.get_layers_start_end_indices(parallel))
+        return set(layers).difference(*map(numbers_in, skipped))
 
-def _after(owner: Any, method: str, action: Callable[..., object]) -> None:
-    """Run `action`, with the same arguments, after each call of a method."""
-    original = getattr(owner, method)
+    def _shard(self, name: str, module: Any, place: Place | None) -> HeadShard:
+        ranks = self._config.parallel_config.tensor_parallel_size
+        if ranks == 1 or module.get_attn_backend().is_mla():  # Each rank holds the whole latent.
+            return HeadShard(0, module.num_kv_heads, module.num_kv_heads)
+        total = (place and place.total_kv_heads) or self._configured_kv_heads(name, place)
+        return HeadShard.of_rank(self._rank(), ranks, module.num_kv_heads, total)
 
-    @functools.wraps(original)
-    def hooked(*args: Any, **kwargs: Any) -> Any:
-        result = original(*args, **kwargs)
-        action(*args, **kwargs)
-        return result
-
-    setattr(owner, method, hooked)
+    def _configured_kv_heads(self, name: str, place: Place | None) -> int:
+        model, numbers = self._config.model_config, numbers_in(name)
+        differs_by_layer = getattr(model.model_arch_config, "per_layer_overrides", None)
+        if differs_by_layer and place and numbers:
+            return int(model.model_arch_config[numbers[0]].total_num_kv_heads)
+        return int(model.get_total_num_kv_heads())

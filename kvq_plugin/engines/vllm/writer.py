@@ -66,10 +66,8 @@ class Fp8Writer:
     """Mixed in before `stock_class`, whose attention it leaves as it is."""
 
     stock_class: ClassVar[Any]
-    attn_type: str
     head_size: int
     kv_cache_dtype: str
-    kv_sharing_target_layer_name: str | None
     supports_quant_query_input: bool
     kvq_tables: ShapingTables | None = None
     kvq_stats: WriteStats | None = None
@@ -78,7 +76,7 @@ class Fp8Writer:
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         # Other caches get the stock class itself: some models test for it by identity.
         if "stock_class" in vars(cls) and (args or kwargs):
-            bound = inspect.signature(cls.stock_class.__init__).bind(None, *args, **kwargs)
+            bound = inspect.signature(cls.writing_class().__init__).bind(None, *args, **kwargs)
             if bound.arguments.get("kv_cache_dtype") not in CACHE_DTYPES:
                 return cls.stock_class(*args, **kwargs)
         return super().__new__(cls)
@@ -87,12 +85,22 @@ class Fp8Writer:
         super().__init__(*args, **kwargs)
         self.kvq_writes = (
             self.kv_cache_dtype in CACHE_DTYPES
-            and getattr(self, "attn_type", None) not in CACHELESS_ATTENTION
-            and self.kv_sharing_target_layer_name is None
+            and getattr(self.writing_impl, "attn_type", None) not in CACHELESS_ATTENTION
+            and self.writing_impl.kv_sharing_target_layer_name is None
             and platform_obstacle() is None
         )
         if self.kvq_writes:
-            require_parameters(self.stock_class, HOOK_PARAMETERS)
+            require_parameters(self.writing_class(), HOOK_PARAMETERS)
+
+    @classmethod
+    def writing_class(cls) -> Any:
+        """The class of `writing_impl`."""
+        return cls.stock_class
+
+    @property
+    def writing_impl(self) -> Any:
+        """The implementation that has the stock write, and keeps the layer's settings."""
+        return self
 
     def stored_dtype(self) -> torch.dtype:
         """The format in which this backend's attention reads the cache."""
@@ -138,8 +146,13 @@ class Fp8Writer:
         self.kvq_was_called = True
         query_dtype = self.stored_dtype() if self.supports_quant_query_input else query.dtype
         slots = get_forward_context().slot_mapping.get(layer.layer_name)
-        if slots is None or attn_metadata is None or self.kvq_tables is None:
+        if attn_metadata is None or self.kvq_tables is None:
             query = torch.zeros_like(query, dtype=query_dtype)  # a run that only measures memory
+        elif slots is None:
+            raise RuntimeError(
+                f"kvq cannot shape {layer.layer_name}: vLLM attends without a slot mapping for "
+                f"it; {SCALES_ONLY}"
+            )
         else:
             query = write_shaped_kv(
                 query, key, value, *self._caches(kv_cache), slots,

@@ -1,0 +1,26 @@
+"""TRITON_FLASHINFER with kvq's cache write."""
+
+from typing import Any
+
+from vllm.v1.attention.backends.triton_flashinfer import TritonFlashInferBackend
+
+from kvq_plugin.engines.vllm.composite import CompositeWriter
+from kvq_plugin.engines.vllm.flashinfer import query_dtypes
+
+_StockImpl = TritonFlashInferBackend.get_impl_cls()
+
+
+class KvqTritonFlashInferImpl(CompositeWriter, _StockImpl):  # type: ignore[misc, valid-type]
+    stock_class = _StockImpl
+
+    def attends_with_fp8_query(self, attn_metadata: Any) -> bool:
+        is_flashinfer = self.get_impl_for_metadata(attn_metadata) is self.causal_impl
+        return self.supports_quant_query_input or (
+            is_flashinfer and self.stored_dtype() in query_dtypes(attn_metadata)
+        )
+
+
+class KvqTritonFlashInferBackend(TritonFlashInferBackend):
+    @staticmethod
+    def get_impl_cls() -> type[KvqTritonFlashInferImpl]:
+        return KvqTritonFlashInferImpl
