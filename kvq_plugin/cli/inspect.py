@@ -21,18 +21,21 @@ def inspect(
 ) -> None:
     """Show the KV cache scales, and any shaping steps, in a file or a checkpoint."""
     from kvq_plugin.profile.load import load_profile
-    from kvq_plugin.runtime.profiles import scales_as_lists
+    from kvq_plugin.runtime.profiles import describe, peers_digest, scales_as_lists
 
     profile = load_profile(path)
     layers = scales_as_lists(profile)
     steps = {index: profile.steps(index) for index in profile.shaping}
+    info = describe(profile, path)
     if as_json:
-        about = {"model": profile.model.model_dump(), "recipe": profile.recipe.model_dump()}
+        about = info.model_dump(exclude={"path"}) | {"peers_digest": peers_digest(info.sha256)}
         typer.echo(
             json.dumps({"format_version": 1, **about, "layers": layers, "steps": steps}, indent=2)
         )
         return
     typer.echo(f"Model   {_facts(profile.model)}\nRecipe  {_facts(profile.recipe)}")
+    typer.echo(f"File    sha256={info.file_sha256 or '-'}\nNumbers sha256={info.sha256}")
+    typer.echo(f"Peers   KVQ_PEERS_PROFILE={peers_digest(info.sha256)}")
     header = ["Layer", "K scale", "V scale", "Q scale"]
     rows = [
         [str(index), *(_range(one.get(name)) for name in _SCALES)] for index, one in layers.items()

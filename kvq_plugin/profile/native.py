@@ -1,5 +1,6 @@
 """kvq's own profile file: safetensors, with a JSON header and a checksum in its metadata."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +40,15 @@ def to_bytes(profile: Profile) -> bytes:
     # safetensors refuses shared memory.
     tensors = {name: tensors[name].cpu().contiguous().clone() for name in sorted(tensors)}
     metadata = {METADATA_KEY: header, v3.CHECKSUM_KEY: v3.checksum(header, tensors.items())}
-    return safetensors.torch.save(tensors, metadata)
+    return _in_order(safetensors.torch.save(tensors, metadata), metadata)
+
+
+def _in_order(file: bytes, metadata: dict[str, str]) -> bytes:
+    """safetensors shuffles the metadata, which would give one profile several file hashes."""
+    size = int.from_bytes(file[:8], "little")
+    table = json.loads(file[8 : 8 + size]) | {"__metadata__": metadata}
+    text = json.dumps(table, separators=(",", ":"), ensure_ascii=False).encode().ljust(size)
+    return b"".join([file[:8], text, memoryview(file)[8 + size :]])
 
 
 def save_profile(profile: Profile, path: Path) -> None:

@@ -1,7 +1,6 @@
 """Between profiles and snapshots."""
 
 import hashlib
-import json
 from pathlib import Path
 
 import torch
@@ -9,6 +8,7 @@ from torch import Tensor
 
 from kvq_plugin.errors import InputError, about_file
 from kvq_plugin.formats import scale_factor
+from kvq_plugin.profile.digest import digest
 from kvq_plugin.profile.profile import DEFAULT_HEADROOM, LayerScales, Profile, Recipe, scale_for
 from kvq_plugin.runtime.merge import merge
 from kvq_plugin.runtime.sharding import HeadShard
@@ -27,16 +27,9 @@ def scales_as_lists(profile: Profile) -> dict[int, dict[str, list[float]]]:
 
 
 def describe(profile: Profile, path: Path) -> ProfileInfo:
-    """The digest is of the numbers, so it is the same in every format that holds them."""
-    checksum = hashlib.sha256(json.dumps(scales_as_lists(profile)).encode())
-    for index, shaping in sorted(profile.shaping.items()):
-        checksum.update(f"layer {index}".encode())
-        for table in vars(shaping.to_cpu()).values():
-            checksum.update(table.numpy().tobytes())
-    digest = checksum.hexdigest()
     return ProfileInfo(
         path=str(path),
-        sha256=digest,
+        sha256=digest(profile),
         file_sha256=_file_sha256(path.expanduser()),
         recipe=profile.recipe,
         model=profile.model,

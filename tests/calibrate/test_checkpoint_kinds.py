@@ -16,7 +16,7 @@ MROPE = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [12, 10, 10
 MULTIMODAL = {
     "llava": {"vision_config": TOWER | {"model_type": "clip_vision_model"}},
     "mistral3": {"vision_config": TOWER},
-    "gemma3": {"vision_config": TOWER},
+    "gemma3": {"vision_config": TOWER | {"image_size": 32}, "mm_tokens_per_image": 4},
     "qwen2_5_vl": {"vision_config": QWEN_TOWER, "text_config": {"rope_parameters": MROPE}},
     "glm4v": {"vision_config": QWEN_TOWER, "text_config": {"rope_parameters": MROPE}},
 }

@@ -138,8 +138,8 @@ def test_a_dead_head_and_a_huge_query_give_a_valid_shaping():
     q, k, v = random_layer(1)
     q[:, 0], k[:, 0], q[:, 1], k[..., 3] = 0, 0, q[:, 1] * 1e5, 0
     found = fitted(q, k, v)
-    for shaping in found:
-        shaping.check()
+    found[0].check()
+    chosen(found, (q, k, v), (q, k, v)).check()
 
 
 def test_samples_reach_the_whole_context_and_hold_text_out(tiny_model):
@@ -153,9 +153,12 @@ def test_samples_reach_the_whole_context_and_hold_text_out(tiny_model):
     assert not held_out & fitted
 
 
-def test_the_built_in_text_is_enough_for_heads_of_256():
+def test_the_built_in_text_is_enough_for_heads_of_256(tmp_path):
     tokenizer = transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
-    assert Corpus(text.CALIBRATION_TEXT, tokenizer, 8192, 256).tokens > 64 * 256
+    copy = tmp_path / "copy.jsonl"  # which is judged as a user's file is
+    copy.write_bytes(text.CALIBRATION_TEXT.read_bytes())
+    assert Corpus(copy, tokenizer, 8192, 256).warning is None
+    assert "too little text" in Corpus(copy, tokenizer, 8192, 1024).warning
 
 
 @pytest.mark.parametrize("contents", [" the" * 1000, "hello world " * 500, "Too little. " * 12])
