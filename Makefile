@@ -6,6 +6,8 @@ PIP := $(BIN)/python -m pip install --quiet --constraint tools/constraints.txt
 NATIVE := CMakeLists.txt tools/kvq_build.py $(wildcard csrc/*/*)
 ENGINES := $(CURDIR)/.venv/engines
 VLLM_VERSIONS := 0.35.0 0.26.0
+# The engines are installed without bytecode, and each of their processes would compile it anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-engines test-vllm test-sglang engines lint format bench wheel
 

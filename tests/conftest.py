@@ -8,6 +8,8 @@ from kvq_plugin.ops import kernels
 
 pytest.register_assert_rewrite("support")
 
+from support import cards
+
 # Keep vLLM from reporting usage, and from probing NVIDIA's server for prebuilt kernels.
 os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HAS_FLASHINFER_CUBIN="1")
 
@@ -20,6 +22,16 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--card", choices=cards.CARDS, help="take the kernel paths of another GPU")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _card(request):
+    if name := request.config.getoption("--card"):
+        cards.simulate(name)
 
 
 def pytest_runtest_setup(item):

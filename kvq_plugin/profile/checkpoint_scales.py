@@ -2,13 +2,14 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from kvq_plugin.errors import InputError
-from kvq_plugin.profile.checkpoint import Checkpoint, LayerTensor, open_folder, read_object
+from kvq_plugin.profile.checkpoint import CONFIG_NAME, Checkpoint, LayerTensor, open_file, open_folder, read_object
 from kvq_plugin.profile.identity import MAX_LAYERS, text_config
 from kvq_plugin.profile.profile import Profile, Recipe, layer_from, require_layers
 from kvq_plugin.profile.tensor_file import open_tensors, read_scale
@@ -19,6 +20,9 @@ _SPELLINGS = {
     "compressed-tensors": re.compile(rf"{_MODULE}\.([qkv])_scale"),
     "modelopt": re.compile(rf"{_MODULE}\.\w+_proj\.([qkv])_scale"),
     "quark": re.compile(rf"{_MODULE}\.([qkv])_proj\.output_scale"),
+    "hunyuan": re.compile(rf"{_MODULE}\.(q|[kv](?=_cache))(?:_cache)?\.scale"),
+    "mistral": re.compile(rf"{_MODULE}\.([qkv]|kv)_fake_quantizer\.qscale_act"),
+    "tensorrt-llm": re.compile(rf"{_MODULE}\.(kv)_cache_scaling_factor"),
     "kv-scale": re.compile(rf"{_MODULE}(?:\.\w+_proj)?\.(kv)_scale"),
 }
 _ATTENTION_TYPES = ("attention", "full_attention", "sliding_attention", "chunked_attention")
@@ -28,6 +32,13 @@ def read_folder(folder: Path) -> Profile:
     checkpoint = open_folder(folder)
     _require_fp8(checkpoint.config, read_object(folder, "hf_quant_config.json"))
     return read(checkpoint)
+
+
+def read_file(path: Path, names: Iterable[str]) -> Profile:
+    profile = read(open_file(path, names))
+    if profile.recipe.name == "tensorrt-llm":  # INT8 scales have the same name.
+        _require_fp8(read_object(path.parent, CONFIG_NAME), {})
+    return profile
 
 
 def read(checkpoint: Checkpoint) -> Profile:
@@ -100,7 +111,8 @@ def _require_fp8(config: dict[str, Any], modelopt: dict[str, Any]) -> None:
     if isinstance(scheme, dict):
         kind = f"{scheme.get('type', 'float')}{scheme.get('num_bits', 8)}".lower()
     else:
-        kind = str(scheme or _member(modelopt, "quantization", "kv_cache_quant_algo") or "fp8")
+        named = (_member(one, "quantization", "kv_cache_quant_algo") for one in (modelopt, config))
+        kind = str(scheme or next(filter(None, named), "fp8"))
     if kind.lower() not in ("float8", "fp8"):
         raise InputError(f"its KV cache scales are for {kind}, not FP8")
 

@@ -31,7 +31,7 @@ def load_profile(path: str | os.PathLike[str]) -> Profile:
             if native.METADATA_KEY in (tensors.metadata() or {}):
                 return native.read(tensors)
             names = tensors.keys()
-        return checkpoint_scales.read(checkpoint.open_file(path, names))
+        return checkpoint_scales.read_file(path, names)
 
 
 def _is_safetensors(path: Path) -> bool:

@@ -62,12 +62,12 @@ def _named_scales(profile: Profile, checkpoint: Checkpoint, per_head: bool) -> d
     modules = {one.index: one.attention_module for one in tensors if one.attention_module}
     if not modules or not model.attention_heads:
         raise InputError("has no attention layers that kvq recognises, or no config.json")
-    kv_heads = model.kv_heads or model.attention_heads
 
     named = {}
     for index, module in ((index, module) for index, module in modules.items() if index < count):
         # vLLM appends ".attn" for its attention layer, unless the name ends in that already.
         prefix = f"{module}.attn" if module.endswith(".attn") else module
+        kv_heads = _kv_heads(profile, index, model.kv_heads or model.attention_heads)
         layer = dict(profile.layer(index, kv_heads).items())
         # Without a Q scale, some vLLM versions would use K's.
         for name, scale in ({"q_scale": Tensor([1.0])} | layer).items():
@@ -75,6 +75,14 @@ def _named_scales(profile: Profile, checkpoint: Checkpoint, per_head: bool) -> d
             by_head = scale.repeat_interleave(heads // len(scale)).view(-1, 1, 1)
             named[f"{prefix}.{name}"] = by_head if per_head else scale.max().reshape(1)
     return named
+
+
+def _kv_heads(profile: Profile, index: int, configured: int) -> int:
+    """Layers can differ from the configuration's count, as Gemma 4's do."""
+    if index not in profile.layers:
+        return configured
+    most = max(len(scale) for _, scale in profile.layers[index].items())
+    return most if most > 1 or profile.recipe.per == "head" else configured
 
 
 def _with_scheme(config: dict[str, Any], per_head: bool) -> dict[str, Any]:

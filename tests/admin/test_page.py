@@ -3,10 +3,14 @@
 import shutil
 
 import pytest
+from fastapi import FastAPI
+from fastapi.responses import JSONResponse
 
 import kvq_plugin as kvq
+from kvq_plugin.admin.router import create_router
 from kvq_plugin.admin.standalone import profile_app, relay_app
 from kvq_plugin.profile.native import save_profile
+from support.deployments import shaped_snapshot
 from support.models import make_profile, make_shaped_profile
 
 playwright = pytest.importorskip("playwright.sync_api")
@@ -71,3 +75,28 @@ def test_shows_each_layers_steps(page, serve, tmp_path):
     page.goto(serve(profile_app(tmp_path / "p", None)) + "/kvq")
     steps = ["offset, smoothing, rotation, feedback"] * 2 + ["scales only"]
     expect(page.locator("td.steps")).to_have_text(steps)
+
+
+def test_under_precise_it_counts_q_and_offers_calibration_for_the_download(page, serve):
+    async def fetch():
+        return shaped_snapshot()
+
+    app = FastAPI()
+    app.include_router(create_router(fetch))
+    page.goto(serve(app) + "/kvq")
+    expect(page.locator("td.query")).to_have_text(["0", "7"])
+    expect(page.locator("#summary")).to_contain_text("7 clipped values of Q")
+    expect(page.get_by_role("button", name="Download a profile")).to_be_hidden()
+    expect(page.get_by_text("kvq calibrate")).to_be_visible()
+
+
+@pytest.mark.parametrize(
+    "body",
+    [{"detail": "Busy."}, {"error": {"message": "Busy."}}, {"object": "error", "message": "Busy."}],
+    ids=["FastAPI", "vLLM", "SGLang"],
+)
+def test_shows_the_servers_own_error(page, serve, body):
+    app = FastAPI()
+    app.get("/v1/kvq/{_}")(lambda: JSONResponse(body, 503))
+    page.goto(serve(relay_app(serve(app), None)))
+    expect(page.get_by_role("alert")).to_contain_text("Busy.")

@@ -8,7 +8,10 @@ import torch
 
 import kvq_plugin as kvq
 import kvq_plugin.training  # Defines the FP4 ops.
+from kvq_plugin.bench.shape import random_shaping
 from kvq_plugin.ops import kernels
+from kvq_plugin.ops.shape_qk import shape_qk, write_shaped_kv
+from kvq_plugin.ops.shaping_tables import ShapingTables
 from support.tensors import E4M3, E5M2, assert_same_bytes
 
 OPS = [
@@ -29,6 +32,8 @@ OPS = [
     "quantize_fp4",
     "quantize_fp4_dynamic",
     "fp4_dge",
+    "write_shaped_kv",
+    "shape_qk",
 ]
 # The maxima come first, in launches of their own.
 TWO_PASS_OPS = ["quantize_dynamic per channel", "fake_quantize_dynamic per tensor"]
@@ -56,7 +61,12 @@ def op_arguments(name, device, tokens=4):
     by_token, by_channel = (
         torch.rand(shape, device=device) + 1 for shape in ((tokens, 1), (1, 32))
     )
+    query = key * 300
+    shaped = (query, torch.zeros_like(query), True, *ShapingTables.of(random_shaping(2, 16), device))
+    write = (key, value, k_codes, v_codes, slots, k_scale, v_scale, -1, stats)
     return {
+        "write_shaped_kv": (*shaped, *write),
+        "shape_qk": (*shaped, key, value, k_scale, stats),
         "quantize per channel": (x, by_channel, q),
         "quantize_dynamic per token": (x, q, by_token),
         "quantize_dynamic per channel": (x, q, by_channel),
@@ -68,7 +78,7 @@ def op_arguments(name, device, tokens=4):
         "quantize_fp4_dynamic": (x, by_token, False, y),
         "fp4_dge": (x, by_token, x * 2, 5.0, 3.0, y),
         "append_paged_kv": (key, value, *pages, *(one.int() for one in table), k_scale, v_scale),
-        "write_kv": (key, value, k_codes, v_codes, slots, k_scale, v_scale, -1, stats),
+        "write_kv": write,
         "downcast_fp8": (key, value, k_codes, v_codes, k_scale, v_scale, slots, 1, 0),
         "read_kv": (k_codes, v_codes, slots, k_scale, v_scale, key, value),
         "compute_scale": (key, E4M3, k_scale),
@@ -128,6 +138,29 @@ def test_compiles_into_one_graph(device, cache_dtype, fp8_dtype):
             )
         for actual, expected in zip(*results, strict=True):
             assert_same_bytes(actual, expected)
+
+
+def test_shaping_compiles_into_one_graph(device):
+    def both(qkv, caches, slots, scale, stats):
+        query, key, value = (qkv * 200).split(2, dim=1)
+        write = (key, value, *caches, slots, scale, scale, tables)
+        return write_shaped_kv(query, *write, stats=stats), *shape_qk(query, key, scale, tables)
+
+    tables, scale = ShapingTables.of(random_shaping(2, 16), device), torch.ones(1, device=device)
+    qkv, slots = torch.randn(3, 6, 16, device=device), torch.arange(3, device=device)
+    results = []
+    for function in (torch.compile(both, fullgraph=True), both):
+        caches = [torch.zeros(4, 2, 16, dtype=E4M3, device=device) for _ in range(2)]
+        stats = kvq.WriteStats(2, device)
+        results.append([*function(qkv, caches, slots, scale, stats), *caches, stats.buffer])
+    for actual, expected in zip(*results, strict=True):
+        assert_same_bytes(actual, expected)
+
+
+def test_every_op_is_listed():
+    defined = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("kvq::")}
+    # The optimizer's op takes lists, and has tests of its own.
+    assert defined - {op_of(name).name() for name in OPS} == {"kvq::adamw_step"}
 
 
 def test_fakes_check_their_arguments():

@@ -115,6 +115,24 @@ def test_a_bad_key_is_counted_and_spoils_no_other(device):
 
 
 @pytest.mark.sanitizer
+@pytest.mark.parametrize("tokens", [5, 1500])  # On a GPU, they take different kernels.
+def test_clipped_q_is_counted_by_kv_head_unless_its_token_is_padding(device, tokens):
+    shaping, (query, key, value) = random_shaping(2, 64), random_qkv(tokens, 2, 64)
+    assert write(shaping, query, key, value, device)[3].query_clipped == [0, 0]
+    query[:, 3:] *= 400
+    slots = torch.arange(tokens).where(torch.arange(tokens) % 5 > 0, -1)
+    shaped, _, _, counts = write(shaping, query, key, value, device, slots=slots)
+    # A value just inside the range rounds to its end too.
+    at_the_end = int((shaped[slots >= 0].float().abs() == 448).sum())
+    assert counts.query_clipped[0] == 0
+    assert 0.9 * at_the_end < counts.query_clipped[1] <= at_the_end
+
+    stats, tables = kvq.WriteStats(2, device), ShapingTables.of(shaping, device)
+    shape_qk(*(x.to(device) for x in (query[slots >= 0], key[slots >= 0], ONE)), tables, stats=stats)
+    assert stats.read().query_clipped == counts.query_clipped
+
+
+@pytest.mark.sanitizer
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_shaping_and_then_writing_equals_the_fused_op(device, dtype):
     shaping, scale = random_shaping(2, 64), torch.tensor([2.0**-8])
@@ -176,6 +194,7 @@ def test_the_kernel_equals_the_reference_in_any_layout_where_no_sum_rounds(data)
     out_dtype = draw(st.sampled_from([E4M3, dtype])) if rounds else dtype
     pages = guarded((40, heads, 4, 2 * size), E4M3, offset=draw(st.sampled_from([0, 0, 0, 3])))
     slots = (torch.randperm(165)[:tokens] - 5).to(draw(st.sampled_from([torch.int32, torch.int64])))
+    query.mul_(draw(st.sampled_from([1, 64])))  # enough to be clipped
     shaping, scales = exact_shaping(heads, size), torch.randint(-3, 2, (heads,)).exp2()
     inputs = (query, guarded(query.shape, out_dtype, **layout), key, value, pages, slots, scales)
 
@@ -187,7 +206,7 @@ def test_the_kernel_equals_the_reference_in_any_layout_where_no_sum_rounds(data)
             query, output, rounds, *tables, key, value, *caches, slots, scales, scales, 7,
             stats.buffer,
         )  # fmt: skip
-        rows = shape_qk(query, key, scales, tables, round_query=rounds)
+        rows = shape_qk(query, key, scales, tables, round_query=rounds, stats=stats)
         return memory_of(output), memory_of(pages), [one.cpu() for one in rows], stats.read()
 
     actual, expected = run("cuda"), run("cpu")
@@ -235,24 +254,6 @@ def test_a_captured_graph_reads_new_inputs_and_scales():
     arguments[0].neg_(), arguments[2].fill_(0.3)
     graph.replay()
     assert all(map(torch.equal, captured, shape_qk(*arguments)))
-
-
-def test_opcheck(device):
-    query, key, value = (one.to(device) for one in random_qkv(4, 2, 16))
-    shared = (
-        query,
-        torch.zeros_like(query),
-        True,
-        *ShapingTables.of(random_shaping(2, 16), device),
-    )
-    caches = (torch.zeros_like(key, dtype=torch.uint8) for _ in range(2))
-    slots, scale = torch.arange(4, device=device), ONE.to(device)
-    stats = kvq.WriteStats(2, device).buffer
-    for op, arguments in (
-        (torch.ops.kvq.write_shaped_kv, (key, value, *caches, slots, scale, scale, -1, stats)),
-        (torch.ops.kvq.shape_qk, (key, torch.zeros_like(key), scale)),
-    ):
-        assert set(torch.library.opcheck(op.default, shared + arguments).values()) == {"SUCCESS"}
 
 
 @pytest.mark.parametrize(

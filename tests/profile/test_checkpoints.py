@@ -40,6 +40,11 @@ def folder_with(tmp_path, tensors, **config):
         ("backbone.layers.{}.mixer.{}_proj.{}_scale", "modelopt"),
         (LAYER + ".{}_proj.output_scale", "quark"),
         (LAYER + ".kv_scale", "kv-scale"),
+        (LAYER + ".qkqkv_proj.{}_scale", "modelopt"),
+        (LAYER + ".{}_cache.scale", "hunyuan"),
+        ("layers.{}.attention.{}_fake_quantizer.qscale_act", "mistral"),
+        ("layers.{}.attention.kv_fake_quantizer.qscale_act", "mistral"),
+        ("transformer.layers.{}.attention.kv_cache_scaling_factor", "tensorrt-llm"),
     ],
 )
 def test_each_spelling_of_a_scale_gives_that_scale(tmp_path, pattern, tool):
@@ -53,6 +58,19 @@ def test_each_spelling_of_a_scale_gives_that_scale(tmp_path, pattern, tool):
         expected = {"k_scale": [pytest.approx(0.02)], "v_scale": [pytest.approx(0.02)]}
         assert scales_as_lists(profile) == {0: expected, 1: expected}
         assert profile.recipe.name == tool
+
+
+@pytest.mark.parametrize("name", ["q_scale", "q.scale", "q_fake_quantizer.qscale_act"])
+def test_each_spelling_of_qs_scale(tmp_path, name):
+    tensors = scales(layers=[0]) | {f"{LAYER.format(0)}.{name}": torch.tensor(3.0)}
+    assert kvq.load_profile(folder_with(tmp_path, tensors)).layers[0].q_scale == 3
+
+
+def test_tensorrt_llms_int8_scales_are_refused(tmp_path):
+    tensors = scales("transformer.layers.{}.attention.kv_cache_scaling_factor")
+    folder = folder_with(tmp_path, tensors, quantization={"kv_cache_quant_algo": "INT8"})
+    for path in (folder, folder / "model.safetensors"):
+        assert "for INT8, not FP8" in refusal("inspect", path)
 
 
 def test_per_head_bf16_scales_and_query_heads(tmp_path):

@@ -1,3 +1,4 @@
+import hashlib
 import json
 from pathlib import Path
 
@@ -38,6 +39,23 @@ def test_inspect(tmp_path):
     assert "name=[bold][2Jx" in shown
     assert "0.25 to 0.2656" in shown
     assert json.loads(succeed("inspect", tmp_path / "p", "--json"))["layers"]["1"]["q_scale"] == [3]
+
+
+def test_inspect_gives_the_files_hash_and_the_peers_digest(tmp_path):
+    native.save_profile(make_shaped_profile(), tmp_path / "p")
+    facts = json.loads(succeed("inspect", tmp_path / "p", "--json"))
+    assert facts["file_sha256"] == hashlib.sha256((tmp_path / "p").read_bytes()).hexdigest()
+    assert facts["peers_digest"] == facts["sha256"][:16] != facts["file_sha256"][:16]
+    shown = succeed("inspect", tmp_path / "p")
+    assert facts["file_sha256"] in shown
+    assert f"KVQ_PEERS_PROFILE={facts['peers_digest']}\n" in shown
+
+
+@pytest.mark.parametrize("name", ["a/b", 'ü\u2028"\\\x7f\x01\U0001f600'])
+def test_one_profile_is_always_the_same_file(tmp_path, name):
+    (contents,) = {native.to_bytes(make_profile(name=name)) for _ in range(30)}
+    (tmp_path / "p").write_bytes(contents)
+    assert kvq.load_profile(tmp_path / "p").model.name == name
 
 
 def without(*names):
