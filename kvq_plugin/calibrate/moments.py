@@ -29,9 +29,9 @@ class Moments:
 class ContextMoments:
     """A layer's moments over the whole context.
 
-    RoPE turns Q and K as the position grows, so a fit holds only where it has looked. Sequences near
-    the start are therefore turned to every position. Sequences with gaps add what that cannot show:
-    attention to far keys, and positions that act in another way than RoPE.
+    RoPE turns Q and K as the position grows, so a fit holds only where it has looked. Sequences
+    near the start are therefore turned to every position. Sequences with gaps add what that cannot
+    show: attention to far keys, and positions that act in another way than RoPE.
     """
 
     def __init__(self, rotations: Rotations) -> None:

@@ -4,9 +4,9 @@ FP8's error in a channel is proportional to that channel's size. What the error 
 it that feedback cannot cancel in later channels, which a Cholesky factor gives. The predicted error
 is the sum of size times cost over the channels of K and of Q.
 
-It is minimised by L-BFGS. A step multiplies the matrix by `I + A`, and the Hessian's diagonal scales
-the gradient, so there is no learning rate, and neither the head size nor the units of Q and K
-matter. A head takes a step only if that lowers its own error.
+It is minimised by L-BFGS. A step multiplies the matrix by `I + A`, and the Hessian's diagonal
+scales the gradient, so there is no learning rate, and neither the head size nor the units of Q and
+K matter. A head takes a step only if that lowers its own error.
 """
 
 import math

@@ -9,7 +9,14 @@ from typing import Any
 from torch import Tensor
 
 from kvq_plugin.errors import InputError
-from kvq_plugin.profile.checkpoint import CONFIG_NAME, Checkpoint, LayerTensor, open_file, open_folder, read_object
+from kvq_plugin.profile.checkpoint import (
+    CONFIG_NAME,
+    Checkpoint,
+    LayerTensor,
+    open_file,
+    open_folder,
+    read_object,
+)
 from kvq_plugin.profile.identity import MAX_LAYERS, text_config
 from kvq_plugin.profile.profile import Profile, Recipe, layer_from, require_layers
 from kvq_plugin.profile.tensor_file import open_tensors, read_scale

@@ -10,13 +10,22 @@ from support.commands import refusal, succeed
 from support.models import editing, save_gemma4, save_model
 
 FP8 = {"type": "float", "num_bits": 8, "strategy": "tensor", "dynamic": False, "symmetric": True}
-TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+TOWER = {
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+}
 QWEN_TOWER = {"depth": 1, "hidden_size": 32, "num_heads": 2, "out_hidden_size": 256}
 MROPE = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [12, 10, 10]}
 MULTIMODAL = {
     "llava": {"vision_config": TOWER | {"model_type": "clip_vision_model"}},
     "mistral3": {"vision_config": TOWER},
-    "gemma3": {"vision_config": TOWER | {"image_size": 32}, "mm_tokens_per_image": 4},
+    "gemma3": {
+        "vision_config": TOWER | {"image_size": 32},
+        "mm_tokens_per_image": 4,
+        "text_config": {"head_dim": 32},
+    },
     "qwen2_5_vl": {"vision_config": QWEN_TOWER, "text_config": {"rope_parameters": MROPE}},
     "glm4v": {"vision_config": QWEN_TOWER, "text_config": {"rope_parameters": MROPE}},
 }
@@ -98,7 +107,6 @@ def test_heads_and_sharing_are_facts_of_each_layer(tmp_path, calibrating, shared
 
 
 def test_compressed_tensors_fp8_weights_give_the_plain_models_scales(tmp_path, calibrating):
-    pytest.importorskip("compressed_tensors")
     succeed(*calibrating(model := save_model(tmp_path / "model")), "--headroom=3")
     plain = kvq.load_profile(tmp_path / "p")
     with editing(model) as (weights, config):

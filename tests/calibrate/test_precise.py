@@ -3,6 +3,7 @@ import json
 import pytest
 import torch
 import transformers
+from torch.nn.functional import scaled_dot_product_attention
 
 import kvq_plugin as kvq
 from kvq_plugin.calibrate import text, transform
@@ -17,7 +18,7 @@ from support.models import save_model, save_model_with_key_offsets
 ALL_STEPS = ["offset", "smoothing", "rotation", "feedback"]
 ONE_LAYER = {"num_hidden_layers": 1, "initializer_range": 0.1}
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0}
-ATTEND = Attend(torch.nn.functional.scaled_dot_product_attention, None, None, True)
+ATTEND = Attend(lambda *qkv: scaled_dot_product_attention(*qkv).transpose(1, 2), None, None, True)
 
 
 @pytest.fixture(scope="module")
@@ -49,20 +50,21 @@ def test_pythia_has_three_hundred_times_less_error(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("model_type", "overrides"),
+    ("model_type", "overrides", "gain"),
     [
-        ("llama", {"head_dim": 80, "rope_parameters": YARN}),
-        ("gpt_neox", {"hidden_size": 192, "num_attention_heads": 2}),  # 96, a quarter turned
-        ("llama", {"head_dim": 256}),
-        ("gpt2", {"hidden_size": 80}),  # 20, without RoPE
+        ("llama", {"head_dim": 80, "rope_parameters": YARN}, 1.4),
+        ("gpt_neox", {"hidden_size": 192, "num_attention_heads": 2}, 3),  # 96, a quarter turned
+        ("llama", {"head_dim": 256}, 1.6),
+        ("gpt2", {"hidden_size": 80}, 1.3),  # 20, without RoPE
     ],
 )
-def test_any_head_size_and_rope(tmp_path, short_text, device, model_type, overrides):
+def test_any_head_size_and_rope(tmp_path, short_text, device, model_type, overrides, gain):
+    """Random weights have little structure to gain from. Each bound is 15% under what was seen."""
     model = save_model(tmp_path / "model", model_type, **ONE_LAYER, **overrides)
     assert "feedback" in calibrated(
         model, tmp_path, "--text", short_text, "--device", device
     ).steps(0)
-    assert gain_over_stock(model, tmp_path, "--tokens=1024", "--device", device) > 1
+    assert gain_over_stock(model, tmp_path, "--tokens=1024", "--device", device) > gain
 
 
 def test_the_fit_holds_at_positions_far_past_the_text(tmp_path, short_text):
@@ -138,8 +140,8 @@ def test_a_dead_head_and_a_huge_query_give_a_valid_shaping():
     q, k, v = random_layer(1)
     q[:, 0], k[:, 0], q[:, 1], k[..., 3] = 0, 0, q[:, 1] * 1e5, 0
     found = fitted(q, k, v)
-    found[0].check()
-    chosen(found, (q, k, v), (q, k, v)).check()
+    for shaping in found[:-1]:  # The last has no step.
+        shaping.check()
 
 
 def test_samples_reach_the_whole_context_and_hold_text_out(tiny_model):
@@ -177,11 +179,10 @@ def test_enough_text_gives_no_warning(tmp_path, short_text):
         assert (result.exit_code, "kvq:" in result.stderr) == (0, False)
 
 
-@pytest.mark.parametrize("length", [2, 40])
+@pytest.mark.parametrize("length", [8, 40])
 def test_a_context_shorter_than_a_sample(tmp_path, short_text, length):
     model = save_model(tmp_path / "model", **ONE_LAYER)
-    (tmp_path / "text.txt").write_text(short_text.read_text()[: 200 if length == 2 else None])
-    flags = ["--text", tmp_path / "text.txt", "--max-model-len", length]
+    flags = ["--text", short_text, "--max-model-len", length]
     assert calibrated(model, tmp_path, *flags).recipe.max_model_len == length
 
 

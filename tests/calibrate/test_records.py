@@ -90,7 +90,8 @@ SERVED = {
         "<user>a\nb<assistant>A.",
     ),
     "parts": (
-        {"messages": [{"role": "user", "parts": ["Q?"]}, {"role": "model", "parts": [{"text": "A."}]}]},
+        {"messages": [{"role": "user", "parts": ["Q?"]},
+                      {"role": "model", "parts": [{"text": "A."}]}]},
         EXCHANGE,
     ),
     "batch chat": (
@@ -127,7 +128,8 @@ SERVED = {
     ),
     "alpaca": ({"instruction": "Q?", "input": "", "output": "A."}, EXCHANGE),
     "alpaca in full": (
-        {"system": "S", "history": [["Q?", "A."]], "instruction": "Add", "input": "1 1", "output": 2},
+        {"system": "S", "history": [["Q?", "A."]], 
+         "instruction": "Add", "input": "1 1", "output": 2},
         f"<system>S{EXCHANGE}<user>Add\n\n1 1<assistant>2",
     ),
     "completion": ({"prompt": "1+1=", "completion": " 2"}, "1+1= 2"),
@@ -159,7 +161,10 @@ def test_special_tokens_are_added_where_a_server_adds_them(tokenizer, save):
 
 
 def test_a_template_that_reads_only_parts_gets_parts(tokenizer, save):
-    tokenizer.chat_template = "{% for m in messages %}{% for part in m.content %}[{{ part.text }}]{% endfor %}{% endfor %}"
+    tokenizer.chat_template = (
+        "{% for m in messages %}{% for part in m.content %}[{{ part.text }}]"
+        "{% endfor %}{% endfor %}"
+    )
     path = save({"messages": [ASK | {"content": ["a", "b"]}, REPLY]})
     assert prompts(path, tokenizer) == ["[a][b][A.]"]
 

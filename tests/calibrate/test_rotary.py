@@ -41,7 +41,9 @@ def test_turned_keys_are_those_that_the_model_makes_there(tmp_path, model_type, 
         model.run(tap, list(range(20)), first + torch.arange(20))
         return keys
 
-    for turn, near, far in zip(rotations.values(), keys_from(0), keys_from(LAST_SHIFT), strict=True):
+    for turn, near, far in zip(
+        rotations.values(), keys_from(0), keys_from(LAST_SHIFT), strict=True
+    ):
         torch.testing.assert_close(turn.to_the_end(near), far, atol=0.01, rtol=0)
 
 

@@ -89,7 +89,9 @@ def test_says_in_which_dtype_it_ran(tiny_model, profile_path, monkeypatch):
     ids=["capped logits", "window"],
 )
 @torch.inference_mode()
-def test_long_sequences_attend_a_few_queries_at_a_time(tmp_path, monkeypatch, model_type, overrides):
+def test_long_sequences_attend_a_few_queries_at_a_time(
+    tmp_path, monkeypatch, model_type, overrides
+):
     folder = save_model(tmp_path, model_type, initializer_range=0.1, head_dim=32, **overrides)
     model, tokens = load_model(str(folder), device="cpu"), torch.randint(256, (600,)).tolist()
     whole = model.run(tap.unchanged, tokens)

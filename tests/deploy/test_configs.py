@@ -13,6 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from kvq_plugin.admin import metrics
 from kvq_plugin.admin.router import create_router
 from kvq_plugin.calibrate.settings import Settings
+from kvq_plugin.engines.sglang.launch import _with_model_flag
 from support.deployments import shaped_snapshot
 
 ROOT = Path(__file__).parents[2]
@@ -62,3 +63,9 @@ def test_prometheus_accepts_the_metrics_the_queries_and_its_configuration(tmp_pa
     rules = [{"record": f"panel{one['id']}", "expr": one["targets"][0]["expr"]} for one in panels]
     (tmp_path / "rules.yml").write_text(yaml.dump({"groups": [{"name": "g", "rules": rules}]}))
     promtool("check", "rules", tmp_path / "rules.yml")
+
+
+def test_the_sglang_image_listens_on_every_address_and_takes_a_model():
+    (line,) = re.findall(r"^ENTRYPOINT (.*)", (ROOT / "docker/sglang.Dockerfile").read_text(), re.M)
+    flags = _with_model_flag([*json.loads(line)[4:], "a/b"])
+    assert flags == ["--host=0.0.0.0", "--model-path", "a/b"]

@@ -62,7 +62,12 @@ def op_arguments(name, device, tokens=4):
         torch.rand(shape, device=device) + 1 for shape in ((tokens, 1), (1, 32))
     )
     query = key * 300
-    shaped = (query, torch.zeros_like(query), True, *ShapingTables.of(random_shaping(2, 16), device))
+    shaped = (
+        query,
+        torch.zeros_like(query),
+        True,
+        *ShapingTables.of(random_shaping(2, 16), device),
+    )
     write = (key, value, k_codes, v_codes, slots, k_scale, v_scale, -1, stats)
     return {
         "write_shaped_kv": (*shaped, *write),

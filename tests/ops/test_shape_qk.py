@@ -128,7 +128,9 @@ def test_clipped_q_is_counted_by_kv_head_unless_its_token_is_padding(device, tok
     assert 0.9 * at_the_end < counts.query_clipped[1] <= at_the_end
 
     stats, tables = kvq.WriteStats(2, device), ShapingTables.of(shaping, device)
-    shape_qk(*(x.to(device) for x in (query[slots >= 0], key[slots >= 0], ONE)), tables, stats=stats)
+    shape_qk(
+        *(x.to(device) for x in (query[slots >= 0], key[slots >= 0], ONE)), tables, stats=stats
+    )
     assert stats.read().query_clipped == counts.query_clipped
 
 

@@ -20,6 +20,8 @@ from vllm.v1.attention.backends import flash_attn, flashinfer
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from vllm.v1.worker.worker_base import WorkerBase
 
+from kvq_plugin.runtime.merge import merge_reports
+
 # Without a GPU, stand in for the calls that the backends make to the card: a Hopper.
 flash_attn.FlashAttentionBackend.supports_per_head_quant_scales = classmethod(lambda _: True)
 flash_attn.flash_attn_supports_kv_cache_dtype = lambda *_, **__: True
@@ -29,12 +31,14 @@ flashinfer._get_multi_ctas_kv_counter_buffer = lambda *_: None
 HEADS, KV_HEADS, HEAD_SIZE, BLOCK_SIZE = 4, 2, 64, 16
 
 
-def make_config(cache_dtype="fp8", model=None, **cache_options):
+def make_config(cache_dtype="fp8", model=None, model_impl="auto", **cache_options):
     load_general_plugins()
     cache = CacheConfig(cache_dtype=cache_dtype, block_size=BLOCK_SIZE, **cache_options)
     config = VllmConfig(device_config=DeviceConfig("cpu"), cache_config=cache)
     if model:
-        config.model_config = ModelConfig(str(model), dtype="bfloat16", enforce_eager=True)
+        config.model_config = ModelConfig(
+            str(model), dtype="bfloat16", enforce_eager=True, model_impl=model_impl
+        )
     return config
 
 
@@ -57,7 +61,7 @@ def add_layer(config, backend="FLASH_ATTN", index=0, *, name=None, kv_heads=KV_H
 
 
 class Worker(WorkerBase):
-    """An out-of-tree worker, whose model is the given layers, or all in its configuration."""
+    """An out-of-tree worker, over the given model or layers, or all in its configuration."""
 
     def __init__(self, config, layers=None):
         super().__init__(config, local_rank=0, rank=0, distributed_init_method="")
@@ -65,7 +69,8 @@ class Worker(WorkerBase):
 
     def get_model(self):
         everything = self.vllm_config.compilation_config.static_forward_context.values()
-        return torch.nn.ModuleList(self._layers or everything)
+        is_model = isinstance(self._layers, torch.nn.Module)
+        return self._layers if is_model else torch.nn.ModuleList(self._layers or everything)
 
     def load_model(self, **_):
         self._reset_scales()
@@ -83,8 +88,19 @@ class Worker(WorkerBase):
         self._reset_scales()
 
     def _reset_scales(self):
-        for layer in self.get_model():
-            set_default_quant_scales(layer)
+        for layer in self.get_model().modules():
+            if isinstance(layer, Attention):
+                set_default_quant_scales(layer)
+
+
+def started(config, layers=None):
+    worker = Worker(config, layers)
+    worker.load_model()
+    return worker
+
+
+def snapshot(*workers):
+    return merge_reports(worker.kvq_report() for worker in workers)
 
 
 def write(config, layer, key, value, slots):

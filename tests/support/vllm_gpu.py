@@ -1,4 +1,7 @@
-"""Runs real vLLM with real weights. KVQ_TEST_MODEL names a local copy of pythia-14m."""
+"""Runs real vLLM with real weights, by default with its own compilation and graphs.
+
+KVQ_TEST_MODEL and KVQ_TEST_CHAT_MODEL name local copies of pythia-14m and SmolLM2-135M-Instruct.
+"""
 
 import json
 import os
@@ -18,6 +21,7 @@ MARKS = [
     pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM"),
 ]
 MODEL = os.environ.get("KVQ_TEST_MODEL", "EleutherAI/pythia-14m")
+CHAT_MODEL = os.environ.get("KVQ_TEST_CHAT_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
 LAYERS = 6
 TAKEOVER = f"FP8 KV cache of {LAYERS} of {LAYERS} layers"
 ENGINE = {
@@ -26,16 +30,10 @@ ENGINE = {
     "gpu_memory_utilization": 0.05,
     "max_model_len": 1024,
     "max_num_seqs": 4,
-    "compilation_config": {
-        "mode": 0,
-        "cudagraph_mode": "FULL_DECODE_ONLY",
-        "cudagraph_capture_sizes": [1, 4],
-    },
 }
-FLAGS = [
-    f"--{name.replace('_', '-')}={json.dumps(value) if isinstance(value, dict) else value}"
-    for name, value in ENGINE.items()
-]
+FLAGS = [f"--{name.replace('_', '-')}={value}" for name, value in ENGINE.items()]
+# Inductor tunes its kernels by timing, so two compiled engines need not give the same bytes.
+UNCOMPILED = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": [1, 4]}
 
 
 def run_engine(folder, name, environment, arguments):
@@ -52,7 +50,7 @@ def run_engine(folder, name, environment, arguments):
 
 def run_both(folder, *, profile=None, stock_only=None, **arguments):
     """Stock vLLM's run and kvq's, after checking who wrote each cache."""
-    arguments["uneven_scales"] = profile is None
+    arguments = {"uneven_scales": profile is None, "compilation_config": UNCOMPILED, **arguments}
     environment = {"KVQ_DISABLE": "0", "KVQ_PROFILE": str(profile or "")}
     with ThreadPoolExecutor() as pool:
         stock = pool.submit(

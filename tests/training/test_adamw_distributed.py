@@ -106,3 +106,6 @@ if __name__ == "__main__":
     distributed.init_process_group("gloo", (folder / "store").as_uri(), world_size=RANKS, rank=rank)
     check_fsdp(rank, folder / "checkpoint", check_ddp(rank))
     distributed.destroy_process_group()
+    # After FSDP2, torch keeps the group alive, and so gloo's threads. One that frees its last
+    # tensor while Python shuts down asks for the GIL, and that aborts the process.
+    os._exit(0)

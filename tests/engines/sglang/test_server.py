@@ -1,33 +1,26 @@
 """SGLang's real server on the CPU, with real weights."""
 
-import contextlib
 import dataclasses
 import json
-import time
-from importlib.util import find_spec
 
 import pytest
 import torch
 
 import kvq_plugin as kvq
-from kvq_plugin.admin.source import MAX_AGE_SECONDS
-from kvq_plugin.bench.server import running
 from kvq_plugin.cli.demo import MODEL
 from kvq_plugin.profile.native import save_profile
-from support.commands import KVQ, succeed
+from support.commands import succeed
 from support.models import (
     make_profile,
     make_shaped_profile,
     save_model,
     save_model_with_key_offsets,
 )
+from support.sglang_cpu import NEEDS_SGLANG, get, serving
 from support.sglang_scoring import NEW, PREFIX, TOKENS, score_after_a_cached_prefix, simulate
 
-pytestmark = pytest.mark.skipif(
-    not find_spec("sglang") or torch.cuda.is_available(), reason="needs SGLang, and no GPU"
-)
+pytestmark = NEEDS_SGLANG
 
-FLAGS = ["--device=cpu", "--grammar-backend=none", "--max-total-tokens=2048", "--api-key=secret"]
 PROMPT = "The capital of France is Paris. The capital of Italy is"
 LAYERS = 30
 
@@ -37,34 +30,6 @@ def model():
     from huggingface_hub import snapshot_download
 
     return snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
-
-
-@contextlib.contextmanager
-def serving(model, log, *flags, backend="torch_native", **environment):
-    command = [
-        *KVQ,
-        "serve",
-        "--engine=sglang",
-        model,
-        f"--attention-backend={backend}",
-        *FLAGS,
-        *flags,
-    ]
-    with running(command, log, {"HF_HUB_OFFLINE": "1", **environment}) as server:
-        # /health would generate a token, and so be counted.
-        deadline = time.monotonic() + 600
-        while "ready to roll" not in log.read_text():
-            if server.process.poll() is not None or time.monotonic() > deadline:
-                raise RuntimeError(log.read_text()[-8000:])
-            time.sleep(0.2)
-        yield server
-
-
-def get(server, route):
-    time.sleep(MAX_AGE_SECONDS)
-    status, reply = server.request(f"/v1/kvq/{route}", key="secret")
-    assert status == 200, reply
-    return json.loads(reply)
 
 
 def generate(server):

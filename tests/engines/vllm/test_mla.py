@@ -3,11 +3,12 @@
 import pytest
 import torch
 
-import support.vllm_cpu  # noqa: F401  It skips this file where vLLM cannot be built on the CPU.
+from support.vllm_cpu import make_config, snapshot, started
 
 # isort: split
+from vllm.distributed import parallel_state
 from vllm.v1.attention.backend import MLAAttentionImpl
-from vllm.v1.attention.backends.mla.triton_mla import TritonMLAImpl
+from vllm.v1.attention.backends.mla.triton_mla import TritonMLABackend, TritonMLAImpl
 
 from kvq_plugin.engines.vllm import mla
 from support.tensors import E4M3, assert_same_bytes, oracle_codes
@@ -29,3 +30,25 @@ def test_a_changed_hook_is_refused(monkeypatch):
     monkeypatch.setattr(MLAAttentionImpl, "do_kv_cache_update", lambda self, rows: None)
     with pytest.raises(RuntimeError, match="has changed"):
         mla.take_over(object.__new__(TritonMLAImpl))
+
+
+def test_a_latent_that_every_rank_holds_counts_once(model, monkeypatch):
+    workers, rows, scale = [], torch.full((1, 576), 500.0), torch.tensor(1.0)
+    for rank in range(2):
+        monkeypatch.setattr(parallel_state, "get_tensor_model_parallel_rank", lambda r=rank: r)
+        layer = torch.nn.Module()  # MLAAttention's constructor needs a GPU too.
+        vars(layer).update(
+            impl=object.__new__(TritonMLAImpl), get_attn_backend=lambda: TritonMLABackend,
+            kv_cache_dtype="fp8", num_kv_heads=1, head_size=576,
+            _q_scale=scale, _k_scale=scale, _v_scale=scale,
+        )  # fmt: skip
+        config = make_config(model=model)
+        config.parallel_config.tensor_parallel_size = 2
+        config.compilation_config.static_forward_context["model.layers.0.attn"] = layer
+        workers.append(started(config))
+        cache, slots = torch.zeros(1, 16, 576, dtype=torch.uint8), torch.tensor([0])
+        layer.impl.do_kv_cache_update(
+            rows[:, :512], rows[:, None, 512:], cache, slots, "fp8", scale
+        )
+    (merged,) = snapshot(*workers).scales.layers
+    assert [head.clipped for head in merged.k] == [512]

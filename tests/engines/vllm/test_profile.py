@@ -3,41 +3,24 @@
 import pytest
 import torch
 
-from support.vllm_cpu import HEAD_SIZE, KV_HEADS, Worker, add_layer, make_config, write
+from support.vllm_cpu import (
+    HEAD_SIZE,
+    KV_HEADS,
+    Worker,
+    add_layer,
+    make_config,
+    snapshot,
+    started,
+    write,
+)
 
 # isort: split
 from vllm.distributed import parallel_state
 
-from kvq_plugin.profile.native import save_profile
-from kvq_plugin.runtime.merge import merge_reports
-from support.models import make_profile, save_model
+from support.models import make_profile
 from support.tensors import E4M3, assert_same_bytes, oracle_codes
 
 PROFILE = make_profile()
-
-
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return save_model(tmp_path_factory.mktemp("model"))
-
-
-@pytest.fixture
-def use_profile(tmp_path, monkeypatch):
-    def use(profile=PROFILE):
-        save_profile(profile, tmp_path / "p.safetensors")
-        monkeypatch.setenv("KVQ_PROFILE", str(tmp_path / "p.safetensors"))
-
-    return use
-
-
-def started(config, layers=None):
-    worker = Worker(config, layers)
-    worker.load_model()
-    return worker
-
-
-def snapshot(*workers):
-    return merge_reports(worker.kvq_report() for worker in workers)
 
 
 def held(layer, side):
@@ -195,3 +178,23 @@ def test_a_profile_without_an_fp8_cache_changes_nothing_and_says_so(model, use_p
     started(config)
     assert held(layer, "k")[0] == [1.0]
     assert kvq_log == ["KVQ_PROFILE is not used, because the KV cache is not FP8."]
+
+
+def test_a_profile_that_no_layer_takes_stops_the_worker(model, use_profile):
+    use_profile()
+    config = make_config(model=model)
+    add_layer(config)
+    with pytest.raises(ValueError, match="no layer takes this profile"):
+        started(config, torch.nn.Identity())
+
+
+@pytest.mark.parametrize(("suffix", "warnings"), [("", 0), ("-ft", 1)])
+def test_a_profile_of_another_name_warns_in_the_log_and_the_status(
+    model, use_profile, kvq_log, suffix, warnings
+):
+    use_profile(make_profile(name=f"{model}{suffix}"))
+    config = make_config(model=model)
+    add_layer(config, "TRITON_ATTN")
+    found = snapshot(started(config)).status.warnings
+    assert found == [line for line in kvq_log if "has the same shapes" in line]
+    assert len(found) == warnings

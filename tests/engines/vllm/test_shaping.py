@@ -5,46 +5,32 @@ import types
 import pytest
 import torch
 
-from support.vllm_cpu import HEAD_SIZE, HEADS, KV_HEADS, Worker, add_layer, make_config
+from support.vllm_cpu import HEAD_SIZE, HEADS, KV_HEADS, Worker, add_layer, make_config, started
 
 # isort: split
-from vllm.config import KVTransferConfig
 from vllm.distributed import parallel_state
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.attention import Attention
 
 from kvq_plugin.ops.shape_qk import shape_qk
 from kvq_plugin.ops.shaping_tables import ShapingTables
-from kvq_plugin.profile.native import save_profile
 from kvq_plugin.runtime.merge import merge_reports
 from kvq_plugin.runtime.profiles import live_profile
-from support.models import make_shaped_profile, save_model
+from support.models import make_shaped_profile
 from support.tensors import E4M3
 
 PROFILE = make_shaped_profile()
 METADATA = types.SimpleNamespace(q_data_type_prefill=E4M3, q_data_type_decode=torch.bfloat16)
 
 
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return save_model(tmp_path_factory.mktemp("model"))
-
-
 @pytest.fixture(autouse=True)
-def _use_profile(tmp_path, monkeypatch):
-    save_profile(PROFILE, tmp_path / "p.safetensors")
-    monkeypatch.setenv("KVQ_PROFILE", str(tmp_path / "p.safetensors"))
+def _use_profile(use_profile):
+    use_profile(PROFILE)
 
 
 @pytest.fixture
 def config(model):
     return make_config(model=model)
-
-
-def started(config, layers=None):
-    worker = Worker(config, layers)
-    worker.load_model()
-    return worker
 
 
 def attend(config, layer, monkeypatch, query, key):
@@ -121,14 +107,15 @@ def test_a_layer_that_warm_up_never_brought_to_kvq_stops_the_worker(config, monk
         worker.compile_or_warm_up_model()
 
 
-def test_kv_transfer_needs_the_operators_word(config, monkeypatch):
-    config.kv_transfer_config = KVTransferConfig(kv_connector="NixlConnector", kv_role="kv_both")
-    add_layer(config, "TRITON_ATTN")
-    monkeypatch.setenv("KVQ_PEERS_PROFILE", "0123456789abcdef")
-    with pytest.raises(ValueError, match=r"set KVQ_PEERS_PROFILE=\w{16} on each") as refusal:
-        started(config)
-    monkeypatch.setenv("KVQ_PEERS_PROFILE", str(refusal.value).split("=")[1][:16])
+def test_attention_without_slots_is_an_error_and_not_zeros(config):
+    layer = add_layer(config, "FLASHINFER")
     started(config)
+    rows = [torch.ones(1, heads * HEAD_SIZE).bfloat16() for heads in (HEADS, KV_HEADS, KV_HEADS)]
+    with (
+        set_forward_context({layer.layer_name: METADATA}, config),
+        pytest.raises(RuntimeError, match="without a slot mapping"),
+    ):
+        layer(*rows)
 
 
 class OwnAttention(Attention):

@@ -11,7 +11,8 @@ import pytest
 from kvq_plugin.bench.server import running
 from support.commands import KVQ, succeed
 from support.models import save_model_with_key_offsets
-from support.vllm_gpu import FLAGS, LAYERS, MARKS, MODEL, run_engine
+from support.reordered_models import save_llama4
+from support.vllm_gpu import CHAT_MODEL, FLAGS, LAYERS, MARKS, MODEL, run_engine
 
 pytestmark = MARKS
 
@@ -39,11 +40,11 @@ def gap(first, second):
     return statistics.mean(abs(a - b) for a, b in zip(first, second, strict=True))
 
 
-def assert_close_to_bf16(folder, model=MODEL, **arguments):
+def assert_close_to_bf16(folder, model=MODEL, layers=LAYERS, gain=2, **arguments):
     arguments |= {"model": str(model), **SCORING}
     # Any backend gives the bf16 figure, and FlashInfer would have to compile for it.
     unquantised = {"kv_cache_dtype": "bfloat16"}
-    if arguments["attention_backend"] == "FLASHINFER":
+    if arguments.get("attention_backend") == "FLASHINFER":
         unquantised["attention_backend"] = "FLASH_ATTN"
     with ThreadPoolExecutor() as pool:
         bf16 = pool.submit(run_engine, folder, "bf16", STOCK, arguments | unquantised)
@@ -52,12 +53,13 @@ def assert_close_to_bf16(folder, model=MODEL, **arguments):
         bf16, stock = bf16.result(), stock.result()
     runs = {"bf16": bf16, "stock": stock, "precise": ours}
     for name, run in runs.items():
-        print(f"{arguments['attention_backend']} {name}: perplexity {perplexity(run):.2f}")
-    assert f"shapes Q and K in {LAYERS}" in ours["log"]
+        print(f"{name}: perplexity {perplexity(run):.2f}")
+    assert f"shapes Q and K in {layers}" in ours["log"]
+    assert "torch.compile" in ours["log"]
     assert perplexity(ours) < 1.1 * perplexity(bf16)
     errors = [gap(run["prompt_log_probs"], bf16["prompt_log_probs"]) for run in (ours, stock)]
     print(f"From bf16: {errors[0]:.3f} nats a token, and stock FP8 {errors[1]:.3f}")
-    assert errors[0] < errors[1] / 2
+    assert errors[0] < errors[1] / gain
     assert ours["cache_bytes"] == stock["cache_bytes"]
 
     # Decoding, in graphs and from a cached prefix, must agree with a prefill of the same tokens.
@@ -68,9 +70,20 @@ def assert_close_to_bf16(folder, model=MODEL, **arguments):
     assert gap(decoded, rescored) < 0.25
 
 
-@pytest.mark.parametrize("backend", ["FLASH_ATTN", "TRITON_ATTN"])
+@pytest.mark.parametrize("backend", ["FLASH_ATTN", "TRITON_ATTN", "TRITON_FLASH_ATTN"])
 def test_perplexity_is_close_to_the_bf16_caches(tmp_path, backend):
+    if not find_spec(f"vllm.v1.attention.backends.{backend.lower()}"):
+        pytest.skip(f"this vLLM has no {backend}")
     assert_close_to_bf16(tmp_path, attention_backend=backend)
+
+
+def test_smollm2_on_the_default_backend(tmp_path):
+    assert_close_to_bf16(tmp_path, CHAT_MODEL, layers=30, gain=1.6)
+
+
+def test_llama_4_whose_channels_vllm_reorders(tmp_path):
+    model = save_llama4(tmp_path / "model", max_position_embeddings=2048, eos_token_id=0)
+    assert_close_to_bf16(tmp_path, model, layers=4)
 
 
 @pytest.mark.skipif(not find_spec("flashinfer"), reason="needs FlashInfer")
@@ -86,19 +99,23 @@ def test_flashinfer(tmp_path):
 
 
 def test_a_compiled_model_caches_its_own_graph_and_restarts_from_it(tmp_path):
-    arguments = {**SCORING, "compilation_config": {"mode": 3, "cudagraph_capture_sizes": [1, 4]}}
+    def entries():
+        return set(tmp_path.glob("cache/torch_compile_cache/**/rank_0_0"))
+
     cache = {"VLLM_DISABLE_COMPILE_CACHE": "0", "VLLM_CACHE_ROOT": str(tmp_path / "cache")}
     with ThreadPoolExecutor() as pool:
         profile = pool.submit(calibrated, MODEL, tmp_path)
-        stock = run_engine(tmp_path, "stock", cache, arguments)
-    ours = run_engine(tmp_path, "kvq", cache | profile.result(), arguments)
+        stock = run_engine(tmp_path, "stock", cache, SCORING)
+    stocks = entries()
+    ours = run_engine(tmp_path, "kvq", cache | profile.result(), SCORING)
+    both = entries()
     print(f"Compiled: perplexity {perplexity(ours):.2f}, without a profile {perplexity(stock):.2f}")
     assert "torch.compile" in ours["log"]
     assert perplexity(ours) < perplexity(stock) / 5
     assert gap(*ours["decoding"]) < 0.25
 
-    again = run_engine(tmp_path, "again", cache | profile.result(), arguments)
-    assert ["Directly load" in run["log"] for run in (ours, again)] == [False, True]
+    again = run_engine(tmp_path, "again", cache | profile.result(), SCORING)
+    assert set() < stocks < both == entries()
     # Stock vLLM's two starts can also differ, by 0.08 nats a token. Unshaped keys cost 2.5.
     assert gap(again["prompt_log_probs"], ours["prompt_log_probs"]) < 0.25
     assert perplexity(again) == pytest.approx(perplexity(ours), rel=0.02)
@@ -111,14 +128,18 @@ def test_shaping_survives_sleep_and_a_weight_reload(tmp_path):
 
 
 def test_the_server_shows_each_layers_steps_and_counts(tmp_path):
-    command = [*KVQ, "serve", MODEL, *FLAGS]
-    with running(command, tmp_path / "log", calibrated(MODEL, tmp_path)) as server:
+    command = [*KVQ, "serve", CHAT_MODEL, *FLAGS]
+    with running(command, tmp_path / "log", calibrated(CHAT_MODEL, tmp_path)) as server:
         server.wait_until_ready()
         body = {"prompt": [11, 22, 33, 44, 55], "max_tokens": 8, "ignore_eos": True}
         assert server.request("/v1/completions", body)[0] == 200
         status, layer = (
             json.loads(server.request(f"/v1/kvq/{one}")[1]) for one in ("status", "scales/2")
         )
+        chat = {"role": "user", "content": "What is the capital of France?"}
+        body = {"messages": [chat], "max_tokens": 16, "temperature": 0}
+        assert b"Paris" in server.request("/v1/chat/completions", body)[1]
+    assert (status["kernels"], status["warnings"], layer["q_clipped"]) == ("CUDA", [], 0)
     assert all("feedback" in one["steps"] and one["written_by_kvq"] for one in status["layers"])
     assert layer["tokens"] == 12
     assert all(head["clipped"] == 0 and head["headroom"] > 2 for head in layer["k"])

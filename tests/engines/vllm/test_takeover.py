@@ -15,7 +15,7 @@ import vllm
 from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
-from kvq_plugin.engines.vllm import BACKENDS
+from kvq_plugin.engines.vllm import BACKENDS, COMPOSITE_BACKENDS
 from kvq_plugin.engines.vllm.writer import HOOK_PARAMETERS
 from support.tensors import E4M3, E5M2, assert_same_bytes, oracle_codes
 
@@ -40,9 +40,12 @@ def test_hook_signature_is_the_one_we_rely_on(backend):
         ("TRITON_ATTN", "fp8_e5m2", E4M3),  # what its attention reads
         ("FLASHINFER", "fp8", E4M3),
         ("FLASHINFER", "fp8_e5m2", E5M2),
+        *((backend, "fp8", E4M3) for backend in COMPOSITE_BACKENDS),
     ],
 )
 def test_vllms_own_update_op_reaches_our_write(backend, cache_dtype, stored, physical_order):
+    if backend not in AttentionBackendEnum.__members__:
+        pytest.skip(f"this vLLM has no {backend}")
     config = make_config(cache_dtype)
     layer = add_layer(config, backend)
     assert layer.attn_backend.get_name() == backend

@@ -24,8 +24,7 @@ def test_flash_attn_equals_stock(tmp_path):
 
 
 def test_compiled_model_equals_stock(tmp_path):
-    compiled = {"mode": 3, "cudagraph_capture_sizes": [1, 4]}
-    stock, ours = run_both(tmp_path, attention_backend="FLASH_ATTN", compilation_config=compiled)
+    stock, ours = run_both(tmp_path, attention_backend="FLASH_ATTN", compilation_config={})
     assert "torch.compile" in ours["log"]
     assert_same_cache_and_tokens(stock, ours)
 

@@ -16,10 +16,25 @@ def _before_torchvision(_):
 
 def _after_rotary_embedding(module):
     module._is_cpu = True
+    native = module.RotaryEmbedding.forward_native
+
+    # Llama 4 relies on the GPU kernel's working in place.
+    def in_place(rope, positions, query, key, *args, **kwargs):
+        turned = native(rope, positions, query, key, *args, **kwargs)
+        return query.copy_(turned[0]), key.copy_(turned[1])
+
+    module.RotaryEmbedding.forward_native = in_place
+
+
+def _after_gemma4_overrides(module):
+    module._BUILTIN_ATTENTION_BACKENDS += ("torch_native",)
 
 
 _BEFORE = {"torchvision._meta_registrations": _before_torchvision}
-_AFTER = {"sglang.srt.layers.rotary_embedding.base": _after_rotary_embedding}
+_AFTER = {
+    "sglang.srt.layers.rotary_embedding.base": _after_rotary_embedding,
+    "sglang.srt.arg_groups.model_overrides.gemma4": _after_gemma4_overrides,
+}
 
 
 class _Finder(importlib.abc.MetaPathFinder):

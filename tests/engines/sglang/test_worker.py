@@ -1,0 +1,88 @@
+"""The start-up hook on SGLang's real model runner, set up for what a CPU cannot serve."""
+
+import copy
+
+import pytest
+import torch
+
+from kvq_plugin.profile.native import save_profile
+from support.models import make_shaped_profile, save_model
+from support.sglang_cpu import NEEDS_SGLANG
+
+pytest.importorskip("sglang")
+
+from sglang.benchmark.model_batch import load_model
+from sglang.srt.models.gemma4_mtp import Gemma4AssistantForCausalLM
+from sglang.srt.plugins import load_plugins
+from sglang.srt.runtime_context import SpawnRanks, publish
+from sglang.srt.server_args import PortArgs, ServerArgs
+
+from kvq_plugin.engines.sglang import peers, worker
+
+pytestmark = NEEDS_SGLANG
+
+
+@pytest.fixture(scope="module")
+def loaded(tmp_path_factory):
+    load_plugins()
+    arguments = ServerArgs(
+        model_path=str(save_model(tmp_path_factory.mktemp("model"))),
+        device="cpu",
+        attention_backend="torch_native",
+        kv_cache_dtype="fp8_e4m3",
+        max_total_tokens=256,
+    )
+    arguments.resolve_once()
+    publish(arguments, role="scheduler", ranks=SpawnRanks(world_rank=0, gpu_id=0))
+    return load_model(arguments, PortArgs.init_new(arguments), 0, 0)[0].torch_runner
+
+
+@pytest.fixture
+def runner(loaded, tmp_path, monkeypatch):
+    save_profile(make_shaped_profile(), tmp_path / "p")
+    monkeypatch.setenv("KVQ_PROFILE", str(tmp_path / "p"))
+    monkeypatch.setattr(worker, "_runtime", None)
+    return copy.copy(loaded)
+
+
+def start(runner):
+    worker.start(lambda _: None, runner)
+    return worker._runtime.state
+
+
+def test_trtllm_mha_gets_shaped_keys_and_keeps_its_own_write(runner):
+    runner.prefill_attention_backend_str = runner.decode_attention_backend_str = "trtllm_mha"
+    layers = start(runner).layers
+    assert [bool(layer.steps) for layer in layers] == [True, True, False]
+    assert {layer.reason for layer in layers} == {"trtllm_mha writes the cache without calling kvq"}
+
+
+@pytest.mark.parametrize("reads", ["its own cache", "the same pool", "a frozen cache"])
+def test_a_draft_that_reads_the_served_cache_is_refused(runner, reads):
+    start(runner)
+    runner.is_draft_worker = True
+    if reads != "the same pool":
+        runner.token_to_kv_pool = copy.copy(runner.token_to_kv_pool)
+    if reads == "a frozen cache":
+        runner.model = torch.nn.Module.__new__(Gemma4AssistantForCausalLM)
+    if reads == "its own cache":
+        assert start(runner).layers[0].steps
+    else:
+        with pytest.raises(ValueError, match="the draft model reads the same cache"):
+            start(runner)
+
+
+@pytest.mark.parametrize(
+    "setting", [{"disaggregation_mode": "decode"}, {"hicache_storage_backend": "file"}]
+)
+def test_peers_need_the_same_profile(runner, monkeypatch, setting):
+    runner.server_args = ServerArgs(model_path=runner.server_args.model_path, **setting)
+    with pytest.raises(ValueError, match=r"set KVQ_PEERS_PROFILE=\w{16} on each") as refusal:
+        start(runner)
+    monkeypatch.setenv("KVQ_PEERS_PROFILE", str(refusal.value).split("=")[1][:16])
+    assert start(runner).warnings == []
+    monkeypatch.delenv("KVQ_PROFILE")
+    with pytest.raises(ValueError, match="this engine uses none"):
+        start(runner)
+    with pytest.raises(ValueError, match="cannot read under KVQ_DISABLE"):
+        peers.refuse_peers(lambda _: None, runner)
