@@ -128,7 +128,7 @@ SERVED = {
     ),
     "alpaca": ({"instruction": "Q?", "input": "", "output": "A."}, EXCHANGE),
     "alpaca in full": (
-        {"system": "S", "history": [["Q?", "A."]], 
+        {"system": "S", "history": [["Q?", "A."]],
          "instruction": "Add", "input": "1 1", "output": 2},
         f"<system>S{EXCHANGE}<user>Add\n\n1 1<assistant>2",
     ),
