@@ -20,7 +20,7 @@ def test_demo_shows_precise_beside_stock_fp8_in_half_the_memory():
     assert result.stdout.count("Paris") == 3
     assert re.search(r"23,040 in bf16 +11,520 +11,520", result.stdout)
     stock, precise = map(float, re.search(r"KL \(nats\) +0 +(\S+) +(\S+)", result.stdout).groups())
-    assert 0 < 2.5 * precise < stock < 0.1
+    assert 0 < 3.5 * precise < stock < 0.1
 
 
 def test_doctor_reports_each_subject():

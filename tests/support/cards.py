@@ -27,4 +27,5 @@ CARDS = {
 def simulate(name):
     """None brings the real card back."""
     assert kernels.load() is None
-    ctypes.CDLL(kernels.library_path()).kvq_simulate_device(name and ctypes.byref(CARDS[name]))
+    library = ctypes.CDLL(str(kernels.library_path()))
+    library.kvq_simulate_device(name and ctypes.byref(CARDS[name]))

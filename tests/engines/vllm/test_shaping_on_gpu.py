@@ -32,6 +32,11 @@ def calibrated(model, folder):
     return {"KVQ_PROFILE": str(folder / "precise.safetensors")}
 
 
+def with_key_offsets(folder, **overrides):
+    shapes = {"num_hidden_layers": 2, "max_position_embeddings": 2048, "eos_token_id": 0}
+    return save_model_with_key_offsets(folder, **shapes, **overrides)
+
+
 def perplexity(run):
     return math.exp(-statistics.mean(run["prompt_log_probs"]))
 
@@ -70,15 +75,19 @@ def assert_close_to_bf16(folder, model=MODEL, layers=LAYERS, gain=2, **arguments
     assert gap(decoded, rescored) < 0.25
 
 
-@pytest.mark.parametrize("backend", ["FLASH_ATTN", "TRITON_ATTN", "TRITON_FLASH_ATTN"])
+@pytest.mark.parametrize("backend", ["FLASH_ATTN", "TRITON_ATTN"])
 def test_perplexity_is_close_to_the_bf16_caches(tmp_path, backend):
-    if not find_spec(f"vllm.v1.attention.backends.{backend.lower()}"):
-        pytest.skip(f"this vLLM has no {backend}")
     assert_close_to_bf16(tmp_path, attention_backend=backend)
 
 
 def test_smollm2_on_the_default_backend(tmp_path):
     assert_close_to_bf16(tmp_path, CHAT_MODEL, layers=30, gain=1.6)
+
+
+def test_the_backend_of_multimodal_gemma(tmp_path):
+    pytest.importorskip("vllm.v1.attention.backends.triton_flash_attn")
+    model = with_key_offsets(tmp_path / "model", hidden_size=1024, initializer_range=0.045)
+    assert_close_to_bf16(tmp_path, model, layers=2, attention_backend="TRITON_FLASH_ATTN")
 
 
 def test_llama_4_whose_channels_vllm_reorders(tmp_path):
@@ -89,10 +98,10 @@ def test_llama_4_whose_channels_vllm_reorders(tmp_path):
 @pytest.mark.skipif(not find_spec("flashinfer"), reason="needs FlashInfer")
 def test_flashinfer(tmp_path):
     # It has no kernels for pythia's heads of 32. With random weights, the distance from bf16 tells.
-    shapes = {"num_hidden_layers": LAYERS, "max_position_embeddings": 2048, "eos_token_id": 0}
     assert_close_to_bf16(
         tmp_path,
-        save_model_with_key_offsets(tmp_path / "model", initializer_range=0.06, **shapes),
+        with_key_offsets(tmp_path / "model", initializer_range=0.06),
+        layers=2,
         attention_backend="FLASHINFER",
         attention_config={"use_trtllm_attention": False},
     )
@@ -128,7 +137,7 @@ def test_shaping_survives_sleep_and_a_weight_reload(tmp_path):
 
 
 def test_the_server_shows_each_layers_steps_and_counts(tmp_path):
-    command = [*KVQ, "serve", CHAT_MODEL, *FLAGS]
+    command = [*KVQ, "serve", CHAT_MODEL, *FLAGS, f"--kv-cache-memory-bytes={2**26}"]
     with running(command, tmp_path / "log", calibrated(CHAT_MODEL, tmp_path)) as server:
         server.wait_until_ready()
         body = {"prompt": [11, 22, 33, 44, 55], "max_tokens": 8, "ignore_eos": True}
