@@ -47,6 +47,12 @@ def device(request):
     return request.param
 
 
+def pytest_runtest_teardown(item):
+    # These leave tens of gigabytes in torch's pool, which starves the tests in other processes.
+    if "2_to_the_31" in item.name and torch.cuda.is_available():
+        torch.cuda.empty_cache()
+
+
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)

@@ -150,3 +150,10 @@ def test_a_bad_file_is_named_with_its_cause(tmp_path, contents, cause):
     (tmp_path / "input").write_bytes(contents)
     with pytest.raises(ValueError, match=f"input: {cause}"):
         text.check(tmp_path / "input")
+
+
+@pytest.mark.parametrize("first_line", ["```json", "// exported on Monday"])
+def test_records_after_a_stray_line_are_not_taken_for_prose(tmp_path, first_line):
+    (tmp_path / "a.json").write_text(f'{first_line}\n[{{"text": "a"}}]')
+    with pytest.raises(ValueError, match="line 1 is not valid JSON"):
+        text.check(tmp_path / "a.json")

@@ -1,5 +1,6 @@
 """The paths that a whole Hopper GPU never takes."""
 
+import functools
 import subprocess
 import sys
 from pathlib import Path
@@ -16,6 +17,11 @@ pytestmark = pytest.mark.gpu
 HERE = Path(__file__).parent
 # Those whose launchers ask what the device has.
 TESTS = [HERE / f"test_{name}.py" for name in ("quantize", "matrices", "shape_qk")]
+
+
+@functools.cache  # Torch's allocator goes on using its streams, so it must never be destroyed.
+def green_context():
+    return torch.cuda.green_contexts.GreenContext.create(num_sms=16, device_id=0)
 
 
 def launches_of_a_checked_quantize(x):
@@ -48,8 +54,7 @@ def test_a_simulated_card_changes_the_path(request):
 @pytest.mark.parametrize("rows", [16, 512, 7001])
 def test_a_green_context_takes_two_launches_also_in_a_graph(rows):
     x, graph = torch.randn(rows, 4096, device="cuda").bfloat16(), torch.cuda.CUDAGraph()
-    context = torch.cuda.green_contexts.GreenContext.create(num_sms=16, device_id=0)
-    stream = context.Stream()
+    stream = green_context().Stream()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
         assert launches_of_a_checked_quantize(x) == 2

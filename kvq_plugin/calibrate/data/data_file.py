@@ -104,7 +104,9 @@ def _reader_for(path: Path, file: TextIO) -> Callable[[TextIO], Iterator[Record 
     head = head.lstrip()
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if not head.startswith(("[", "{")):
-        return _lines if suffix in _LINES_SUFFIXES else _prose
+        # Records after a comment or a Markdown fence are refused, and not read as prose.
+        has_records = suffix == ".json" and any(map(_RECORD_START.match, head.splitlines()))
+        return _lines if has_records or suffix in _LINES_SUFFIXES else _prose
     if suffix not in {".json", *_LINES_SUFFIXES} and not _is_json(head, file):
         return _prose
     first, _, rest = head.partition("\n")
