@@ -1,4 +1,4 @@
-"""Fast, exact FP8 KV cache kernels for LLM servers.
+"""Fast FP8 KV cache kernels for LLM servers.
 
 The names listed here are the public API. The ops need nothing but torch.
 """

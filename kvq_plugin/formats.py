@@ -21,6 +21,9 @@ E4M3 = Fp8Format(torch.float8_e4m3fn, max=448.0, nan_code=0x7F)
 E5M2 = Fp8Format(torch.float8_e5m2, max=57344.0, nan_code=0x7F)
 E4M3FNUZ = Fp8Format(torch.float8_e4m3fnuz, max=240.0, nan_code=0x80)
 
+PROFILE_FORMAT = E4M3  # the one that a profile's scales are stored for
+SHAPED_FORMAT = E4M3  # the one that shaped Q and K are rounded to
+
 FORMATS = {fp8.dtype: fp8 for fp8 in (E4M3, E5M2, E4M3FNUZ)}
 
 

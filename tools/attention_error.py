@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from kvq_plugin import load_profile
-from kvq_plugin.calibrate import text
-from kvq_plugin.calibrate.fp8_attention import Fp8Attention
-from kvq_plugin.calibrate.model import LoadedModel, load_model
-from kvq_plugin.calibrate.tap import Attend
+from kvq_plugin.evaluate.fp8_attention import Fp8Attention
 from kvq_plugin.profile.profile import Profile
+from kvq_plugin.sources import text
+from kvq_plugin.sources.huggingface.model import LoadedModel, load_model
+from kvq_plugin.sources.protocol import Attend
 
 TOKENS = 1024
 

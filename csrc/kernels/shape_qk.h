@@ -18,7 +18,7 @@ constexpr __host__ __device__ int feedback_weights(int width) {
   return width * (width - kShapeStep) / 2;
 }
 
-// Laid out as kvq_plugin/ops/shaping_tables.py says. Sides are Q, then K.
+// Laid out as kvq_plugin/shaping/tables.py says. Sides are Q, then K.
 struct ShapeTables {
   const float* offset;   // [heads, width]
   const float* gain;     // [heads, side, width]

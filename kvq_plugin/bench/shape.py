@@ -9,10 +9,10 @@ from kvq_plugin.bench.results import KVQ, VLLM, Measurement
 from kvq_plugin.bench.timing import Call, input_sets, time_calls
 from kvq_plugin.bench.write import TOKENS, WriteCase
 from kvq_plugin.formats import E4M3
-from kvq_plugin.ops.shape_qk import write_shaped_kv
-from kvq_plugin.ops.shaping_tables import ShapingTables
 from kvq_plugin.ops.write_stats import WriteStats
-from kvq_plugin.shaping import Shaping
+from kvq_plugin.shaping.op import write_shaped_kv
+from kvq_plugin.shaping.tables import ShapingTables
+from kvq_plugin.shaping.transform import Shaping
 
 SUITE = "shape"
 SHAPES = ((8, 64), (8, 128), (4, 256))

@@ -67,7 +67,7 @@ def _root(
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
-    """A fast, exact FP8 KV cache for LLM servers."""
+    """A fast, accurate FP8 KV cache for LLM servers."""
 
 
 def main() -> None:

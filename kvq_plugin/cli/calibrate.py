@@ -1,6 +1,5 @@
 """`kvq calibrate`."""
 
-import functools
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -35,11 +34,11 @@ def calibrate(
     dtype: options.Dtype = "auto",
 ) -> None:
     """Measure a model's K, V and Q, and save a profile that fits them to FP8."""
-    from kvq_plugin.calibrate import absmax, precise
-    from kvq_plugin.calibrate import text as texts
-    from kvq_plugin.calibrate.model import load_model
-    from kvq_plugin.calibrate.settings import RECIPES, Settings
+    from kvq_plugin.fit.recipes import RECIPES, recipe_named
+    from kvq_plugin.fit.settings import Settings
     from kvq_plugin.profile.native import save_profile
+    from kvq_plugin.sources import text as texts
+    from kvq_plugin.sources.huggingface.model import load_model
     from kvq_plugin.text_formats import read_json, validated
 
     if max_model_len and max_model_len > MAX_MODEL_LEN:
@@ -47,7 +46,8 @@ def calibrate(
     fields: dict[str, Any] = {"recipe": recipe}
     if recipe.lower() not in RECIPES:
         if not Path(recipe).is_file():
-            raise InputError(f"--recipe must be absmax, precise or a recipe file, not {recipe!r}")
+            names = ", ".join(RECIPES)
+            raise InputError(f"--recipe must be {names} or a recipe file, not {recipe!r}")
         with about_file(Path(recipe)):
             fields = validated(Settings, read_json(Path(recipe))).model_dump()
     flags = {"per": per, "headroom": headroom}
@@ -60,16 +60,22 @@ def calibrate(
     loaded = load_model(model, device=device, dtype=dtype, trust_remote_code=trust_remote_code)
     for omission in texts.omissions(text, loaded.tokenizer):
         warn(f"{text}: {omission}")
-    shaped = functools.partial(precise.calibrate, on_warning=warn)
-    fit = shaped if settings.recipe == "precise" else absmax.calibrate
+    fit = recipe_named(settings.recipe)
     with progress_bar("Calibrating") as advance:
-        profile = fit(loaded, settings, text, max_model_len=max_model_len, on_progress=advance)
+        profile = fit(
+            loaded,
+            settings,
+            text,
+            max_model_len=max_model_len,
+            on_progress=advance,
+            on_warning=warn,
+        )
     save_profile(profile, output)
     typer.echo(
         f"Wrote {output}: {len(profile.layers)} layers, {profile.recipe.tokens:,} tokens, "
         f"run in {profile.recipe.dtype}."
     )
-    if settings.recipe == "precise":
+    if profile.recipe.rope:
         typer.echo(
             f"It shapes Q and K in {len(profile.shaping)} layers, "
             f"for contexts of up to {profile.recipe.max_model_len:,} tokens."

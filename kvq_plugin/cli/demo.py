@@ -20,12 +20,12 @@ def demo(
 
     It calibrates a small model first, which takes about a minute on two cores.
     """
-    from kvq_plugin.calibrate import precise
-    from kvq_plugin.calibrate.model import load_model
-    from kvq_plugin.calibrate.settings import Settings
-    from kvq_plugin.calibrate.verify import VARIANTS, verify
     from kvq_plugin.demo.generate import chat_tokens, reply
     from kvq_plugin.demo.paged_cache import PagedFp8Cache, PlainCache
+    from kvq_plugin.evaluate.verify import VARIANTS, verify
+    from kvq_plugin.fit import precise
+    from kvq_plugin.fit.settings import Settings
+    from kvq_plugin.sources.huggingface.model import load_model
 
     has_gpu = (
         torch.cuda.is_available() and torch.cuda.get_device_capability() >= kernels.MIN_CAPABILITY

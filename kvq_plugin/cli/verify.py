@@ -32,8 +32,8 @@ def verify(
 
     Exits with 1 if the profile is worse than stock beyond the noise, and only then.
     """
-    from kvq_plugin.calibrate import text as texts
     from kvq_plugin.profile.load import load_profile
+    from kvq_plugin.sources import text as texts
 
     scales = load_profile(profile)
     text = text or texts.VERIFICATION_TEXT
@@ -45,9 +45,9 @@ def verify(
     if scales.recipe.text_sha256 == texts.digest(text):
         warn("the profile was calibrated on this text, which flatters it")
 
-    from kvq_plugin.calibrate import report as reporting
-    from kvq_plugin.calibrate.model import load_model
-    from kvq_plugin.calibrate.verify import verify as measure
+    from kvq_plugin.evaluate import report as reporting
+    from kvq_plugin.evaluate.verify import verify as measure
+    from kvq_plugin.sources.huggingface.model import load_model
 
     loaded = load_model(model, device=device, dtype=dtype, trust_remote_code=trust_remote_code)
     for omission in texts.omissions(text, loaded.tokenizer):

@@ -2,9 +2,9 @@
 
 import torch
 
-from kvq_plugin.calibrate.model import LoadedModel
-from kvq_plugin.calibrate.tap import Tap
 from kvq_plugin.errors import InputError
+from kvq_plugin.sources.huggingface.model import LoadedModel
+from kvq_plugin.sources.protocol import Tap
 
 
 def chat_tokens(model: LoadedModel, prompt: str, max_tokens: int) -> list[int]:

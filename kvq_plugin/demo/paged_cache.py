@@ -5,9 +5,10 @@ import math
 import torch
 from torch import Tensor
 
-from kvq_plugin.calibrate.fp8_attention import Fp8Layer
-from kvq_plugin.calibrate.tap import Attend
+from kvq_plugin.evaluate.fp8_attention import Fp8Layer
+from kvq_plugin.formats import PROFILE_FORMAT
 from kvq_plugin.profile.profile import Profile
+from kvq_plugin.sources.protocol import Attend
 
 BLOCK_SIZE = 16
 
@@ -39,7 +40,7 @@ class PagedFp8Cache:
     def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, attend: Attend) -> Tensor:
         if layer not in self._layers:
             shape = (2, *self._slots.shape, k.shape[1], k.shape[3])
-            pages = k.new_empty(shape, dtype=torch.float8_e4m3fn)
+            pages = k.new_empty(shape, dtype=PROFILE_FORMAT.dtype)
             self._layers[layer] = Fp8Layer.of(self._profile, layer, k), pages
         fp8, pages = self._layers[layer]
         length = self._lengths[layer] = self._lengths.get(layer, 0) + k.shape[2]

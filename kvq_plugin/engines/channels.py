@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from torch.nn import Module
 
 from kvq_plugin.engines.model_tree import Place
-from kvq_plugin.profile.channel_order import EngineChannels, Pairs
+from kvq_plugin.shaping.channel_order import EngineChannels, Pairs
 
 # Models whose weights, when they have these pairs, are those of transformers with each head
 # reordered. Llama 4's loaders reorder every layer, with RoPE or without. Mistral's own format is

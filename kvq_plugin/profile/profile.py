@@ -9,10 +9,10 @@ from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor
 
 from kvq_plugin.errors import InputError
-from kvq_plugin.formats import E4M3
+from kvq_plugin.formats import PROFILE_FORMAT
 from kvq_plugin.profile.identity import MAX_LAYERS, ModelIdentity
 from kvq_plugin.profile.rope import require_same_rope
-from kvq_plugin.shaping import Shaping
+from kvq_plugin.shaping.transform import Shaping
 
 DEFAULT_HEADROOM = 2.0
 MAX_HEADS = 4096
@@ -94,10 +94,10 @@ class Profile:
     def steps(self, index: int) -> list[str]:
         return self.shaping[index].steps if index in self.shaping else []
 
-    def shaping_of(self, index: int, kv_heads: int, head_size: int) -> Shaping | None:
+    def shaping_of(self, index: int, kv_heads: int, head_size: int) -> Shaping:
         """One layer's shaping, checked against the layer that will use it."""
-        shaping = self.shaping.get(index)
-        if shaping and (shaping.heads, shaping.head_size) != (kv_heads, head_size):
+        shaping = self.shaping[index]
+        if (shaping.heads, shaping.head_size) != (kv_heads, head_size):
             raise InputError(
                 f"layer {index} was fitted for {shaping.heads} heads of {shaping.head_size}, "
                 f"not {kv_heads} of {head_size}. Run `kvq calibrate` on this model."
@@ -130,7 +130,7 @@ def scale_for(amax: Tensor, headroom: float = DEFAULT_HEADROOM) -> Tensor:
     A power of two moves the range and leaves the rounding as it is at scale 1. Any other scale
     rounds differently, and is as likely to be worse than no calibration as better.
     """
-    least = (amax.double() * headroom / E4M3.max).clamp_min(E4M3.min_scale)
+    least = (amax.double() * headroom / PROFILE_FORMAT.max).clamp_min(PROFILE_FORMAT.min_scale)
     return least.log2().ceil().exp2().float()
 
 

@@ -1,31 +1,15 @@
-"""One attention layer, as an adapter presents it."""
+"""One attention layer, as an adapter presents it: its facts, and how to carry out a plan."""
 
 from abc import ABC, abstractmethod
 
-from kvq_plugin.ops.shaping_tables import ShapingTables
 from kvq_plugin.ops.write_stats import WriteStats
-from kvq_plugin.profile.channel_order import EngineChannels
 from kvq_plugin.profile.profile import LayerScales
-from kvq_plugin.runtime.worker_report import LayerState
+from kvq_plugin.runtime.facts import LayerFacts
+from kvq_plugin.shaping.tables import ShapingTables
 
 
 class EngineLayer(ABC):
-    def __init__(
-        self,
-        state: LayerState,
-        *,
-        head_size: int,
-        channels: EngineChannels,
-        reads_per_head: bool,
-        refusal: str | None,
-        keeps_shaped_keys: bool = False,
-    ) -> None:
-        self.state = state
-        self.head_size = head_size
-        self.channels = channels
-        self.reads_per_head = reads_per_head
-        self.refusal = refusal  # why a profile would give wrong results here
-        self.keeps_shaped_keys = keeps_shaped_keys  # even where the engine does the write
+    facts: LayerFacts
 
     @abstractmethod
     def get_scales(self) -> LayerScales:
@@ -44,16 +28,8 @@ class EngineLayer(ABC):
         """Whether the engine has called kvq's write for this layer."""
 
     @abstractmethod
-    def shaping_obstacle(self) -> str | None:
-        """Why a raw Q or K could meet a shaped one here."""
-
-    @abstractmethod
-    def level_of_logits_matters(self) -> bool:
-        """Whether it caps its logits or has sinks, so that an offset would change its result."""
-
-    @abstractmethod
-    def shape_with(self, tables: ShapingTables) -> None:
-        """Shape Q and K in every later call. `state.steps` and the counters are set by then."""
+    def shape_with(self, tables: ShapingTables, *, has_offset: bool) -> None:
+        """Shape Q and K in every later call. `count_into` has been called by then."""
 
     @abstractmethod
     def was_shaped(self) -> bool:

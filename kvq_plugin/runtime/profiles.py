@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kvq_plugin.errors import InputError, about_file
-from kvq_plugin.formats import scale_factor
+from kvq_plugin.formats import PROFILE_FORMAT, dtype_name, scale_factor
 from kvq_plugin.profile.digest import digest
 from kvq_plugin.profile.profile import DEFAULT_HEADROOM, LayerScales, Profile, Recipe, scale_for
 from kvq_plugin.runtime.merge import merge
@@ -63,7 +63,7 @@ def snapshot_of(profile: Profile, path: Path) -> Snapshot:
             backend=None,
             heads=HeadShard(0, heads, heads),
             reason="no engine is attached",
-            fp8_dtype="float8_e4m3fn",
+            fp8_dtype=dtype_name(PROFILE_FORMAT.dtype),
             source="profile",
             steps=profile.steps(index),
         )

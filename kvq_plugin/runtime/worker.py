@@ -1,26 +1,37 @@
-"""kvq's state inside one engine worker. An adapter supplies the layers and moves the scales."""
+"""Carries out the plan inside one engine worker, and reports on it."""
 
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from kvq_plugin.errors import InputError, about_file
+from kvq_plugin.formats import dtype_name
 from kvq_plugin.ops import kernels
-from kvq_plugin.ops.shaping_tables import ShapingTables
 from kvq_plugin.profile.identity import ModelIdentity
 from kvq_plugin.profile.load import load_profile
 from kvq_plugin.profile.profile import LayerScales
 from kvq_plugin.runtime.counters import Counters
 from kvq_plugin.runtime.engine_layer import EngineLayer
+from kvq_plugin.runtime.facts import LayerFacts, WorkerFacts
+from kvq_plugin.runtime.obstacles import cannot_shape
+from kvq_plugin.runtime.plan import LayerPlan, Refusal, plan
 from kvq_plugin.runtime.profiles import describe
-from kvq_plugin.runtime.shaping_plan import ShapingPlan, cannot_shape, plan_shaping
-from kvq_plugin.runtime.sharding import collapse_notes, scales_for_rank
-from kvq_plugin.runtime.worker_report import WorkerState
+from kvq_plugin.runtime.worker_report import LayerState, WorkerState
+from kvq_plugin.shaping.tables import ShapingTables
 from kvq_plugin.version import __version__
 
 BYPASSED = "the model, its backend or a compiler pass writes the cache without calling kvq"
+
+
+@dataclass
+class _Served:
+    layer: EngineLayer
+    plan: LayerPlan
+    state: LayerState
+    scales: LayerScales | None = None  # those in force
 
 
 class WorkerRuntime:
@@ -41,10 +52,8 @@ class WorkerRuntime:
         if self._profile and profile_path:
             with about_file(profile_path):
                 self._profile.model.require_same_as(model)
-        self._layers: list[EngineLayer] = []
-        self._written: list[EngineLayer] = []
+        self._layers: list[_Served] = []
         self._has_run = False
-        self._scales: dict[str, LayerScales] = {}
         self._counters = Counters([], torch.device("cpu"))
         self.state = WorkerState(
             engine=engine,
@@ -80,23 +89,28 @@ class WorkerRuntime:
 
         `stage` is the model's layers whose FP8 caches this worker holds, or None for all of them.
         """
-        self._layers = list(layers)
-        self.state.layers = [layer.state for layer in layers]
+        worker = WorkerFacts(
+            config=self._model_config, max_model_len=max_model_len, has_fp8=has_fp8, stage=stage
+        )
+        plans = plan(worker, [layer.facts for layer in layers], self._profile)
+        if isinstance(plans, Refusal):
+            with about_file(self._path or Path()):
+                raise InputError(plans.cause)
+        self._layers = [
+            _Served(layer, one, _state_of(layer.facts, one))
+            for layer, one in ((layer, plans[layer.facts.name]) for layer in layers)
+        ]
+        self.state.layers = [served.state for served in self._layers]
         self.state.workers, self.state.replica = workers, replica
-        if has_fp8:
-            self._require_profile_taken(stage)
-        planned = self._plan_shaping(max_model_len)
-        self._written = [layer for layer in layers if layer.state.reason is None]
-        counted = [one for one in layers if one in self._written or one.state.name in planned]
-        self._counters = Counters([layer.state.heads.count for layer in counted], device)
-        for layer, stats in zip(counted, self._counters.layers, strict=True):
-            layer.state.has_counters = True
-            layer.count_into(stats)
+
+        counted = [served for served in self._layers if served.state.has_counters]
+        self._counters = Counters([served.state.heads.count for served in counted], device)
+        for served, stats in zip(counted, self._counters.layers, strict=True):
+            served.layer.count_into(stats)
             # Only once, because captured graphs hold the tables' addresses.
-            if plan := planned.get(layer.state.name):
-                layer.state.steps = plan.steps
-                layer.state.notes += [plan.note] if plan.note else []
-                layer.shape_with(ShapingTables.of(plan.shaping, device))
+            if shaping := served.plan.shaping:
+                tables = ShapingTables.of(shaping, device)
+                served.layer.shape_with(tables, has_offset="offset" in served.plan.steps)
         if counted:
             on_gpu = device.type == "cuda" and kernels.load() is None
             self.state.kernels = "CUDA" if on_gpu else "PyTorch reference"
@@ -104,18 +118,20 @@ class WorkerRuntime:
 
     def adopt_scales(self) -> None:
         """After the engine has loaded weights: apply the profile, and note the scales in force."""
-        layers = {layer.state.name: layer for layer in self._layers if layer.state.fp8_dtype}
-        planned = {name: self._plan(layer, layers) for name, layer in layers.items()}
-        for name, layer in layers.items():
-            if scales := planned[name]:
-                layer.set_scales(scales)
-            self._note_scales(layer, from_profile=scales is not None)
+        for served in (one for one in self._layers if one.state.fp8_dtype):
+            planned, state = served.plan.scales, served.state
+            if planned:
+                served.layer.set_scales(planned)
+            served.scales = served.layer.get_scales()
+            state.record(served.scales)
+            is_default = set(state.k_scale + state.v_scale) == {1.0}
+            state.source = "profile" if planned else "default" if is_default else "checkpoint"
 
     def restore_scales(self) -> None:
         """After the engine has woken, which may have reset them."""
-        for layer in self._layers:
-            if scales := self._scales.get(layer.state.name):
-                layer.set_scales(scales)
+        for served in self._layers:
+            if served.scales:
+                served.layer.set_scales(served.scales)
 
     def discard_counts(self) -> None:
         self._counters.reset()
@@ -127,67 +143,29 @@ class WorkerRuntime:
 
     def require_shaping_in_force(self) -> None:
         """After a warm-up that has run every layer."""
-        for layer in self._layers:
-            if layer.state.steps and not layer.was_shaped():
-                raise cannot_shape(layer.state.name, BYPASSED)
+        for served in self._layers:
+            if served.plan.shaping and not served.layer.was_shaped():
+                raise cannot_shape(served.state.name, BYPASSED)
 
     def report(self) -> tuple[str, bytes]:
         """The state as JSON, and the raw counters. This runs between steps, so it does little."""
-        for layer in self._written:
+        for served in self._layers:
             # Warm-up need not reach a draft model.
-            if self._has_run and layer.state.index is not None:
-                layer.state.reason = None if layer.was_written() else BYPASSED
+            if self._has_run and not served.plan.left_to_engine and served.state.index is not None:
+                served.state.reason = None if served.layer.was_written() else BYPASSED
         return self.state.model_dump_json(), self._counters.to_bytes()
 
-    def _require_profile_taken(self, stage: Collection[int] | None) -> None:
-        if self._profile is None or self._path is None:
-            return
-        is_expected = stage is None or any(index in stage for index in self._profile.layers)
-        if is_expected and not any(
-            layer.fp8_dtype and layer.index is not None for layer in self.state.layers
-        ):
-            with about_file(self._path):
-                raise InputError(
-                    "no layer takes this profile, since kvq finds no attention layer with a plain "
-                    "FP8 cache in the model; use --kv-cache-dtype fp8_e4m3, or unset KVQ_PROFILE"
-                )
 
-    def _plan_shaping(self, max_model_len: int) -> dict[str, ShapingPlan]:
-        if self._profile is None or self._path is None:
-            return {}
-        with about_file(self._path):
-            planned = plan_shaping(self._profile, self._layers, self.state.model.model_type)
-            if planned:
-                self._profile.require_fit_for(self._model_config, max_model_len)
-        return planned
-
-    def _plan(self, layer: EngineLayer, layers: dict[str, EngineLayer]) -> LayerScales | None:
-        # A cache has its writer's K and V scales, in a form that all of its readers can use.
-        writer = layers.get(layer.state.shares_with or "", layer)
-        if self._profile is None or self._path is None or writer.state.index is None:
-            return None
-        users = [
-            one
-            for one in layers.values()
-            if writer.state.name in (one.state.name, one.state.shares_with)
-        ]
-        per_head = all(user.reads_per_head for user in users)
-        with about_file(self._path):
-            if layer.refusal:
-                raise InputError(f"cannot be used for {layer.state.name}: {layer.refusal}")
-            stored = self._profile.layer(writer.state.index, writer.state.heads.total)
-        own = None if layer.state.index is None else self._profile.layers.get(layer.state.index)
-        wanted = LayerScales(stored.k_scale, stored.v_scale, own.q_scale if own else None)
-        if layer.state.steps:
-            wanted = self._profile.scales_in_force(writer.state.index)
-        notes = collapse_notes(wanted, layer.state.backend or "", per_head=per_head)
-        layer.state.notes = list(dict.fromkeys(layer.state.notes + notes))
-        dtype = getattr(torch, layer.state.fp8_dtype or "")
-        return scales_for_rank(wanted, layer.state.heads, per_head=per_head, dtype=dtype)
-
-    def _note_scales(self, layer: EngineLayer, *, from_profile: bool) -> None:
-        state = layer.state
-        scales = self._scales[state.name] = layer.get_scales()
-        state.record(scales)
-        is_default = set(state.k_scale + state.v_scale) == {1.0}
-        state.source = "profile" if from_profile else "default" if is_default else "checkpoint"
+def _state_of(facts: LayerFacts, plan: LayerPlan) -> LayerState:
+    return LayerState(
+        name=facts.name,
+        index=facts.index,
+        backend=facts.backend.name,
+        heads=facts.heads,
+        reason=plan.left_to_engine,
+        has_counters=plan.left_to_engine is None or plan.shaping is not None,
+        shares_with=facts.shares_with,
+        fp8_dtype=dtype_name(facts.fp8_dtype) if facts.fp8_dtype else None,
+        steps=list(plan.steps),
+        notes=list(plan.notes),
+    )

@@ -5,10 +5,10 @@ import torch
 import transformers
 
 import kvq_plugin as kvq
-from kvq_plugin.calibrate import absmax
-from kvq_plugin.calibrate.model import load_model
-from kvq_plugin.calibrate.settings import Settings
+from kvq_plugin.fit import absmax
+from kvq_plugin.fit.settings import Settings
 from kvq_plugin.profile.profile import scale_for
+from kvq_plugin.sources.huggingface.model import load_model
 from support.commands import refusal, succeed
 from support.models import save_model
 

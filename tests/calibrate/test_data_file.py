@@ -10,8 +10,8 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from kvq_plugin.calibrate import text
-from kvq_plugin.calibrate.data import data_file, json_stream
+from kvq_plugin.sources import text
+from kvq_plugin.sources.data import data_file, json_stream
 
 CHAT = [{"role": "user", "content": 'Say "é"\n'}, {"role": "assistant", "content": "é"}]
 RECORDS = [

@@ -6,12 +6,13 @@ import transformers
 from torch.nn.functional import scaled_dot_product_attention
 
 import kvq_plugin as kvq
-from kvq_plugin.calibrate import text, transform
-from kvq_plugin.calibrate.model import load_model
-from kvq_plugin.calibrate.moments import MomentSums
-from kvq_plugin.calibrate.samples import Corpus
-from kvq_plugin.calibrate.tap import Attend
-from kvq_plugin.calibrate.trial import Placement, Trial
+from kvq_plugin.fit.candidates import candidates
+from kvq_plugin.fit.moments import MomentSums
+from kvq_plugin.fit.samples import Corpus
+from kvq_plugin.fit.trial import Placement, Trial
+from kvq_plugin.sources import text
+from kvq_plugin.sources.huggingface.model import load_model
+from kvq_plugin.sources.protocol import Attend
 from support.commands import refusal, run, succeed
 from support.models import save_model, save_model_with_key_offsets
 
@@ -109,7 +110,7 @@ def random_layer(key_offset):
 def fitted(q, k, v):
     sums = MomentSums()
     sums.add(q, k, v, ATTEND)
-    return transform.candidates(sums.means(), may_offset=True)
+    return candidates(sums.means(), may_offset=True)
 
 
 def chosen(found, near, far):
@@ -131,7 +132,7 @@ def test_a_head_whose_fit_fails_has_no_matrix_and_costs_no_other():
     sums.add(*random_layer(20), ATTEND)
     moments = sums.means()
     moments.key_spread[0] = -moments.key[0]
-    full = transform.candidates(moments, may_offset=True)[0]
+    full = candidates(moments, may_offset=True)[0]
     full.check()
     assert [head.equal(torch.eye(16).half()) for head in full.mixing[:, 1]] == [True, False]
 

@@ -6,7 +6,7 @@ import pytest
 import transformers
 from tokenizers import decoders, processors
 
-from kvq_plugin.calibrate import text
+from kvq_plugin.sources import text
 
 TEMPLATE = (
     "{% if tools %}<tools>{{ tools | tojson }}{% endif %}"

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from kvq_plugin.calibrate.model import load_model
-from kvq_plugin.calibrate.rotary import measure_rotations
+from kvq_plugin.fit.rotary import measure_rotations
+from kvq_plugin.sources.huggingface.model import load_model
 from support.models import save_model
 
 LAST_SHIFT = 900

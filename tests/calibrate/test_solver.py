@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from kvq_plugin.calibrate import solver
-from kvq_plugin.calibrate.solver import Problem
+from kvq_plugin.fit import solver
+from kvq_plugin.fit.solver import Problem
 
 
 def random_problem(size, heads=2):

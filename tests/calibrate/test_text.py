@@ -4,7 +4,7 @@ import tracemalloc
 import pytest
 import transformers
 
-from kvq_plugin.calibrate import text
+from kvq_plugin.sources import text
 
 PROSE = "Première ligne.\nSecond line, 你好.\n\nA third."
 RECORDS = [

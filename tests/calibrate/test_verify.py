@@ -5,9 +5,11 @@ import pytest
 import torch
 
 import kvq_plugin as kvq
-from kvq_plugin.calibrate import precision, tap, text, verify
-from kvq_plugin.calibrate.model import load_model
+from kvq_plugin.evaluate import verify
 from kvq_plugin.profile.native import save_profile
+from kvq_plugin.sources import text
+from kvq_plugin.sources.huggingface import precision, tap
+from kvq_plugin.sources.huggingface.model import load_model
 from support.commands import refusal, run, succeed
 from support.models import make_profile, save_model
 

@@ -12,8 +12,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from kvq_plugin.admin import metrics
 from kvq_plugin.admin.router import create_router
-from kvq_plugin.calibrate.settings import Settings
 from kvq_plugin.engines.sglang.launch import _with_model_flag
+from kvq_plugin.fit.settings import Settings
 from support.deployments import shaped_snapshot
 
 ROOT = Path(__file__).parents[2]

@@ -10,8 +10,8 @@ import kvq_plugin as kvq
 import kvq_plugin.training  # Defines the FP4 ops.
 from kvq_plugin.bench.shape import random_shaping
 from kvq_plugin.ops import kernels
-from kvq_plugin.ops.shape_qk import shape_qk, write_shaped_kv
-from kvq_plugin.ops.shaping_tables import ShapingTables
+from kvq_plugin.shaping.op import shape_qk, write_shaped_kv
+from kvq_plugin.shaping.tables import ShapingTables
 from support.tensors import E4M3, E5M2, assert_same_bytes
 
 OPS = [

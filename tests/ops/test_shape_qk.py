@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 import kvq_plugin as kvq
 from kvq_plugin.bench.shape import random_shaping
-from kvq_plugin.ops.shape_qk import shape_qk, write_shaped_kv
-from kvq_plugin.ops.shaping_tables import ShapingTables
-from kvq_plugin.shaping import KEY, QUERY, STEP
+from kvq_plugin.shaping.op import shape_qk, write_shaped_kv
+from kvq_plugin.shaping.tables import ShapingTables
+from kvq_plugin.shaping.transform import KEY, QUERY, STEP
 from support.shapings import exact_rows, exact_shaping
 from support.tensors import (
     E4M3,

@@ -1,6 +1,6 @@
 import pytest
 
-from kvq_plugin.profile.channel_order import EngineChannels, channel_order
+from kvq_plugin.shaping.channel_order import EngineChannels, channel_order
 
 
 def order_of(engine, fitted, model_type="llama"):

@@ -4,9 +4,9 @@ import json
 
 import torch
 
-from kvq_plugin.calibrate.fp8_attention import Fp8Attention
-from kvq_plugin.calibrate.model import load_model
-from kvq_plugin.calibrate.text import VERIFICATION_TEXT
+from kvq_plugin.evaluate.fp8_attention import Fp8Attention
+from kvq_plugin.sources.huggingface.model import load_model
+from kvq_plugin.sources.text import VERIFICATION_TEXT
 
 TOKENS = list(VERIFICATION_TEXT.read_bytes()[:400])
 PREFIX, SCORED, NEW = 250, 100, 8

@@ -2,7 +2,7 @@
 
 import torch
 
-from kvq_plugin.shaping import Shaping
+from kvq_plugin.shaping.transform import Shaping
 
 
 def exact_shaping(heads, head_size):

@@ -75,7 +75,7 @@ def score(engine):
     """Log-probabilities of unseen text, and of a reply both as decoded and as a prompt."""
     from vllm import SamplingParams
 
-    from kvq_plugin.calibrate.text import VERIFICATION_TEXT
+    from kvq_plugin.sources.text import VERIFICATION_TEXT
 
     text = engine.get_tokenizer().encode(VERIFICATION_TEXT.read_text())
     scores = log_probs_of(engine, text[:2047]) + log_probs_of(engine, text[2047:4094])

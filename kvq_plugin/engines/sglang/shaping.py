@@ -10,10 +10,10 @@ from typing import Any
 
 from torch import Tensor
 
-from kvq_plugin.ops.shape_qk import shape_qk
-from kvq_plugin.ops.shaping_tables import ShapingTables
 from kvq_plugin.ops.write_stats import WriteStats
-from kvq_plugin.runtime.shaping_plan import SCALES_ONLY
+from kvq_plugin.runtime.obstacles import SCALES_ONLY
+from kvq_plugin.shaping.op import shape_qk
+from kvq_plugin.shaping.tables import ShapingTables
 
 
 @dataclass

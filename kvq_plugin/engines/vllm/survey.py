@@ -1,7 +1,12 @@
-"""Finds a worker's attention layers, and who writes the cache of each."""
+"""Finds a worker's attention layers, and the facts of each."""
 
 from typing import Any
 
+import torch
+from vllm.model_executor.layers.attention import Attention
+from vllm.platforms import current_platform
+
+from kvq_plugin.engines.model_tree import numbers_in
 from kvq_plugin.engines.vllm import BACKENDS, COMPOSITE_BACKENDS, mla
 from kvq_plugin.engines.vllm.writer import (
     CACHE_DTYPES,
@@ -9,6 +14,19 @@ from kvq_plugin.engines.vllm.writer import (
     Fp8Writer,
     platform_obstacle,
 )
+from kvq_plugin.runtime.facts import BackendFacts, LayerFacts
+from kvq_plugin.runtime.sharding import HeadShard
+from kvq_plugin.shaping.channel_order import EngineChannels
+
+# These write and read by the layer's scales, as they would by a checkpoint's.
+_SCALING_BACKENDS = (
+    *BACKENDS,
+    *COMPOSITE_BACKENDS,
+    "FLASH_ATTN_DIFFKV",
+    "TRITON_ATTN_DIFFKV",
+    "ROCM_ATTN",
+)
+_FUSED_WRITES = ("fuse_rope_kvcache", "fuse_qk_norm_rope_kvcache")
 
 
 def cached_layers(vllm_config: Any) -> dict[str, Any]:
@@ -22,29 +40,82 @@ def cached_layers(vllm_config: Any) -> dict[str, Any]:
     }
 
 
-def backend_name(layer: Any) -> str:
-    return str(layer.get_attn_backend().get_name())
+def facts_of(
+    name: str,
+    layer: Any,
+    config: Any,
+    heads: HeadShard,
+    channels: EngineChannels,
+    *,
+    is_draft: bool,
+) -> LayerFacts:
+    impl, numbers, passes = layer.impl, numbers_in(name), config.compilation_config.pass_config
+    is_hooked = isinstance(impl, Fp8Writer)
+    is_plain = type(layer).forward is Attention.forward and "stock_class" in vars(type(impl))
+    is_capped = is_hooked and getattr(impl.writing_impl, "logits_soft_cap", None)
+    return LayerFacts(
+        name=name,
+        index=None if is_draft else numbers[0] if numbers else 0,
+        has_certain_index=is_draft or len(numbers) == 1,
+        heads=heads,
+        head_size=layer.head_size,
+        backend=_backend(layer, config.parallel_config),
+        fp8_dtype=_fp8_dtype(layer),
+        channels=channels,
+        is_mla=layer.get_attn_backend().is_mla(),
+        shares_with=getattr(layer, "kv_sharing_target_layer_name", None),
+        engine_recalculates_scales=getattr(layer, "calculate_kv_scales", False),
+        unhooked_because=_unhooked_because(layer),
+        model_writes_cache=getattr(layer, "kv_cache_update_bypass", False),
+        fusing_pass=next((one for one in _FUSED_WRITES if getattr(passes, one, False)), None),
+        custom_attention=None
+        if is_plain and layer.attn_type == "decoder"
+        else type(layer).__name__,
+        model_rounds_query=is_plain
+        and impl.supports_quant_query_input
+        and layer.query_quant is None,
+        has_sinks_or_softcap=bool(getattr(layer, "has_sink", False) or is_capped),
+    )
 
 
-def reason_left_to_vllm(layer: Any) -> str | None:
-    """None if kvq writes this layer's cache."""
+def _backend(layer: Any, parallel: Any) -> BackendFacts:
+    backend = layer.get_attn_backend()
+    ranks = max(parallel.decode_context_parallel_size, parallel.prefill_context_parallel_size)
+    return BackendFacts(
+        names=(backend.get_name(),),
+        scaling_backends=_SCALING_BACKENDS,
+        reads_per_head_scales=backend.get_name() == "FLASH_ATTN"
+        and isinstance(layer.impl, Fp8Writer)
+        and backend.supports_per_head_quant_scales(),
+        splits_context=ranks > 1,
+    )
+
+
+def _fp8_dtype(layer: Any) -> torch.dtype | None:
+    if layer.kv_cache_dtype not in CACHE_DTYPES:
+        return None
+    is_hooked = isinstance(layer.impl, Fp8Writer)
+    dtype = layer.impl.stored_dtype() if is_hooked else CACHE_DTYPES[layer.kv_cache_dtype]
+    # On ROCm, "fp8" is another format.
+    stored: torch.dtype = current_platform.fp8_dtype() if dtype == CACHE_DTYPES["fp8"] else dtype
+    return stored
+
+
+def _unhooked_because(layer: Any) -> str | None:
+    backend = layer.get_attn_backend()
     if layer.kv_cache_dtype.endswith("_mla"):
         return f"its cache, {layer.kv_cache_dtype}, has block scales of its own"
     if layer.kv_cache_dtype not in CACHE_DTYPES:
         return f"its cache dtype is {layer.kv_cache_dtype}"
-    if getattr(layer, "kv_sharing_target_layer_name", None):
-        return "it reads another layer's cache"
     if obstacle := platform_obstacle():
         return obstacle
-    if layer.get_attn_backend().is_mla():
+    if backend.is_mla():
         return mla.obstacle(layer.impl)
-    if backend_name(layer) not in BACKENDS | COMPOSITE_BACKENDS:
+    if backend.get_name() not in BACKENDS | COMPOSITE_BACKENDS:
         return (
-            f"kvq does not serve the {backend_name(layer)} backend; "
+            f"kvq does not serve the {backend.get_name()} backend; "
             f"choose one of {', '.join(BACKENDS)} with --attention-backend"
         )
     if not isinstance(layer.impl, Fp8Writer):
         return f"the model or another plugin chose {type(layer.impl).__name__}"
-    if getattr(layer, "kv_cache_update_bypass", False):
-        return "the model writes the cache in a fused kernel of its own"
     return None

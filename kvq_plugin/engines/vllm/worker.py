@@ -13,21 +13,29 @@ from kvq_plugin.engines.channels import channels_of
 from kvq_plugin.engines.model_tree import Place, numbers_in, places_in
 from kvq_plugin.engines.settings import profile_path
 from kvq_plugin.engines.transfer import require_agreed_profile
-from kvq_plugin.engines.vllm import REPORT_METHOD, TESTED_VERSIONS, shaping
+from kvq_plugin.engines.vllm import REPORT_METHOD, TESTED_VERSIONS
 from kvq_plugin.engines.vllm.hooks import after
 from kvq_plugin.engines.vllm.layer import VllmLayer
 from kvq_plugin.engines.vllm.peers import has_peers
-from kvq_plugin.engines.vllm.survey import cached_layers
+from kvq_plugin.engines.vllm.survey import cached_layers, facts_of
 from kvq_plugin.engines.vllm.writer import logger
-from kvq_plugin.profile.channel_order import EngineChannels
+from kvq_plugin.errors import InputError
 from kvq_plugin.runtime.announcement import announce
 from kvq_plugin.runtime.sharding import HeadShard
 from kvq_plugin.runtime.worker import WorkerRuntime
+from kvq_plugin.shaping.channel_order import EngineChannels
 
 
 @functools.cache
 def install_hooks() -> None:
     after(WorkerBase, "__init__", lambda worker, *_, **__: _Follower(worker))
+
+
+def _mark_compiled_graphs(vllm_config: Any, profile_digest: str) -> None:
+    """A shaped layer's graph lacks vLLM's cast of Q, so it must not share a compile cache entry."""
+    if not isinstance(vllm_config.additional_config, dict):
+        raise InputError("a precise profile needs vLLM's additional_config to be a dict")
+    vllm_config.additional_config["kvq_shaping"] = profile_digest
 
 
 class _Follower:
@@ -44,7 +52,7 @@ class _Follower:
             profile_path=profile_path(),
         )
         if digest := self._runtime.shaping_digest:
-            shaping.mark_compiled_graphs(self._config, digest)
+            _mark_compiled_graphs(self._config, digest)
         setattr(worker, REPORT_METHOD, self._runtime.report)
         hooks: dict[str, Callable[..., None]] = {
             "load_model": self._loaded,
@@ -65,17 +73,14 @@ class _Follower:
         # A draft model's layers are registered too, but are not part of the served model.
         served = self._served(modules) if has_fp8 else dict.fromkeys(modules.values(), Place(""))
         channels = channels_of(served)
-        layers = [
-            VllmLayer(
-                name,
-                module,
-                self._config,
-                self._shard(name, module, served.get(module)),
-                channels.get(module, EngineChannels()),
-                is_draft=module not in served,
+        layers = []
+        for name, module in modules.items():
+            heads = self._shard(name, module, served.get(module))
+            order = channels.get(module, EngineChannels())
+            facts = facts_of(
+                name, module, self._config, heads, order, is_draft=module not in served
             )
-            for name, module in modules.items()
-        ]
+            layers.append(VllmLayer(module, facts))
         parallel = self._config.parallel_config
         # Ranks that split a sequence between them each write different tokens.
         context_rank = self._rank() % parallel.decode_context_parallel_size

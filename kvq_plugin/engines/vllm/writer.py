@@ -14,10 +14,10 @@ from kvq_plugin.engines.settings import REMEDY
 from kvq_plugin.ops import kernels
 from kvq_plugin.ops.checks import FLOAT_DTYPES
 from kvq_plugin.ops.kv_cache import write_kv
-from kvq_plugin.ops.shape_qk import write_shaped_kv
-from kvq_plugin.ops.shaping_tables import ShapingTables
 from kvq_plugin.ops.write_stats import WriteStats
-from kvq_plugin.runtime.shaping_plan import SCALES_ONLY
+from kvq_plugin.runtime.obstacles import SCALES_ONLY
+from kvq_plugin.shaping.op import write_shaped_kv
+from kvq_plugin.shaping.tables import ShapingTables
 
 logger = init_logger("vllm.kvq")
 

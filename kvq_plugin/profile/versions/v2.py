@@ -8,7 +8,7 @@ from torch import Tensor
 from kvq_plugin.errors import InputError
 from kvq_plugin.profile.profile import Profile
 from kvq_plugin.profile.versions import v1
-from kvq_plugin.shaping import Shaping
+from kvq_plugin.shaping.transform import Shaping
 from kvq_plugin.text_formats import validated
 
 TABLES = ("offset", "gain", "mixing", "feedback", "key_scale")

@@ -10,8 +10,8 @@ import vllm
 from vllm.distributed import parallel_state
 
 import kvq_plugin as kvq
-from kvq_plugin.ops.shape_qk import shape_qk
-from kvq_plugin.ops.shaping_tables import ShapingTables
+from kvq_plugin.shaping.op import shape_qk
+from kvq_plugin.shaping.tables import ShapingTables
 from support.commands import succeed
 from support.models import make_shaped_profile, save_gemma4, save_model
 from support.reordered_models import HEAD_SIZE, save_llama4
@@ -33,7 +33,7 @@ def calibrated(tmp_path, use_profile):
 
 def test_the_transformers_backend_takes_the_profile(tmp_path, use_profile, load_model):
     # vLLM 0.26 alters transformers' own class, so no other test may use this model type.
-    model = save_model(tmp_path, "granite")
+    model = save_model(tmp_path / "model", "granite")
     use_profile(profile := make_shaped_profile(model_type="granite"))
     config = make_config(model=model, model_impl="transformers")
     status = snapshot(started(config, load_model(config, "FLASHINFER"))).status

@@ -12,10 +12,10 @@ from vllm.distributed import parallel_state
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.attention import Attention
 
-from kvq_plugin.ops.shape_qk import shape_qk
-from kvq_plugin.ops.shaping_tables import ShapingTables
 from kvq_plugin.runtime.merge import merge_reports
 from kvq_plugin.runtime.profiles import live_profile
+from kvq_plugin.shaping.op import shape_qk
+from kvq_plugin.shaping.tables import ShapingTables
 from support.models import make_shaped_profile
 from support.tensors import E4M3
 

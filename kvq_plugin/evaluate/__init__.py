@@ -1,0 +1,1 @@
+"""Measures what a quantised cache costs a model."""

@@ -1,0 +1,120 @@
+"""A tap that rounds attention's inputs as an FP8 engine does, through kvq's own ops."""
+
+import dataclasses
+from collections import defaultdict
+
+import torch
+from torch import Tensor
+
+from kvq_plugin.formats import PROFILE_FORMAT
+from kvq_plugin.ops.kv_cache import read_kv, write_kv
+from kvq_plugin.ops.quantize import dequantize, quantize
+from kvq_plugin.ops.write_stats import WriteStats
+from kvq_plugin.profile.profile import LayerScales, Profile
+from kvq_plugin.shaping.op import write_shaped_kv
+from kvq_plugin.shaping.tables import ShapingTables
+from kvq_plugin.shaping.transform import Shaping
+from kvq_plugin.sources.protocol import Attend
+
+_STOCK = LayerScales(torch.ones(1), torch.ones(1))
+
+
+class Fp8Layer:
+    """One layer's way from the model's Q, K and V to those that attention sees in an engine."""
+
+    def __init__(
+        self, scales: LayerScales, shaping: Shaping | None, k: Tensor, *, fp8_query: bool = True
+    ) -> None:
+        self._tables = ShapingTables.of(shaping, k.device) if shaping else None
+        self._k_scale = (shaping.key_scale if shaping else scales.k_scale).to(k.device)
+        self._v_scale = scales.v_scale.to(k.device)
+        q_scale = torch.ones(1) if scales.q_scale is None else scales.q_scale.max()
+        self._q_scale = q_scale.to(k.device)
+        self._fp8_query = fp8_query
+        self.stats = WriteStats(k.shape[1], k.device)
+
+    @classmethod
+    def of(
+        cls,
+        profile: Profile | None,
+        layer: int,
+        k: Tensor,
+        *,
+        shares_with: int | None = None,
+        fp8_query: bool = True,
+    ) -> "Fp8Layer":
+        """Without a profile, every scale is 1, as in the engines."""
+        if profile is None:
+            return cls(_STOCK, None, k, fp8_query=fp8_query)
+        _, heads, _, head_size = k.shape
+        # A shared cache has its writer's scales. Checkpoints have none for its other readers.
+        scales = profile.layer(layer if shares_with is None else shares_with, heads)
+        scales = dataclasses.replace(scales, q_scale=profile.layers.get(layer, _STOCK).q_scale)
+        shaping = profile.shaping_of(layer, heads, head_size) if layer in profile.shaping else None
+        return cls(scales, shaping, k, fp8_query=fp8_query)
+
+    def rounded(self, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
+        """For a whole sequence."""
+        caches = [
+            torch.empty_like(
+                x[0].transpose(0, 1),
+                dtype=PROFILE_FORMAT.dtype,
+                memory_format=torch.contiguous_format,
+            )
+            for x in (k, v)
+        ]
+        slots = torch.arange(k.shape[2], device=k.device)
+        return self.through_cache(q, k, v, caches[0], caches[1], slots)
+
+    def through_cache(
+        self, q: Tensor, k: Tensor, v: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor
+    ) -> list[Tensor]:
+        """The new tokens take the last of the sequence's `slots`. K and V come back whole."""
+        # [1, heads, tokens, head_size] -> [tokens, heads, head_size]
+        query, key, value = (x[0].transpose(0, 1).to(k.dtype) for x in (q, k, v))
+        scales = (self._k_scale, self._v_scale)
+        write = (key, value, key_cache, value_cache, slots[-len(key) :], *scales)
+        if self._tables:
+            query = write_shaped_kv(
+                query, *write, self._tables,
+                query_dtype=key.dtype, round_query=self._fp8_query, stats=self.stats,
+            )  # fmt: skip
+        else:
+            write_kv(*write, stats=self.stats)
+            if self._fp8_query:
+                query = dequantize(*quantize(query, self._q_scale), query.dtype)
+        found = (query, *read_kv(key_cache, value_cache, slots, *scales, k.dtype))
+        return [
+            x.transpose(0, 1)[None].to(like.dtype) for x, like in zip(found, (q, k, v), strict=True)
+        ]
+
+
+class Fp8Attention:
+    def __init__(self, profile: Profile | None, *, fp8_query: bool, by_layer: bool) -> None:
+        self._profile = profile
+        self._fp8_query = fp8_query
+        self._by_layer = by_layer
+        self._squares: dict[int, Tensor] = defaultdict(lambda: torch.zeros(2, dtype=torch.float64))
+        self.layers: dict[int, Fp8Layer] = {}
+
+    def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, attend: Attend) -> Tensor:
+        if layer not in self.layers:
+            self.layers[layer] = Fp8Layer.of(
+                self._profile, layer, k, shares_with=attend.shares_with, fp8_query=self._fp8_query
+            )
+        output = attend(*self.layers[layer].rounded(q, k, v))
+        if self._by_layer:
+            exact = attend(q, k, v).float()
+            squares = torch.stack([(output - exact).square().sum(), exact.square().sum()])
+            self._squares[layer] += squares.cpu()
+        return output
+
+    def layer_errors(self) -> dict[int, float]:
+        """The error that each layer adds to its own attention output, relative to that output."""
+        return {
+            layer: float((error / total).sqrt()) for layer, (error, total) in self._squares.items()
+        }
+
+    def clipped(self) -> int:
+        counts = (layer.stats.read() for layer in self.layers.values())
+        return sum(sum(one.key.clipped + one.value.clipped + one.query_clipped) for one in counts)

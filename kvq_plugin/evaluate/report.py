@@ -1,0 +1,79 @@
+"""A verification as a table, a sentence and one self-contained HTML page."""
+
+import base64
+import html
+import io
+from collections.abc import Iterable, Mapping, Sequence
+
+from kvq_plugin.evaluate.verify import VARIANTS, Verification
+
+HEADER = ("Cache", "KL (nats)", "Top-1 agreement", "Perplexity", "Clipped values")
+_LABELS = {"stock": "Stock FP8", "profile": "With the profile"}
+_VERDICTS = {
+    "better": "The profile is better than stock FP8.",
+    "same": "The profile and stock FP8 are the same within the noise.",
+    "worse": "The profile is worse than stock FP8.",
+}
+_STYLE = """
+body { font: 16px/1.5 system-ui, sans-serif; max-width: 52rem; margin: 2rem auto; padding: 0 1rem }
+td, th { padding: .3rem .9rem; text-align: right; border-bottom: 1px solid #ccc }
+td:first-child, th:first-child { text-align: left; padding-left: 0 }
+table { border-collapse: collapse } img { max-width: 100% } h1 { overflow-wrap: anywhere }
+"""
+
+
+def rows(result: Verification) -> Sequence[Sequence[str]]:
+    return [("Unquantised", "0", "100%", f"{result.perplexity['unquantised']:.3f}", "0")] + [
+        (
+            _LABELS[name],
+            f"{result.kl[name]:.5f}",
+            f"{result.top1[name]:.2%}",
+            f"{result.perplexity[name]:.3f}",
+            f"{result.clipped[name]:,}",
+        )
+        for name in VARIANTS
+    ]
+
+
+def summary(result: Verification) -> str:
+    return (
+        f"{_VERDICTS[result.verdict]} KL gaps under {result.noise:.5f} are noise. "
+        f"{result.tokens:,} tokens in sequences of up to {result.length:,}, "
+        f"with Q {'in FP8' if result.fp8_query else 'unquantised'}. "
+        f"KL is against the model in {result.dtype}"
+        f"{'' if result.dtype == 'float32' else ', whose own rounding adds to both figures'}."
+    )
+
+
+def page(result: Verification) -> str:
+    title = html.escape(f"What FP8 costs {result.model}")
+    table = _row("th", HEADER) + "".join(_row("td", row) for row in rows(result))
+    layers = list(result.error_by_layer["stock"])
+    errors = {name: list(by_layer.values()) for name, by_layer in result.error_by_layer.items()}
+    return (
+        f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{title}</title>'
+        f"<style>{_STYLE}</style><h1>{title}</h1><p>{summary(result)}</p><table>{table}</table>"
+        "<h2>By position</h2><p>The mean KL from the unquantised model, along the sequence.</p>"
+        f"{_plot(result.positions, result.kl_by_position, 'position', 'KL (nats)')}"
+        "<h2>By layer</h2><p>The error that each layer's rounding adds to its attention output.</p>"
+        f"{_plot(layers, errors, 'layer', 'relative error')}</html>\n"
+    )
+
+
+def _row(tag: str, cells: Iterable[str]) -> str:
+    return "<tr>" + "".join(f"<{tag}>{cell}</{tag}>" for cell in cells) + "</tr>"
+
+
+def _plot(x: Sequence[int], lines: Mapping[str, Sequence[float]], across: str, up: str) -> str:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(8, 3), layout="constrained")
+    axes = figure.add_subplot(xlabel=across, ylabel=up)
+    for name, colour in zip(VARIANTS, ("#d55e00", "#0072b2"), strict=True):
+        axes.plot(x, lines[name], ".-", label=_LABELS[name], color=colour)
+    axes.set_ylim(bottom=0)
+    axes.legend(frameon=False)
+    picture = io.BytesIO()
+    figure.savefig(picture, format="svg")
+    source = base64.b64encode(picture.getvalue()).decode()
+    return f'<img alt="{up} by {across}" src="data:image/svg+xml;base64,{source}">'

@@ -1,0 +1,82 @@
+"""The absmax recipe: each scale covers the largest value seen, with headroom."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from kvq_plugin.errors import InputError
+from kvq_plugin.fit.settings import Settings
+from kvq_plugin.formats import dtype_name
+from kvq_plugin.profile.profile import LayerScales, Profile, Recipe, scale_for
+from kvq_plugin.sources import text
+from kvq_plugin.sources.protocol import Attend, Source, require_attention
+
+SEQUENCE_TOKENS = 2048
+
+
+class Maxima:
+    """A tap that keeps each head's largest magnitude, and nothing that grows with the text."""
+
+    def __init__(self) -> None:
+        self.layers: dict[int, list[Tensor]] = {}
+
+    def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, attend: Attend) -> Tensor:
+        found = [x.abs().amax(dim=(0, 2, 3)).float() for x in (q, k, v)]
+        self.layers[layer] = list(map(torch.maximum, found, self.layers.get(layer, found)))
+        return attend(q, k, v)
+
+    def require_finite(self) -> None:
+        for index, found in self.layers.items():
+            if not torch.cat(found).isfinite().all():
+                raise InputError(f"layer {index} produced NaN or infinity; try --dtype float32")
+
+    def scales(self, settings: Settings) -> dict[int, LayerScales]:
+        self.require_finite()
+        return {index: _fit(found, settings) for index, found in self.layers.items()}
+
+
+@torch.inference_mode()
+def calibrate(
+    model: Source,
+    settings: Settings,
+    path: Path = text.CALIBRATION_TEXT,
+    *,
+    max_model_len: int | None = None,
+    on_progress: Callable[[float], None] = lambda _: None,
+    on_warning: Callable[[str], None] = lambda _: None,
+) -> Profile:
+    length = min(filter(None, (SEQUENCE_TOKENS, max_model_len, model.context)))
+    maxima, tokens = Maxima(), 0
+    for sequence in text.sequences(path, model.tokenizer, length, on_progress):
+        model.run(maxima, sequence)
+        require_attention(model, maxima.layers)
+        tokens += len(sequence)
+    if tokens == 0:
+        raise InputError(f"{path}: holds no text")
+    recipe = recipe_of(model, settings, path, tokens, max_model_len or model.context)
+    return Profile(maxima.scales(settings), recipe, model.identity)
+
+
+def recipe_of(
+    model: Source, settings: Settings, path: Path, tokens: int, max_model_len: int | None
+) -> Recipe:
+    return Recipe(
+        name=settings.recipe,
+        per="head" if settings.per == "head" else "tensor",
+        headroom=settings.headroom,
+        max_model_len=max_model_len,
+        tokens=tokens,
+        text_sha256=text.digest(path),
+        dtype=dtype_name(model.dtype),
+    )
+
+
+def _fit(maxima: list[Tensor], settings: Settings) -> LayerScales:
+    q, k, v = maxima
+    if settings.per == "tensor":
+        k, v = k.amax(0, keepdim=True), v.amax(0, keepdim=True)
+    # The engines quantise Q by one scale.
+    q = q.amax(0, keepdim=True)
+    return LayerScales(*(scale_for(amax.cpu(), settings.headroom) for amax in (k, v, q)))

@@ -1,0 +1,120 @@
+"""The precise recipe: absmax's scales, and for each head the shaping that serves it best."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from kvq_plugin.errors import InputError
+from kvq_plugin.fit import absmax
+from kvq_plugin.fit.candidates import candidates
+from kvq_plugin.fit.moments import ContextMoments
+from kvq_plugin.fit.rotary import Rotations, measure_rotations
+from kvq_plugin.fit.samples import SEQUENCE_TOKENS, Corpus, Sample, first_tokens
+from kvq_plugin.fit.settings import Settings
+from kvq_plugin.fit.trial import Placement, Trial
+from kvq_plugin.profile.profile import Profile
+from kvq_plugin.profile.rope import NO_ROPE, describe_rope
+from kvq_plugin.shaping.transform import MAX_HEAD_SIZE
+from kvq_plugin.sources import text
+from kvq_plugin.sources.protocol import Attend, Source
+
+
+class _Fit:
+    """What the passes over the text gather: first moments, and then trials."""
+
+    def __init__(self, model: Source, rotations: dict[int, Rotations]) -> None:
+        self._model, self._rotations = model, rotations
+        self._may_offset: dict[int, bool] = {}
+        self.maxima = absmax.Maxima()
+        self.moments = {
+            layer: ContextMoments(one)
+            for layer, one in rotations.items()
+            if one.head_size <= MAX_HEAD_SIZE
+        }
+        self.trials: dict[int, Trial] = {}
+
+    def survey(self, sample: Sample) -> None:
+        def tap(layer: int, q: Tensor, k: Tensor, v: Tensor, attend: Attend) -> Tensor:
+            # Layers that share their keys would have to share a shaping.
+            if attend.shares_with is not None:
+                self.moments.pop(attend.shares_with, None)
+            if attend.shares_with is not None or k.shape[2] != q.shape[2]:
+                self.moments.pop(layer, None)
+            if layer in self.moments:
+                self.moments[layer].add(q, k, v, attend, has_gaps=sample.has_gaps)
+            self._may_offset[layer] = attend.ignores_a_common_shift
+            return self.maxima(layer, q, k, v, attend)
+
+        self._model.run(tap, sample.tokens, sample.positions)
+        self.maxima.require_finite()
+
+    def solve(self, layer: int, headroom: float) -> None:
+        found = candidates(self.moments.pop(layer).means(), may_offset=self._may_offset[layer])
+        self.trials[layer] = Trial(found, headroom)
+
+    def try_on(self, sample: Sample) -> None:
+        def tap(layer: int, q: Tensor, k: Tensor, v: Tensor, attend: Attend) -> Tensor:
+            if (trial := self.trials.get(layer)) and sample.has_gaps:
+                trial.add(q, k, v, attend, Placement.SPREAD)
+            elif trial:
+                moved = self._rotations[layer].to_the_end
+                trial.add(q, k, v, attend, Placement.START)
+                trial.add(moved(q), moved(k), v, attend, Placement.END)
+            return self.maxima(layer, q, k, v, attend)
+
+        self._model.run(tap, sample.tokens, sample.positions)
+
+
+@torch.no_grad()
+def calibrate(
+    model: Source,
+    settings: Settings,
+    path: Path = text.CALIBRATION_TEXT,
+    *,
+    max_model_len: int | None = None,
+    on_progress: Callable[[float], None] = lambda _: None,
+    on_warning: Callable[[str], None] = lambda _: None,
+) -> Profile:
+    length, rope = _context(model, max_model_len)
+    rotations = measure_rotations(
+        model,
+        first_tokens(path, model.tokenizer)[-1],
+        last_shift=max(length - SEQUENCE_TOKENS // 2, 0),
+        max_model_len=length,
+    )
+    fit = _Fit(model, rotations)
+    head_size = max((rotations[layer].head_size for layer in fit.moments), default=0)
+    corpus = Corpus(path, model.tokenizer, length, head_size)
+    if corpus.warning:
+        on_warning(corpus.warning)
+
+    def stage(index: int) -> Callable[[float], None]:
+        return lambda share: on_progress((index + share) / 3)
+
+    for sample in corpus.samples(held_out=False, on_progress=stage(0)):
+        fit.survey(sample)
+    for done, layer in enumerate(layers := sorted(fit.moments), start=1):
+        fit.solve(layer, settings.headroom)
+        stage(1)(done / len(layers))
+    for sample in corpus.samples(held_out=True, on_progress=stage(2)):
+        fit.try_on(sample)
+
+    best = {layer: trial.best() for layer, trial in fit.trials.items()}
+    shaping = {layer: one.to_cpu() for layer, one in best.items() if one and one.steps}
+    pairs = {one.pairs for one in rotations.values()} - {None}
+    recipe = absmax.recipe_of(model, settings, path, corpus.tokens, length).model_copy(
+        update={"rope": rope, "rope_pairs": pairs.pop() if len(pairs) == 1 else None}
+    )
+    return Profile(fit.maxima.scales(settings), recipe, model.identity, shaping)
+
+
+def _context(model: Source, max_model_len: int | None) -> tuple[int, str]:
+    length = max_model_len or model.context
+    if length is None:
+        raise InputError(f"{model.identity.name} states no context length; give --max-model-len")
+    rope = describe_rope(model.config, length)
+    if rope == NO_ROPE and length > (model.context or length):
+        raise InputError(f"--max-model-len is {length}, but the model holds {model.context} tokens")
+    return length, rope

@@ -1,0 +1,83 @@
+"""Tries a layer's candidate shapings on held-out text, and chooses one for each head."""
+
+import dataclasses
+from enum import IntEnum
+
+import torch
+from torch import Tensor
+
+from kvq_plugin.fit.candidates import by_head
+from kvq_plugin.profile.profile import scale_for
+from kvq_plugin.shaping.op import shape_qk
+from kvq_plugin.shaping.tables import ShapingTables
+from kvq_plugin.shaping.transform import KEY, QUERY, Shaping
+from kvq_plugin.sources.protocol import Attend
+
+# Mixing spreads an unseen outlier over all channels, and spare range costs a float nothing.
+EXTRA_HEADROOM = 4
+
+
+class Placement(IntEnum):
+    """Where in the context a sequence lies."""
+
+    START = 0
+    END = 1
+    SPREAD = 2
+
+
+class Trial:
+    """The last candidate stands for scales alone, which the others must beat."""
+
+    def __init__(self, candidates: list[Shaping], headroom: float) -> None:
+        self._candidates, self._headroom = candidates, headroom * EXTRA_HEADROOM
+        heads, device = candidates[0].heads, candidates[0].offset.device
+        self._peaks = torch.zeros(len(candidates), heads, 2, device=device)
+        self._errors = torch.zeros(len(candidates), heads, len(Placement), device=device)
+
+    def add(self, q: Tensor, k: Tensor, v: Tensor, attend: Attend, placement: Placement) -> None:
+        # V is not rounded, so that only Q and K differ.
+        exact = attend(q, k, v).float()
+        for index, shaping in enumerate(self._candidates):
+            self._peaks[index] = self._peaks[index].maximum(_peaks(shaping, q, k))
+            rounded = _rounded(self._in_range(shaping, self._peaks[index]), q, k)
+            errors = (attend(*rounded, v) - exact).square().sum((0, 1, 3))
+            self._errors[index, :, placement] += errors.view(shaping.heads, -1).sum(1)
+
+    def best(self) -> Shaping | None:
+        """Each head takes its least error among those that beat scales alone in every placement."""
+        errors, plain = self._errors.nan_to_num(torch.inf), self._errors[-1]
+        is_better = (errors <= plain).all(-1) & (errors < plain).any(-1)
+        if not is_better.any():
+            return None
+        scores = (errors / plain.clamp_min(1e-30)).sum(-1).where(is_better, torch.inf)
+        choices = scores.argmin(0).where(is_better.any(0), len(errors) - 1)
+        peaks = self._peaks[choices, torch.arange(len(choices)).to(choices)]
+        return self._in_range(by_head(self._candidates, choices), peaks)
+
+    def _in_range(self, shaping: Shaping, peaks: Tensor) -> Shaping:
+        """Q must fit at scale 1, because some engines cast it as it is. K takes up the excess."""
+        excess = scale_for(peaks[:, QUERY], self._headroom).clamp_min(1)
+        return dataclasses.replace(
+            shaping,
+            gain=shaping.gain * torch.stack([1 / excess, excess], dim=1)[..., None],
+            key_scale=scale_for((peaks[:, KEY] * excess).amax(0, keepdim=True), self._headroom),
+        )
+
+
+def _rounded(shaping: Shaping, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+    query, key = (x[0].transpose(0, 1).to(k.dtype) for x in (q, k))
+    query, key = shape_qk(query, key, shaping.key_scale, ShapingTables.of(shaping, k.device))
+    return query.transpose(0, 1)[None].to(q.dtype), key.transpose(0, 1)[None]
+
+
+def _peaks(shaping: Shaping, q: Tensor, k: Tensor) -> Tensor:
+    """[heads, side]."""
+    rows = {
+        QUERY: q[0].float().reshape(shaping.heads, -1, shaping.head_size),
+        KEY: k[0].float() - shaping.offset[:, None],
+    }
+    shaped = (
+        (x * shaping.gain[:, side, None]) @ shaping.mixing[:, side].float().mT
+        for side, x in rows.items()
+    )
+    return torch.stack([x.abs().amax(dim=(1, 2)) for x in shaped], dim=1)

@@ -1,0 +1,64 @@
+"""What an adapter finds out about its engine. Facts hold no decision and no engine object."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from kvq_plugin.runtime.sharding import HeadShard
+from kvq_plugin.shaping.channel_order import EngineChannels
+
+
+@dataclass(frozen=True, kw_only=True)
+class BackendFacts:
+    """A layer's attention backend."""
+
+    names: tuple[str, ...]  # two where prefill and decode differ
+    scaling_backends: tuple[str, ...]  # all of this engine's that apply a layer's K and V scales
+    reads_per_head_scales: bool = False
+    ignores_scales_at_this_head_size: bool = False
+    splits_context: bool = False  # context parallelism
+    scales_split_context: bool = True
+    own_writers: tuple[str, ...] = ()  # those of `names` that write the cache without calling kvq
+
+    @property
+    def name(self) -> str:
+        return "+".join(self.names)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerFacts:
+    name: str
+    index: int | None  # None in a draft model
+    heads: HeadShard
+    head_size: int
+    backend: BackendFacts
+    fp8_dtype: torch.dtype | None  # None unless its cache is plain FP8
+    channels: EngineChannels = field(default_factory=EngineChannels)
+    has_certain_index: bool = True
+
+    # The cache
+    is_mla: bool = False
+    has_block_scales: bool = False
+    shares_with: str | None = None  # the layer whose cache it reads
+    has_several_modules: bool = False
+    engine_recalculates_scales: bool = False
+
+    # Who writes it
+    unhooked_because: str | None = None  # why the adapter's hook leaves the write to the engine
+    model_writes_cache: bool = False
+    fusing_pass: str | None = None  # a compiler pass that writes the cache
+
+    # Its attention
+    custom_attention: str | None = None  # the class, if it is not the engine's plain causal one
+    model_rounds_query: bool = False
+    has_sinks_or_softcap: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerFacts:
+    config: Mapping[str, Any]  # as in the model's config.json
+    max_model_len: int
+    has_fp8: bool
+    stage: Collection[int] | None = None  # under pipeline parallelism, its layers with FP8 caches

@@ -1,0 +1,79 @@
+"""What keeps kvq from writing a layer's cache, from setting its scales, or from shaping it."""
+
+from kvq_plugin.errors import InputError
+from kvq_plugin.formats import SHAPED_FORMAT, dtype_name
+from kvq_plugin.runtime.facts import LayerFacts
+from kvq_plugin.shaping.transform import Shaping
+
+SCALES_ONLY = "a profile made with --recipe absmax has no such limit"
+
+
+def to_writing(layer: LayerFacts) -> str | None:
+    """The engine then keeps its own write, and the status gives this reason."""
+    if layer.shares_with and layer.fp8_dtype:
+        return "it reads another layer's cache"
+    if layer.unhooked_because:
+        return layer.unhooked_because
+    if layer.model_writes_cache:
+        return "the model writes the cache in a fused kernel of its own"
+    if layer.backend.own_writers == layer.backend.names:
+        return own_write(layer.backend.names[0])
+    return None
+
+
+def to_scales(layer: LayerFacts) -> str | None:
+    """Why a profile's scales would give wrong results here, and what to do."""
+    backend = layer.backend
+    if layer.engine_recalculates_scales:
+        return "--calculate-kv-scales would overwrite it; drop that flag"
+    if layer.is_mla:
+        return "an MLA cache holds a latent, not the K and V of the profile; unset KVQ_PROFILE"
+    if layer.has_block_scales:
+        return "this cache has block scales of its own; unset KVQ_PROFILE"
+    if others := set(backend.names).difference(backend.scaling_backends):
+        return (
+            f"the {min(others)} backend is not known to undo K and V scales; "
+            f"choose one of {', '.join(backend.scaling_backends)} with --attention-backend"
+        )
+    if backend.ignores_scales_at_this_head_size:
+        return (
+            f"{backend.name} ignores scales for heads of {layer.head_size}; "
+            "use --attention-backend triton"
+        )
+    if backend.splits_context and not backend.scales_split_context:
+        return "context parallelism is not known to undo K and V scales; unset KVQ_PROFILE"
+    if layer.model_writes_cache:
+        return "the model writes this cache itself; use `kvq export --to compressed-tensors`"
+    if not layer.has_certain_index:
+        return "its name does not give one layer number; unset KVQ_PROFILE"
+    return None
+
+
+def to_shaping(layer: LayerFacts, shaping: Shaping, *, is_shared: bool) -> str | None:
+    """Why an unshaped Q or K could meet a shaped one here, or the result would change."""
+    if is_shared or layer.shares_with or layer.has_several_modules:
+        return "several layers attend to its cache"
+    # A backend's own write is no obstacle: it is handed the shaped keys, and stores them.
+    if layer.unhooked_because:
+        return f"kvq does not write its cache ({layer.unhooked_because})"
+    if layer.fp8_dtype and layer.fp8_dtype != SHAPED_FORMAT.dtype:
+        return f"its cache is {dtype_name(layer.fp8_dtype)}; use --kv-cache-dtype fp8_e4m3"
+    if layer.has_sinks_or_softcap and shaping.offset.any():
+        return "an offset changes attention with sinks or capped logits; calibrate on this model"
+    if layer.backend.splits_context:
+        return "context parallelism attends to keys that are not in the cache; turn it off"
+    if layer.fusing_pass:
+        return f"the {layer.fusing_pass} pass writes the cache without calling kvq; turn it off"
+    if layer.custom_attention:
+        return f"{layer.custom_attention} attends in a way of its own"
+    if layer.model_rounds_query:
+        return "the model rounds Q itself"
+    return None
+
+
+def own_write(backend: str) -> str:
+    return f"{backend} writes the cache without calling kvq"
+
+
+def cannot_shape(layer_name: str, cause: str) -> InputError:
+    return InputError(f"cannot shape {layer_name}: {cause}; {SCALES_ONLY}")

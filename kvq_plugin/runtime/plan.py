@@ -1,0 +1,109 @@
+"""Decides how each layer is served. This is a pure function of the facts and the profile."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from kvq_plugin.errors import InputError
+from kvq_plugin.profile.identity import text_config
+from kvq_plugin.profile.profile import LayerScales, Profile
+from kvq_plugin.profile.rope import NO_ROPE
+from kvq_plugin.runtime import obstacles
+from kvq_plugin.runtime.facts import LayerFacts, WorkerFacts
+from kvq_plugin.runtime.sharding import collapse_notes, scales_for_rank
+from kvq_plugin.shaping.channel_order import channel_order
+from kvq_plugin.shaping.transform import Shaping
+
+
+@dataclass(frozen=True)
+class LayerPlan:
+    left_to_engine: str | None  # why kvq does not write the cache
+    scales: LayerScales | None = None  # this rank's; None keeps the engine's own
+    shaping: Shaping | None = None  # this rank's heads, in the engine's channel order
+    steps: tuple[str, ...] = ()  # of the whole layer's shaping
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Refusal:
+    cause: str  # with the remedy
+
+
+def plan(
+    worker: WorkerFacts, layers: Sequence[LayerFacts], profile: Profile | None
+) -> dict[str, LayerPlan] | Refusal:
+    """A plan for each layer's name, or why the profile cannot be served."""
+    try:
+        plans = {layer.name: _plan_layer(worker, layer, layers, profile) for layer in layers}
+        if profile and worker.has_fp8:
+            _require_taken(worker, layers, profile)
+        if profile and any(one.shaping for one in plans.values()):
+            profile.require_fit_for(worker.config, worker.max_model_len)
+    except InputError as error:
+        return Refusal(str(error))
+    return plans
+
+
+def _plan_layer(
+    worker: WorkerFacts, layer: LayerFacts, layers: Sequence[LayerFacts], profile: Profile | None
+) -> LayerPlan:
+    left_to_engine, notes = obstacles.to_writing(layer), _notes(layer)
+    # A cache has its writer's K and V scales, in a form that all of its readers can use.
+    writer = next((one for one in layers if one.name == layer.shares_with), layer)
+    if profile is None or layer.fp8_dtype is None or writer.index is None:
+        return LayerPlan(left_to_engine, notes=tuple(notes))
+    if cause := obstacles.to_scales(layer):
+        raise InputError(f"cannot be used for {layer.name}: {cause}")
+    users = [one for one in layers if writer.name in (one.name, one.shares_with)]
+
+    stored = profile.layer(writer.index, writer.heads.total)
+    shaping, steps = None, []
+    if layer.index is not None and layer.index in profile.shaping:
+        shaping, note = _shaping(worker, layer, layer.index, profile, is_shared=len(users) > 1)
+        wanted, steps = profile.scales_in_force(layer.index), profile.steps(layer.index)
+        notes += [note] if note else []
+    else:
+        own = None if layer.index is None else profile.layers.get(layer.index)
+        wanted = LayerScales(stored.k_scale, stored.v_scale, own.q_scale if own else None)
+
+    per_head = all(one.backend.reads_per_head_scales for one in users)
+    notes += collapse_notes(wanted, layer.backend.name, per_head=per_head)
+    scales = scales_for_rank(wanted, layer.heads, per_head=per_head, dtype=layer.fp8_dtype)
+    return LayerPlan(left_to_engine, scales, shaping, tuple(steps), tuple(notes))
+
+
+def _notes(layer: LayerFacts) -> list[str]:
+    if layer.index is None:
+        return ["a draft model's layer, which no profile covers"]
+    is_partly_written = len(layer.backend.own_writers) < len(layer.backend.names)
+    return [obstacles.own_write(name) for name in layer.backend.own_writers if is_partly_written]
+
+
+def _shaping(
+    worker: WorkerFacts, layer: LayerFacts, index: int, profile: Profile, *, is_shared: bool
+) -> tuple[Shaping, str | None]:
+    shaping = profile.shaping_of(index, layer.heads.total, layer.head_size)
+    if cause := obstacles.to_shaping(layer, shaping, is_shared=is_shared):
+        raise obstacles.cannot_shape(layer.name, cause)
+    try:
+        channels = channel_order(
+            layer.channels,
+            layer.head_size,
+            fitted_pairs=profile.recipe.rope_pairs,
+            has_rope=profile.recipe.rope != NO_ROPE,
+            model_type=profile.model.model_type or text_config(worker.config).get("model_type"),
+        )
+    except InputError as error:
+        raise obstacles.cannot_shape(layer.name, str(error)) from None
+    shaping = shaping.of_heads(layer.heads.first, layer.heads.count)
+    if channels.order is not None:
+        shaping = shaping.for_channels(channels.order)
+    return shaping, channels.note
+
+
+def _require_taken(worker: WorkerFacts, layers: Sequence[LayerFacts], profile: Profile) -> None:
+    is_expected = worker.stage is None or any(index in worker.stage for index in profile.layers)
+    if is_expected and not any(one.fp8_dtype and one.index is not None for one in layers):
+        raise InputError(
+            "no layer takes this profile, since kvq finds no attention layer with a plain "
+            "FP8 cache in the model; use --kv-cache-dtype fp8_e4m3, or unset KVQ_PROFILE"
+        )

@@ -1,0 +1,154 @@
+"""Shaping Q and K and rounding them with feedback, with or without the cache write."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvq_plugin.formats import SHAPED_FORMAT, format_of
+from kvq_plugin.ops import kv_checks
+from kvq_plugin.ops.checks import require_no_overlap, require_one_device, require_same_shape
+from kvq_plugin.ops.kv_reference import NO_SKIP
+from kvq_plugin.ops.registry import define_op
+from kvq_plugin.ops.write_stats import WriteStats, check_buffer
+from kvq_plugin.shaping import reference
+from kvq_plugin.shaping.tables import ShapingTables
+
+_MAX_ROWS = 2**30
+_SHARED_ARGUMENTS = (
+    "Tensor query, Tensor(a!) query_out, bool round_query, "
+    "Tensor offset, Tensor gain, Tensor mixing, Tensor feedback, Tensor key"
+)
+
+
+def write_shaped_kv(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    slots: Tensor,
+    k_scale: Tensor,
+    v_scale: Tensor,
+    tables: ShapingTables,
+    *,
+    query_dtype: torch.dtype = SHAPED_FORMAT.dtype,
+    round_query: bool = True,
+    stats: WriteStats | None = None,
+) -> Tensor:
+    """`write_kv` of shaped K, in the same launch as the shaped Q that it returns.
+
+    Q has scale 1. Its rows past the last slot are not written. The statistics are of shaped values,
+    and count Q's clipped values for the tokens that are stored.
+    """
+    query_out = query.new_empty(query.shape, dtype=query_dtype)
+    torch.ops.kvq.write_shaped_kv.default(
+        query, query_out, round_query, *tables,
+        key, value, key_cache, value_cache, slots, k_scale, v_scale,
+        NO_SKIP, None if stats is None else stats.buffer,
+    )  # fmt: skip
+    return query_out
+
+
+def shape_qk(
+    query: Tensor,
+    key: Tensor,
+    k_scale: Tensor,
+    tables: ShapingTables,
+    *,
+    round_query: bool = True,
+    stats: WriteStats | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Shaped Q and K in their own dtype, already on the values that E4M3 will keep of them.
+
+    `stats` counts Q's clipped values only. The write that follows counts the tokens, K and V.
+    """
+    query_out, key_out = query.new_empty(query.shape), key.new_empty(key.shape)
+    buffer = None if stats is None else stats.buffer
+    torch.ops.kvq.shape_qk.default(
+        query, query_out, round_query, *tables, key, key_out, k_scale, buffer
+    )
+    return query_out, key_out
+
+
+def _check_write(
+    query: Tensor, query_out: Tensor, round_query: bool, tables: ShapingTables, *write: Any
+) -> None:
+    kv_checks.check_write(*write)
+    key, _, key_cache, _, slots, *_ = write
+    if format_of(key_cache.dtype) != SHAPED_FORMAT:
+        raise ValueError("key_cache must be float8_e4m3fn to hold shaped keys")
+    _check_query(query, query_out, round_query, tables, key, tokens=slots.shape[0])
+
+
+def _check_shape(
+    query: Tensor,
+    query_out: Tensor,
+    round_query: bool,
+    tables: ShapingTables,
+    key: Tensor,
+    key_out: Tensor,
+    k_scale: Tensor,
+    stats: Tensor | None = None,
+) -> None:
+    require_one_device({"key": key, "k_scale": k_scale})
+    kv_checks.check_rows(key, "key")
+    if key_out.dtype != key.dtype:
+        raise ValueError("key_out must have the dtype of key")
+    kv_checks.check_scale(k_scale, "k_scale", heads=key.shape[1])
+    if stats is not None:
+        require_one_device({"key": key, "stats": stats})
+        check_buffer(stats, heads=key.shape[1])
+    _check_output(key_out, key, "key")
+    _check_query(query, query_out, round_query, tables, key, tokens=key.shape[0])
+
+
+def _check_query(
+    query: Tensor, output: Tensor, rounds: bool, tables: ShapingTables, key: Tensor, tokens: int
+) -> None:
+    require_one_device({"key": key, "query": query, **tables._asdict()})
+    _, heads, head_size = key.shape
+    fits = query.dim() == 3 and query.shape[0] >= tokens and query.shape[2] == head_size
+    if not fits or query.shape[1] == 0 or query.shape[1] % heads:
+        raise ValueError(
+            f"query must be [{tokens} or more, a multiple of {heads}, {head_size}], "
+            f"not {list(query.shape)}"
+        )
+    if query.dtype != key.dtype:
+        raise ValueError("query must have the dtype of key")
+    if tokens * (query.shape[1] // heads) > _MAX_ROWS:
+        raise ValueError("query must have at most 2^30 rows for each head of key")
+    if output.dtype != query.dtype and not (rounds and output.dtype == SHAPED_FORMAT.dtype):
+        raise ValueError(
+            "query_out must have the dtype of query, or float8_e4m3fn if it is rounded"
+        )
+    _check_output(output, query, "query")
+    tables.check(heads, head_size)
+
+
+def _check_output(output: Tensor, rows: Tensor, name: str) -> None:
+    tensors = {name: rows, f"{name}_out": output}
+    require_one_device(tensors)
+    require_same_shape(tensors)
+    require_no_overlap(output, f"{name}_out")
+
+
+def _with_tables(function: Callable[..., None]) -> Callable[..., None]:
+    """An op takes the four tables as arguments of their own."""
+    return lambda *args: function(*args[:3], ShapingTables(*args[3:7]), *args[7:])
+
+
+define_op(
+    f"write_shaped_kv({_SHARED_ARGUMENTS}, Tensor value, Tensor(b!) key_cache, "
+    "Tensor(c!) value_cache, Tensor slots, Tensor k_scale, Tensor v_scale, int skip_slot, "
+    "Tensor(d!)? stats) -> ()",
+    check=_with_tables(_check_write),
+    reference=_with_tables(reference.write_shaped_kv),
+)
+define_op(
+    f"shape_qk({_SHARED_ARGUMENTS}, Tensor(b!) key_out, Tensor k_scale, "
+    "Tensor(c!)? stats=None) -> ()",
+    check=_with_tables(_check_shape),
+    reference=_with_tables(reference.shape_qk),
+)

@@ -1,0 +1,1 @@
+"""The source that runs a model in transformers."""

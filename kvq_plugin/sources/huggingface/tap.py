@@ -1,0 +1,102 @@
+"""Routes a transformers model's attention through a function of ours, in linear memory."""
+
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from kvq_plugin.errors import InputError
+from kvq_plugin.sources.protocol import Attend, Tap
+
+MAX_WHOLE_MASK_TOKENS = 2048
+QUERIES_AT_ONCE = 256
+_IMPLEMENTATION = "kvq_tap"
+
+
+@dataclass(frozen=True)
+class _LazyMask:
+    """A long sequence's mask, of which only a few rows ever exist."""
+
+    make: Callable[..., Tensor]
+    arguments: dict[str, Any]
+
+    def rows(self, first: int, count: int) -> Tensor:
+        rows = {"q_offset": first, "q_length": count, "allow_is_causal_skip": False}
+        return self.make(**self.arguments | rows)
+
+
+@contextmanager
+def tapped(network: Any, tap: Tap) -> Iterator[None]:
+    """Route every attention layer through `tap`, by transformers' attention interface."""
+    own = network.config.get_text_config()._attn_implementation
+    names = {module: name for name, module in network.named_modules()}
+    writers = WeakIdKeyDictionary()
+
+    def attention(module: Any, q: Tensor, k: Tensor, v: Tensor, *args: Any, **kw: Any) -> Any:
+        eager = getattr(sys.modules[type(module).__module__], "eager_attention_forward", None)
+        function: Any = eager if own == "eager" else ALL_ATTENTION_FUNCTIONS[own]
+        mask = args[0] if args else kw.pop("attention_mask", None)
+
+        def attend(q: Tensor, k: Tensor, v: Tensor, mask: Any = mask) -> Tensor:
+            if not isinstance(mask, _LazyMask):
+                output: Tensor = function(module, q, k, v, mask, *args[1:], **kw)[0]
+                return output
+            outputs = [
+                attend(part, k, v, mask.rows(index * QUERIES_AT_ONCE, part.shape[2]).to(q.device))
+                for index, part in enumerate(q.split(QUERIES_AT_ONCE, dim=2))
+            ]
+            return torch.cat(outputs, dim=1)
+
+        layer = _layer_index(module, names[module])
+        writer = writers.setdefault(k, layer)
+        level_matters = (kw.get("softcap"), kw.get("s_aux"), getattr(module, "sinks", None))
+        facts = Attend(
+            attend,
+            scaling=kw.get("scaling"),
+            window=kw.get("sliding_window"),
+            ignores_a_common_shift=all(one is None for one in level_matters),
+            shares_with=None if writer == layer else writer,
+        )
+        return tap(layer, q, k, v, facts), None
+
+    def make_mask(**arguments: Any) -> Any:
+        make = ALL_MASK_ATTENTION_FUNCTIONS[own]
+        # Torch's fused attention needs no mask unless there is a window.
+        is_square = own == "eager" or arguments.get("local_size")
+        if is_square and arguments["q_length"] > MAX_WHOLE_MASK_TOKENS:
+            return _LazyMask(make, arguments)
+        return make(**arguments)
+
+    ALL_ATTENTION_FUNCTIONS.register(_IMPLEMENTATION, attention)
+    ALL_MASK_ATTENTION_FUNCTIONS.register(_IMPLEMENTATION, make_mask)
+    network.set_attn_implementation(_for_text(network, _IMPLEMENTATION))
+    try:
+        yield
+    finally:
+        network.set_attn_implementation(_for_text(network, own))
+
+
+def _for_text(network: Any, implementation: str) -> str | dict[str, str]:
+    """A vision or audio tower keeps its own, since it may support no other."""
+    if "text_config" in network.config.sub_configs:
+        return {"text_config": implementation}
+    return implementation
+
+
+def _layer_index(module: Any, name: str) -> int:
+    # Engines go by the name too. Some modules know no index, and a shared block has several.
+    index = getattr(module, "layer_idx", None)
+    numbers = re.findall(r"(?:^|\.)(\d+)(?=\.|$)", name)
+    if len(numbers) == 1:
+        return int(numbers[0])
+    if index is None:
+        raise InputError(f"cannot tell which layer {name} belongs to")
+    return int(index)

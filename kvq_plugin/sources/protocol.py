@@ -1,0 +1,66 @@
+"""What a fit needs of a model: to run it, and to see each layer's Q, K and V on the way."""
+
+from collections.abc import Callable, Mapping, Sized
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from kvq_plugin.errors import InputError
+from kvq_plugin.profile.identity import ModelIdentity
+
+
+@dataclass(frozen=True)
+class Attend:
+    """A layer's own attention, and what its arguments say about it."""
+
+    function: Callable[[Tensor, Tensor, Tensor], Tensor]
+    scaling: float | None
+    window: int | None
+    ignores_a_common_shift: bool  # of a query's logits; a cap or a sink does not
+    shares_with: int | None = None  # the earlier layer whose K and V these are
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """From [1, heads, tokens, head_size] to [1, tokens, heads, head_size].
+
+        Q and K are after RoPE, and K and V are not repeated for grouped queries.
+        """
+        return self.function(q, k, v)
+
+
+# Given a layer's index, its Q, K and V and its own attention, returns the attention's output.
+Tap = Callable[[int, Tensor, Tensor, Tensor, Attend], Tensor]
+
+
+def unchanged(_: int, q: Tensor, k: Tensor, v: Tensor, attend: Attend) -> Tensor:
+    return attend(q, k, v)
+
+
+class Source(Protocol):
+    @property
+    def identity(self) -> ModelIdentity: ...
+
+    @property
+    def config(self) -> Mapping[str, Any]:
+        """As in the model's config.json."""
+
+    @property
+    def context(self) -> int | None:
+        """The most tokens that the model holds, if it says."""
+
+    @property
+    def dtype(self) -> torch.dtype: ...
+
+    @property
+    def tokenizer(self) -> Any: ...
+
+    def run(self, tap: Tap, tokens: list[int], positions: Tensor | None = None) -> object:
+        """Run `tokens` with `tap` as every layer's attention. Rows of `positions` make a batch."""
+
+
+def require_attention(source: Source, tapped_layers: Sized) -> None:
+    if not tapped_layers:
+        raise InputError(
+            f"{source.identity.name} has no layer that uses transformers' attention interface"
+        )

@@ -1,0 +1,140 @@
+"""Every decision about a layer, from facts alone."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from kvq_plugin.runtime.facts import BackendFacts, LayerFacts, WorkerFacts
+from kvq_plugin.runtime.plan import Refusal, plan
+from kvq_plugin.runtime.sharding import HeadShard
+from kvq_plugin.shaping.channel_order import EngineChannels
+from support.models import make_profile, make_shaped_profile
+from support.tensors import E4M3, E5M2
+
+SCALES, SHAPED = make_profile(), make_shaped_profile()
+WORKER = WorkerFacts(config={"rope_theta": 1e4}, max_model_len=1024, has_fp8=True)
+BACKEND = BackendFacts(names=("a",), scaling_backends=("a", "b"), reads_per_head_scales=True)
+LAYER = LayerFacts(
+    name="first",
+    index=0,
+    heads=HeadShard(0, 2, 2),
+    head_size=64,
+    backend=BACKEND,
+    fp8_dtype=E4M3,
+    channels=EngineChannels("halves"),
+)
+
+
+def backend(**facts):
+    return {"backend": replace(BACKEND, **facts)}
+
+
+def planned(profile, **facts):
+    plans = plan(WORKER, [replace(LAYER, **facts)], profile)
+    return plans if isinstance(plans, Refusal) else plans["first"]
+
+
+def test_a_rank_gets_its_own_heads_scales_and_shaping():
+    heads = HeadShard(1, 1, 2)
+    assert planned(SCALES, heads=heads).scales.k_scale.tolist() == [0.140625]
+    found = planned(SHAPED, heads=heads)
+    assert found.shaping.mixing.equal(SHAPED.shaping[0].mixing[1:])
+    assert found.scales.k_scale == SHAPED.shaping[0].key_scale
+    assert (found.left_to_engine, len(found.steps), found.notes) == (None, 4, ())
+
+
+def test_a_shared_cache_has_scales_that_all_its_readers_can_use():
+    reader = replace(
+        LAYER, name="r", index=2, shares_with="first", **backend(reads_per_head_scales=False)
+    )
+    plans = plan(WORKER, [LAYER, reader], SCALES).values()
+    assert [one.scales.k_scale.tolist() for one in plans] == [[0.140625]] * 2
+    assert [float(one.scales.q_scale) for one in plans] == [2, 4]
+    assert "cannot shape first: several layers" in plan(WORKER, [LAYER, reader], SHAPED).cause
+
+
+def test_a_fnuz_cache_has_doubled_scales():
+    assert planned(SCALES, fp8_dtype=torch.float8_e4m3fnuz).scales.k_scale[0] == 0.25
+
+
+@pytest.mark.parametrize(
+    ("facts", "reason"),
+    [
+        ({"shares_with": "other"}, "it reads another layer's cache"),
+        ({"unhooked_because": "no kernels"}, "no kernels"),
+        ({"model_writes_cache": True}, "in a fused kernel of its own"),
+        (backend(own_writers=("a",)), "a writes the cache without calling kvq"),
+    ],
+)
+def test_a_write_that_is_left_to_the_engine_has_a_reason(facts, reason):
+    assert planned(None, **facts).left_to_engine.endswith(reason)
+
+
+def test_a_backends_own_write_is_noted_and_may_be_shaped():
+    found = planned(SHAPED, **backend(names=("a", "b"), own_writers=("b",)))
+    assert found.shaping
+    assert (found.left_to_engine, found.notes) == (
+        None,
+        ("b writes the cache without calling kvq",),
+    )
+
+
+@pytest.mark.parametrize(
+    ("facts", "cause"),
+    [
+        ({"engine_recalculates_scales": True}, "--calculate-kv-scales"),
+        ({"is_mla": True}, "an MLA cache"),
+        ({"has_block_scales": True}, "block scales"),
+        (backend(names=("a", "c")), "the c backend is not known to undo K and V scales"),
+        (backend(ignores_scales_at_this_head_size=True), "ignores scales for heads of 64"),
+        (backend(splits_context=True, scales_split_context=False), "context parallelism"),
+        ({"model_writes_cache": True}, "the model writes this cache itself"),
+        ({"has_certain_index": False}, "one layer number"),
+        ({"index": 7}, "no scales for layer 7"),
+        ({"heads": HeadShard(0, 4, 4)}, "for 2 heads, not 4"),
+        ({"index": None}, "no layer takes this profile"),
+        ({"fp8_dtype": None}, "no layer takes this profile"),
+    ],
+)
+def test_what_refuses_any_profile(facts, cause):
+    assert cause in planned(SCALES, **facts).cause
+    assert cause in planned(SHAPED, **facts).cause
+    assert planned(None, **facts).scales is None
+
+
+@pytest.mark.parametrize(
+    ("facts", "cause"),
+    [
+        ({"has_several_modules": True}, "several layers attend"),
+        ({"unhooked_because": "no kernels"}, "kvq does not write its cache (no kernels)"),
+        ({"fp8_dtype": E5M2}, "its cache is float8_e5m2"),
+        ({"has_sinks_or_softcap": True}, "sinks or capped logits"),
+        (backend(splits_context=True), "context parallelism"),
+        ({"fusing_pass": "fuse"}, "the fuse pass"),
+        ({"custom_attention": "Own"}, "Own attends in a way of its own"),
+        ({"model_rounds_query": True}, "rounds Q itself"),
+        ({"channels": EngineChannels("adjacent")}, "an order that kvq does not know"),
+        ({"head_size": 32}, "fitted for 2 heads of 64, not 2 of 32"),
+    ],
+)
+def test_what_refuses_only_a_shaping(facts, cause):
+    assert cause in planned(SHAPED, **facts).cause
+    assert planned(SCALES, **facts).scales
+
+
+@pytest.mark.parametrize(
+    ("facts", "cause"),
+    [
+        ({"max_model_len": 1025}, "up to 1,024 tokens"),
+        ({"config": {"rope_theta": 5}}, "another RoPE"),
+    ],
+)
+def test_a_shaping_holds_only_for_its_context(facts, cause):
+    assert cause in plan(replace(WORKER, **facts), [LAYER], SHAPED).cause
+    assert plan(replace(WORKER, **facts), [LAYER], SCALES)["first"].scales
+
+
+def test_a_pipeline_stage_may_have_no_attention():
+    assert plan(replace(WORKER, stage=[5]), [], SCALES) == {}
+    assert "no layer takes" in plan(replace(WORKER, stage=[2]), [], SCALES).cause
