@@ -22,7 +22,7 @@ set(CMAKE_CUDA_ARCHITECTURES ${KVQ_CUDA_ARCHS})
 enable_language(CXX CUDA)
 find_package(CUDAToolkit 12.4 REQUIRED)
 
-file(GLOB sources CONFIGURE_DEPENDS csrc/kernels/*.cu csrc/bindings/*.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS csrc/*.cu csrc/*.cpp)
 add_library(kvq_kernels MODULE ${sources})
 set_target_properties(kvq_kernels PROPERTIES
   CXX_STANDARD 20 CUDA_STANDARD 17

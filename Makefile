@@ -3,7 +3,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint tools/constraints.txt
-NATIVE := CMakeLists.txt tools/kvq_build.py $(wildcard csrc/*/*)
+CSRC := $(wildcard csrc/*/*.* csrc/*/*/*.*)
+NATIVE := CMakeLists.txt tools/kvq_build.py $(CSRC)
 ENGINES := $(CURDIR)/.venv/engines
 VLLM_VERSIONS := 0.35.0 0.26.0
 # The engines are installed without bytecode, and each of their processes would compile it anew.
@@ -35,14 +36,14 @@ engines: $(ENGINES)/common $(ENGINES)/sglang $(VLLM_VERSIONS:%=$(ENGINES)/vllm-%
 lint: .venv/.lint
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
-	$(BIN)/clang-format --dry-run --Werror csrc/*/*
+	$(BIN)/clang-format --dry-run --Werror $(CSRC)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
 format: .venv/.lint
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
-	$(BIN)/clang-format -i csrc/*/*
+	$(BIN)/clang-format -i $(CSRC)
 
 bench: .venv/.test
 	$(BIN)/kvq bench

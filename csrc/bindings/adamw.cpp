@@ -1,4 +1,4 @@
-#include "kernels/adamw.h"
+#include "kernels/adamw/adamw.h"
 
 #include <torch/csrc/stable/library.h>
 

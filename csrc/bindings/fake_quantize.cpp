@@ -5,7 +5,7 @@
 
 #include "bindings/mapping.h"
 #include "bindings/matrix.h"
-#include "kernels/fp4_dge.h"
+#include "kernels/fp4/fp4_dge.h"
 
 namespace kvq {
 namespace {

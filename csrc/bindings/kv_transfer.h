@@ -5,7 +5,7 @@
 #include <optional>
 
 #include "bindings/checks.h"
-#include "kernels/kv_cache.h"
+#include "cache/kv_cache.h"
 
 namespace kvq {
 

@@ -5,7 +5,7 @@
 
 #include "bindings/checks.h"
 #include "bindings/run.h"
-#include "kernels/dynamic_scale.h"
+#include "kernels/quantize/dynamic_scale.h"
 
 namespace kvq {
 

@@ -8,7 +8,7 @@
 
 #include "bindings/checks.h"
 #include "bindings/run.h"
-#include "kernels/matrix.h"
+#include "kernels/quantize/matrix.h"
 
 namespace kvq {
 

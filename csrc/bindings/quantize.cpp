@@ -2,7 +2,7 @@
 
 #include "bindings/mapping.h"
 #include "bindings/matrix.h"
-#include "kernels/static_scale.h"
+#include "kernels/quantize/static_scale.h"
 
 namespace kvq {
 namespace {

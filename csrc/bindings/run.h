@@ -14,7 +14,7 @@
 namespace kvq {
 
 template <typename Params>
-void run(cudaError_t (*kernel)(const Params&, Queue), const Params& params, int device) {
+void run(cudaError_t (*kernel)(const Params&, DeviceStream), const Params& params, int device) {
   if (aoti_torch_get_current_cuda_stream == nullptr) {
     throw std::runtime_error("kvq found no CUDA support in the loaded torch; run `kvq doctor`");
   }

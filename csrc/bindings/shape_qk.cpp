@@ -1,4 +1,4 @@
-#include "kernels/shape_qk.h"
+#include "kernels/shape/shape_qk.h"
 
 #include <torch/csrc/stable/library.h>
 

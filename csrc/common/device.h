@@ -17,6 +17,6 @@ DeviceTraits device_traits(int device);
 
 // Whether the stream's kernels may get only some of the multiprocessors, as under MPS or in a green
 // context. Blocks that wait for each other may then not fit together. Safe during graph capture.
-bool is_partitioned(Queue queue);
+bool is_partitioned(DeviceStream stream);
 
 }  // namespace kvq

@@ -30,7 +30,7 @@ struct LaunchShape {
 // Programmatic dependent launch is left out on purpose: between ordinary kernels it adds 0.2 µs.
 template <typename Params>
 cudaError_t launch(void (*kernel)(Params), const LaunchShape& shape, const Params& params,
-                   Queue queue) {
+                   DeviceStream stream) {
   constexpr size_t kSharedBytesWithoutAsking = 46 * 1024;  // 48, less a kernel's static arrays
   if (shape.shared_bytes > kSharedBytesWithoutAsking) {
     const cudaError_t status = cudaFuncSetAttribute(
@@ -46,8 +46,8 @@ cudaError_t launch(void (*kernel)(Params), const LaunchShape& shape, const Param
     attribute.val.cooperative = 1;
   }
   const unsigned attributes = shape.residency != Residency::kBlock;
-  const cudaLaunchConfig_t config{shape.grid,   shape.block, shape.shared_bytes,
-                                  queue.stream, &attribute,  attributes};
+  const cudaLaunchConfig_t config{shape.grid,    shape.block, shape.shared_bytes,
+                                  stream.handle, &attribute,  attributes};
   return cudaLaunchKernelEx(&config, kernel, params);
 }
 

@@ -6,8 +6,8 @@
 #include "common/columns.cuh"
 #include "common/launch.cuh"
 #include "common/pack.cuh"
-#include "common/scale.cuh"
 #include "common/types.h"
+#include "formats/scale.cuh"
 
 namespace kvq {
 

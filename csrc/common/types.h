@@ -13,9 +13,9 @@ enum class Fp8Type { kE4M3, kE5M2 };
 constexpr int bytes_of(FloatType type) { return type == FloatType::kFloat32 ? 4 : 2; }
 
 // Where a kernel runs. The caller has made `device` current.
-struct Queue {
+struct DeviceStream {
   int device;
-  cudaStream_t stream;
+  cudaStream_t handle;
 };
 
 // Any tensor's layout, innermost dimension first, with neighbours merged where strides allow.

@@ -8,7 +8,7 @@ from torch import Tensor
 from kvq_plugin.formats import Fp8Format
 from kvq_plugin.ops.rounding import finite_magnitude
 
-# The buffer is int64, laid out as csrc/kernels/kv_cache.h says. The kernel spreads its counts over
+# The buffer is int64, laid out as csrc/cache/kv_cache.h says. The kernel spreads its counts over
 # stripes to keep its atomics apart; the reference uses the first. Only their sum means anything.
 _TOKENS, _OUT_OF_RANGE, _TOTALS = range(3)
 _CLIPPED, _NON_FINITE, _COUNTS = range(3)

@@ -1,6 +1,6 @@
 """How FP8AdamW stores a moment in a byte. Each function takes one group of values a row.
 
-csrc/kernels/adamw_moments.cuh computes the same bytes. Stored state depends on the decoders, so
+csrc/kernels/adamw/moments.cuh computes the same bytes. Stored state depends on the decoders, so
 a change to one needs a new state version.
 """
 

@@ -68,7 +68,7 @@ def test_scales_that_put_a_value_next_to_a_tie(fp8, device):
 
 
 def test_the_split_reciprocal_is_precise_enough_for_16_bit_inputs():
-    """The margin that csrc/common/fp8.cuh relies on, over all mantissas.
+    """The margin that csrc/formats/fp8.cuh relies on, over all mantissas.
 
     A quotient's FP8 code can change only where its fp32 rounding moves on to or off a tie, which
     has at most five bits. No quotient may lie within the division's error of such an edge.

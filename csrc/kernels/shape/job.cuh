@@ -1,0 +1,123 @@
+// What a block needs to know of its side and head: where its rows, tables and results lie.
+#pragma once
+
+#include "kernels/shape/plan.h"
+#include "kernels/shape/rows.cuh"
+
+namespace kvq {
+
+constexpr int kCacheLineBytes = 128;
+
+__device__ inline void prefetch_line(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// A thread moves one pack of a row.
+template <int kWidth>
+class ShapeJob {
+ public:
+  static constexpr int kPacksPerRow = kWidth / 8, kSteps = kWidth / kShapeStep;
+  static constexpr int kMixingVectors = kWidth * kWidth / kVectorWidth<__half>;
+  static constexpr int kFeedbackVectors = feedback_weights(kWidth) / kVectorWidth<__half>;
+
+  __device__ ShapeJob(const ShapePlan& plan, bool is_key)
+      : plan_(plan),
+        kv_(plan.work.kv),
+        side_(plan.work.sides[is_key]),
+        is_key_(is_key),
+        is_cached_(side_.form == ShapedForm::kCache),
+        table_(2 * blockIdx.x + is_key) {}
+
+ protected:
+  __device__ static int column() { return threadIdx.x % kPacksPerRow * 8; }
+  __device__ int channels() const { return int(kv_.sides[0].head_size) - column(); }
+  __device__ uint32_t row_count() const { return uint32_t(kv_.tokens) * side_.group; }
+  __device__ bool is_rounded() const { return side_.form != ShapedForm::kUnrounded; }
+  __device__ bool has_stats() const { return is_cached_ && kv_.stats; }
+
+  __device__ const uint4* mixing() const {
+    return static_cast<const uint4*>(plan_.work.tables.mixing) + uint64_t{table_} * kMixingVectors;
+  }
+
+  __device__ const uint4* feedback() const {
+    return static_cast<const uint4*>(plan_.work.tables.feedback) +
+           uint64_t{table_} * kFeedbackVectors;
+  }
+
+  __device__ float scale() const { return is_key_ ? load_scale(kv_.sides[0], blockIdx.x) : 1.0f; }
+
+  __device__ HeadStats stats() const {
+    return has_stats() ? HeadStats(kv_.stats, kv_.heads, blockIdx.x, 0) : HeadStats();
+  }
+
+  __device__ Centring centring() const {
+    const ShapeTables& tables = plan_.work.tables;
+    Centring centre{{}, load_pack<8>(tables.gain + table_ * kWidth + column())};
+    if (is_key_) centre.offset = load_pack<8>(tables.offset + blockIdx.x * kWidth + column());
+    return centre;
+  }
+
+  __device__ uint32_t token_of(uint32_t row) const {
+    return side_.group == 1 ? row : __umul64hi(row, plan_.group_reciprocal);
+  }
+
+  __device__ int64_t start_of(uint32_t row, const HeadRows& rows) const {
+    const uint32_t token = token_of(row);
+    const uint32_t head = row + (blockIdx.x - token) * side_.group;
+    return token * rows.token_stride + head * rows.head_stride;
+  }
+
+  __device__ int64_t entry_of(uint32_t row) const {
+    return is_cached_ ? load_listed_entry(kv_.slots, row) : 0;
+  }
+
+  // A row's first element in the destination, or -1.
+  __device__ int64_t place_of(uint32_t row, int64_t entry) const {
+    if (!is_cached_) return start_of(row, side_.output);
+    const KvSide& keys = kv_.sides[0];
+    const char* address = cache_address<char>(keys, kv_.slots, entry, blockIdx.x);
+    return is_stored(kv_.slots, entry) ? address - static_cast<const char*>(keys.cache) : -1;
+  }
+
+  __device__ Destination destination(float scale, FloatType type, bool is_packed) const {
+    const KvSide& keys = kv_.sides[0];
+    const int64_t stride = is_cached_ ? keys.cache_column_stride : side_.output.column_stride;
+    void* data = is_cached_ ? keys.cache : side_.output.data;
+    return {data, is_packed ? 1 : stride, side_.form, type, scale, is_key_, is_packed};
+  }
+
+  __device__ void emit(const Half8& x, uint32_t row, int64_t place, const Destination& to,
+                       const HeadStats& stats) const {
+    using Fp8 = __nv_fp8_e4m3;
+    if (place < 0 || channels() <= 0) return;
+    to.store(place + column() * to.stride, channels(), x);
+    if (!kv_.stats) return;
+    const float peak = peak_magnitude(x);
+    if (!is_key_) {
+      if (__builtin_expect(!(peak <= kFp8Max<Fp8>), false)) observe_query(x, row);
+    } else if (is_cached_ && !stats.is_ordinary<Fp8>(peak * to.scale, to.scale)) {
+      stats.observe<Fp8>(Dequantizer<float>(to.scale)(x), to.scale);
+    }
+  }
+
+  __device__ void observe_query(const Half8& x, uint32_t row) const {
+    // A padding token's Q may hold anything, and its output is never used.
+    const bool has_slots = plan_.work.sides[1].form == ShapedForm::kCache;
+    if (has_slots && !is_stored(kv_.slots, load_listed_entry(kv_.slots, token_of(row)))) return;
+    // Unrounded Q is clipped only where fp16 saturates.
+    constexpr float kBelowHalfMax = 65472.0f;
+    const float limit = is_rounded() ? kFp8Max<__nv_fp8_e4m3> : kBelowHalfMax;
+    uint32_t count = 0;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) count += fabsf(x.as_float(i)) > limit;
+    count_clipped_query(kv_.stats, kv_.heads, blockIdx.x, count);
+  }
+
+  const ShapePlan& plan_;
+  const KvCacheParams& kv_;
+  const ShapeSide& side_;
+  const bool is_key_, is_cached_;
+  const uint32_t table_;
+};
+
+}  // namespace kvq

@@ -1,0 +1,58 @@
+// Shapes Q and K, rounds them to E4M3 with error feedback, and scatters K and V into the cache.
+#pragma once
+
+#include "cache/kv_cache.h"
+
+namespace kvq {
+
+constexpr int kShapeStep = 8;    // channels that are rounded together
+constexpr int kShapeChunk = 32;  // channels that are mixed together
+
+// Heads are padded to one of three widths; 0 if none holds them.
+constexpr int shape_width(int64_t head_size) {
+  return head_size <= 64 ? 64 : head_size <= 128 ? 128 : head_size <= 256 ? 256 : 0;
+}
+
+// Of a side's feedback: each channel takes from all the steps before its own.
+constexpr __host__ __device__ int feedback_weights(int width) {
+  return width * (width - kShapeStep) / 2;
+}
+
+// Laid out as kvq_plugin/shaping/tables.py says. Sides are Q, then K.
+struct ShapeTables {
+  const float* offset;   // [heads, width]
+  const float* gain;     // [heads, side, width]
+  const void* mixing;    // fp16 [heads, side, width * width]
+  const void* feedback;  // fp16 [heads, side, feedback_weights]
+};
+
+// [tokens, heads, head_size]. Strides are in elements.
+struct HeadRows {
+  void* data;
+  int64_t token_stride, head_stride, column_stride;
+};
+
+// Codes come first.
+enum class ShapedForm {
+  kCache,      // codes, by slot
+  kCodes,      // codes, by token
+  kRounded,    // the values that the codes stand for, in the input's type
+  kUnrounded,  // in the input's type
+};
+
+struct ShapeSide {
+  HeadRows input, output;  // kCache has no output rows
+  ShapedForm form;
+  uint32_t group;  // of heads, for each KV head
+};
+
+struct ShapeParams {
+  // Always has the tokens, heads, type, stats, and K's head size and scale. The rest serves kCache.
+  KvCacheParams kv;
+  ShapeSide sides[2];
+  ShapeTables tables;
+};
+
+cudaError_t shape_qk(const ShapeParams& params, DeviceStream stream);
+
+}  // namespace kvq

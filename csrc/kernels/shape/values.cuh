@@ -1,0 +1,60 @@
+// V's part of a shaping launch. It is written as write_kv writes it, and counts the tokens.
+#pragma once
+
+#include "kernels/shape/plan.h"
+#include "kernels/shape/rows.cuh"
+
+namespace kvq {
+
+constexpr int kValuePacksInFlight = 4;
+
+template <typename T, int kPack, int kInFlight = 1>
+__device__ void write_values(const ShapePlan& plan, uint32_t block) {
+  using Fp8 = __nv_fp8_e4m3;
+  const KvCacheParams& kv = plan.work.kv;
+  const KvSide& side = kv.sides[1];
+  const uint32_t head = blockIdx.x, start = block * plan.values_per_block;
+  const uint32_t packs = side.head_size / kPack;
+  const uint32_t count = min(plan.values_per_block, uint32_t(kv.tokens) - start) * packs;
+  const float scale = load_scale(side, head);
+  const HeadStats stats = kv.stats ? HeadStats(kv.stats, kv.heads, head, 1) : HeadStats();
+  if (kv.stats && (head | block | threadIdx.x) == 0) count_tokens(kv.stats, kv.tokens);
+
+#pragma unroll 1
+  for (uint32_t first = threadIdx.x; first < count; first += kInFlight * blockDim.x) {
+    Pack<T, kPack> x[kInFlight];
+    int64_t entries[kInFlight];
+    uint32_t columns[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      const uint32_t index = first + i * blockDim.x, token = start + index / packs;
+      if (index >= count) break;
+      columns[i] = index % packs * kPack;
+      x[i] = load_pack<kPack>(row_address<T>(side, token, head) + columns[i] * side.column_stride);
+      entries[i] = load_listed_entry(kv.slots, token);
+    }
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      if (first + i * blockDim.x >= count) break;
+      if (is_stored(kv.slots, entries[i])) {
+        Fp8* codes = cache_address<Fp8>(side, kv.slots, entries[i], head);
+        store_pack(codes + columns[i] * side.cache_column_stride, Quantizer<Fp8>(scale)(x[i]));
+        if (kv.stats) stats.observe<Fp8>(x[i], scale);
+      } else if (kv.stats && (head | columns[i]) == 0) {
+        uncount_token(kv.stats, is_padding(kv.slots, entries[i]));
+      }
+    }
+  }
+}
+
+__device__ inline void write_values(const ShapePlan& plan, uint32_t block) {
+  dispatch(plan.work.kv.float_type, [&](auto real) {
+    using T = decltype(real);
+    if constexpr (sizeof(T) == 2) {
+      if (plan.is_packed) return write_values<T, kKvPackWidth, kValuePacksInFlight>(plan, block);
+    }
+    write_values<T, 1>(plan, block);
+  });
+}
+
+}  // namespace kvq
