@@ -10,6 +10,7 @@ from kvq_plugin.profile.native import save_profile
 from kvq_plugin.sources import text
 from kvq_plugin.sources.huggingface import precision, tap
 from kvq_plugin.sources.huggingface.model import load_model
+from kvq_plugin.sources.protocol import unchanged
 from support.commands import refusal, run, succeed
 from support.models import make_profile, save_model
 
@@ -96,10 +97,10 @@ def test_long_sequences_attend_a_few_queries_at_a_time(
 ):
     folder = save_model(tmp_path, model_type, initializer_range=0.1, head_dim=32, **overrides)
     model, tokens = load_model(str(folder), device="cpu"), torch.randint(256, (600,)).tolist()
-    whole = model.run(tap.unchanged, tokens)
+    whole = model.run(unchanged, tokens)
     monkeypatch.setattr(tap, "MAX_WHOLE_MASK_TOKENS", 512)
     with torch.profiler.profile(record_shapes=True) as profile:
-        in_pieces = model.run(tap.unchanged, tokens)
+        in_pieces = model.run(unchanged, tokens)
     torch.testing.assert_close(in_pieces, whole, atol=1e-4, rtol=1e-4)
     shapes = [shape for event in profile.events() for shape in event.input_shapes]
     assert any(shape[-2:] == [tap.QUERIES_AT_ONCE, 600] for shape in shapes)
@@ -129,7 +130,7 @@ def test_logits_in_pieces_equal_the_models_own(tmp_path, model_type, overrides):
         load_model(str(save_model(tmp_path, model_type, **overrides)), device="cpu"),
         list(range(40)),
     )
-    pieces = [model.log_probs(part) for part in model.run(tap.unchanged, tokens).split(16, dim=1)]
+    pieces = [model.log_probs(part) for part in model.run(unchanged, tokens).split(16, dim=1)]
     torch.testing.assert_close(
         torch.cat(pieces), model.network(model.inputs(tokens)).logits[0].log_softmax(-1)
     )

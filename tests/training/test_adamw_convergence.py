@@ -3,7 +3,7 @@ from pathlib import Path
 
 from kvq_plugin.bench import adamw_convergence as convergence
 
-TEXT = Path(convergence.__file__).parents[1] / "calibrate/texts/verification.txt"
+TEXT = Path(convergence.__file__).parents[1] / "sources/texts/verification.txt"
 
 
 def test_a_short_run_on_real_text_learns_as_adamw_does(tmp_path, monkeypatch):
