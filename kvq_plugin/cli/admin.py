@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from kvq_plugin.cli.output import warn
 from kvq_plugin.errors import InputError
 
 _LOOPBACK = ("127.0.0.1", "localhost", "::1")
@@ -48,7 +49,7 @@ def admin(
         # Otherwise any web page could read it, by pointing a name of its own at this address.
         app.add_middleware(TrustedHostMiddleware, allowed_hosts=_LOOPBACK[:2])
     elif api_key is None and host not in _LOOPBACK:
-        typer.echo(f"kvq: listening on {host} without --api-key", err=True)
+        warn(f"listening on {host} without --api-key")
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, port), family=family)

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from kvq_plugin.cli.output import warn
 from kvq_plugin.engines import flags, settings
 from kvq_plugin.engines.sglang import launch as sglang
 from kvq_plugin.engines.vllm import launch as vllm
@@ -41,5 +42,5 @@ def serve(
         environment["KVQ_PROFILE"] = str(profile.expanduser().absolute())
     command = launch.command(arguments)
     for path in flags.unread_configs(arguments):
-        typer.echo(f"kvq: the engine ignores --config={path}; write --config {path}", err=True)
+        warn(f"the engine ignores --config={path}; write --config {path}")
     os.execve(command[0], command, environment)

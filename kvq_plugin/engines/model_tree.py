@@ -53,11 +53,6 @@ def places_in(model: Module, *, registry: object = None) -> dict[Module, Place]:
     return places
 
 
-def numbers_in(name: str) -> list[int]:
-    """A layer's name has its index among them."""
-    return [int(part) for part in name.split(".") if part.isdecimal()]
-
-
 def _inside(module: Module, place: Place, key: str) -> Place:
     return Place(f"{place.name}.{key}".lstrip("."), (*place.ancestors, module))
 

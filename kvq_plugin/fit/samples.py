@@ -28,7 +28,6 @@ class Sample:
     tokens: list[int]
     positions: Tensor
     has_gaps: bool
-    is_held_out: bool
 
 
 class Corpus:
@@ -70,7 +69,7 @@ class Corpus:
                 positions = _spread(len(tokens), span, generator)
                 # Some RoPEs choose frequencies by the last position, as an engine by its limit.
                 positions[-1] = self._max_model_len - 1 if len(tokens) > 1 else 0
-                yield Sample(tokens, positions, has_gaps, held_out)
+                yield Sample(tokens, positions, has_gaps)
             on_progress(min(held_tokens / most_held, 1) if held_out else done / self.tokens)
             if held_out and held_tokens >= most_held:
                 return

@@ -66,3 +66,8 @@ def text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
     """The language model's part of a possibly multimodal configuration."""
     nested = config.get("text_config")
     return nested if isinstance(nested, Mapping) else config
+
+
+def numbers_in(name: str) -> list[int]:
+    """A layer's name has its index among them. Calibration and the engines must read it alike."""
+    return [int(part) for part in name.split(".") if part.isdecimal()]

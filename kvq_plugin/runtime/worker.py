@@ -15,7 +15,7 @@ from kvq_plugin.profile.load import load_profile
 from kvq_plugin.profile.profile import LayerScales
 from kvq_plugin.runtime.counters import Counters
 from kvq_plugin.runtime.engine_layer import EngineLayer
-from kvq_plugin.runtime.facts import LayerFacts, WorkerFacts
+from kvq_plugin.runtime.facts import WorkerFacts
 from kvq_plugin.runtime.obstacles import cannot_shape
 from kvq_plugin.runtime.plan import LayerPlan, Refusal, plan
 from kvq_plugin.runtime.profiles import describe
@@ -96,10 +96,7 @@ class WorkerRuntime:
         if isinstance(plans, Refusal):
             with about_file(self._path or Path()):
                 raise InputError(plans.cause)
-        self._layers = [
-            _Served(layer, one, _state_of(layer.facts, one))
-            for layer, one in ((layer, plans[layer.facts.name]) for layer in layers)
-        ]
+        self._layers = [_served(layer, plans[layer.facts.name]) for layer in layers]
         self.state.layers = [served.state for served in self._layers]
         self.state.workers, self.state.replica = workers, replica
 
@@ -156,8 +153,9 @@ class WorkerRuntime:
         return self.state.model_dump_json(), self._counters.to_bytes()
 
 
-def _state_of(facts: LayerFacts, plan: LayerPlan) -> LayerState:
-    return LayerState(
+def _served(layer: EngineLayer, plan: LayerPlan) -> _Served:
+    facts = layer.facts
+    state = LayerState(
         name=facts.name,
         index=facts.index,
         backend=facts.backend.name,
@@ -169,3 +167,4 @@ def _state_of(facts: LayerFacts, plan: LayerPlan) -> LayerState:
         steps=list(plan.steps),
         notes=list(plan.notes),
     )
+    return _Served(layer, plan, state)

@@ -6,11 +6,11 @@ from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
 from sglang.srt.runtime_context import get_parallel
 
 from kvq_plugin.engines.channels import channels_of
-from kvq_plugin.engines.model_tree import Place, numbers_in, places_in
+from kvq_plugin.engines.model_tree import Place, places_in
 from kvq_plugin.engines.sglang import writer
 from kvq_plugin.engines.sglang.layer import SglangLayer, SharingLayer
 from kvq_plugin.formats import FORMATS
-from kvq_plugin.profile.identity import text_config
+from kvq_plugin.profile.identity import numbers_in, text_config
 from kvq_plugin.runtime.facts import BackendFacts, LayerFacts
 from kvq_plugin.runtime.sharding import HeadShard
 from kvq_plugin.shaping.channel_order import EngineChannels
@@ -83,10 +83,8 @@ def _backend(runner: Any, module: Any) -> BackendFacts:
 def _heads(runner: Any, module: Any, place: Place) -> HeadShard:
     if runner.use_mla_backend:
         return HeadShard(0, 1, 1)
-    total, ranks = (
-        place.total_kv_heads or runner.model_config.get_total_num_kv_heads(),
-        get_parallel(),
-    )
+    total = place.total_kv_heads or runner.model_config.get_total_num_kv_heads()
+    ranks = get_parallel()
     return HeadShard.of_rank(ranks.attn_tp_rank, ranks.attn_tp_size, module.tp_k_head_num, total)
 
 

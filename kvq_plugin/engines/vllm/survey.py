@@ -6,7 +6,6 @@ import torch
 from vllm.model_executor.layers.attention import Attention
 from vllm.platforms import current_platform
 
-from kvq_plugin.engines.model_tree import numbers_in
 from kvq_plugin.engines.vllm import BACKENDS, COMPOSITE_BACKENDS, mla
 from kvq_plugin.engines.vllm.writer import (
     CACHE_DTYPES,
@@ -14,6 +13,7 @@ from kvq_plugin.engines.vllm.writer import (
     Fp8Writer,
     platform_obstacle,
 )
+from kvq_plugin.profile.identity import numbers_in
 from kvq_plugin.runtime.facts import BackendFacts, LayerFacts
 from kvq_plugin.runtime.sharding import HeadShard
 from kvq_plugin.shaping.channel_order import EngineChannels

@@ -10,7 +10,7 @@ from vllm.distributed import parallel_state
 from vllm.v1.worker.worker_base import WorkerBase
 
 from kvq_plugin.engines.channels import channels_of
-from kvq_plugin.engines.model_tree import Place, numbers_in, places_in
+from kvq_plugin.engines.model_tree import Place, places_in
 from kvq_plugin.engines.settings import profile_path
 from kvq_plugin.engines.transfer import require_agreed_profile
 from kvq_plugin.engines.vllm import REPORT_METHOD, TESTED_VERSIONS
@@ -20,6 +20,7 @@ from kvq_plugin.engines.vllm.peers import has_peers
 from kvq_plugin.engines.vllm.survey import cached_layers, facts_of
 from kvq_plugin.engines.vllm.writer import logger
 from kvq_plugin.errors import InputError
+from kvq_plugin.profile.identity import numbers_in
 from kvq_plugin.runtime.announcement import announce
 from kvq_plugin.runtime.sharding import HeadShard
 from kvq_plugin.runtime.worker import WorkerRuntime

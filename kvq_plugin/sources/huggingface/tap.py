@@ -1,6 +1,5 @@
 """Routes a transformers model's attention through a function of ours, in linear memory."""
 
-import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,6 +13,7 @@ from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from kvq_plugin.errors import InputError
+from kvq_plugin.profile.identity import numbers_in
 from kvq_plugin.sources.protocol import Attend, Tap
 
 MAX_WHOLE_MASK_TOKENS = 2048
@@ -94,9 +94,9 @@ def _for_text(network: Any, implementation: str) -> str | dict[str, str]:
 def _layer_index(module: Any, name: str) -> int:
     # Engines go by the name too. Some modules know no index, and a shared block has several.
     index = getattr(module, "layer_idx", None)
-    numbers = re.findall(r"(?:^|\.)(\d+)(?=\.|$)", name)
+    numbers = numbers_in(name)
     if len(numbers) == 1:
-        return int(numbers[0])
+        return numbers[0]
     if index is None:
         raise InputError(f"cannot tell which layer {name} belongs to")
     return int(index)
