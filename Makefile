@@ -4,6 +4,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint tools/constraints.txt
 CSRC := $(wildcard csrc/*/*.* csrc/*/*/*.*)
+CPP := $(CSRC) tests/launch/plans.cpp
 NATIVE := CMakeLists.txt tools/kvq_build.py $(CSRC)
 ENGINES := $(CURDIR)/.venv/engines
 VLLM_VERSIONS := 0.35.0 0.26.0
@@ -36,14 +37,14 @@ engines: $(ENGINES)/common $(ENGINES)/sglang $(VLLM_VERSIONS:%=$(ENGINES)/vllm-%
 lint: .venv/.lint
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
-	$(BIN)/clang-format --dry-run --Werror $(CSRC)
+	$(BIN)/clang-format --dry-run --Werror $(CPP)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
 format: .venv/.lint
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
-	$(BIN)/clang-format -i $(CSRC)
+	$(BIN)/clang-format -i $(CPP)
 
 bench: .venv/.test
 	$(BIN)/kvq bench

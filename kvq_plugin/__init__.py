@@ -6,12 +6,17 @@ The names listed here are the public API. The ops need nothing but torch.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from kvq_plugin.ops.fake_quantize import fake_quantize
-from kvq_plugin.ops.kv_cache import downcast_fp8, read_kv, write_kv
-from kvq_plugin.ops.mla import write_mla
-from kvq_plugin.ops.paged_append import append_paged_kv_cache
-from kvq_plugin.ops.quantize import compute_scale, dequantize, per_tensor_quant_fp8, quantize
-from kvq_plugin.ops.write_stats import WriteStats
+from kvq_plugin.ops.cache.mla import write_mla
+from kvq_plugin.ops.cache.op import downcast_fp8, read_kv, write_kv
+from kvq_plugin.ops.cache.paged_append import append_paged_kv_cache
+from kvq_plugin.ops.cache.stats import WriteStats
+from kvq_plugin.ops.matrices.fake_quantize import fake_quantize
+from kvq_plugin.ops.matrices.quantize import (
+    compute_scale,
+    dequantize,
+    per_tensor_quant_fp8,
+    quantize,
+)
 from kvq_plugin.version import __version__
 
 if TYPE_CHECKING:

@@ -56,3 +56,10 @@ def pytest_runtest_teardown(item):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    from support.models import save_model  # The op tests need no transformers.
+
+    return save_model(tmp_path_factory.mktemp("tiny"), initializer_range=0.1)

@@ -10,15 +10,15 @@
 namespace kvq {
 namespace {
 
-Grid grid_through(ScalarType type) {
-  if (type == ScalarType::Half) return kFloat16Grid;
+Minifloat format_through(ScalarType type) {
+  if (type == ScalarType::Half) return kFloat16;
   require(type == ScalarType::Float8_e4m3fn || type == ScalarType::Float8_e5m2,
           "through must be float16 or FP8 (on NVIDIA GPUs: float8_e4m3fn or float8_e5m2), not ",
           type);
-  return grid_of(fp8_type_of(type, "through"));
+  return minifloat_of(fp8_type_of(type, "through"));
 }
 
-void round_trip(const Tensor& x, const Tensor* scale, const Grid& grid, const Tensor& y,
+void round_trip(const Tensor& x, const Tensor* scale, const Minifloat& format, const Tensor& y,
                 bool is_static) {
   const Named input{"x", x}, output{"y", y};
   const int device = check_matrices(input, &output, scale);
@@ -29,30 +29,30 @@ void round_trip(const Tensor& x, const Tensor* scale, const Grid& grid, const Te
                             describe_scale(scale),
                             Conversion::kRoundTrip,
                             {},
-                            grid};
+                            format};
   if (is_static) return run_static_matrix(params, device);
   if (scale->numel() != 1) return run_dynamic_matrix(params, *scale, device);
 
   // A maximum is the same in any order, so it may as well be memory's.
   const Tensor in_order = is_column_major(x) ? torch::stable::transpose(x, 0, 1) : x;
-  run_dynamic_mapping({"x", in_order}, nullptr, {"scale", *scale}, {}, grid);
+  run_dynamic_mapping({"x", in_order}, nullptr, {"scale", *scale}, {}, format);
   run_static_matrix(params, device);
 }
 
 void fake_quantize_op(Tensor x, std::optional<Tensor> scale, ScalarType through, Tensor y) {
-  round_trip(x, pointer_to(scale), grid_through(through), y, true);
+  round_trip(x, pointer_to(scale), format_through(through), y, true);
 }
 
 void fake_quantize_dynamic_op(Tensor x, Tensor scale, ScalarType through, Tensor y) {
-  round_trip(x, &scale, grid_through(through), y, false);
+  round_trip(x, &scale, format_through(through), y, false);
 }
 
 void quantize_fp4_op(Tensor x, std::optional<Tensor> scale, bool ties_up, Tensor y) {
-  round_trip(x, pointer_to(scale), fp4_grid(ties_up), y, true);
+  round_trip(x, pointer_to(scale), fp4_minifloat(ties_up), y, true);
 }
 
 void quantize_fp4_dynamic_op(Tensor x, Tensor scale, bool ties_up, Tensor y) {
-  round_trip(x, &scale, fp4_grid(ties_up), y, false);
+  round_trip(x, &scale, fp4_minifloat(ties_up), y, false);
 }
 
 void fp4_dge_op(Tensor x, std::optional<Tensor> scale, std::optional<Tensor> gradient, double k,

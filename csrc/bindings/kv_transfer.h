@@ -33,6 +33,19 @@ inline void require_head_rows(const Named& rows) {
           " must be [tokens, heads, head_size], not ", ShapeOf{rows.tensor});
 }
 
+// Of [slots, heads, head_size] or [pages, page_size, heads, head_size] bytes.
+inline PagedCache<int64_t> describe_cache(const Tensor& cache) {
+  const auto sizes = cache.sizes(), strides = cache.strides();
+  const bool paged = sizes.size() == 4 && sizes[1] > 1;
+  return {
+      .data = static_cast<char*>(cache.data_ptr()),
+      .head_stride = strides[sizes.size() - 2],
+      .slot_stride = strides[paged ? 1 : 0],
+      .page_gap = paged ? strides[0] - sizes[1] * strides[1] : 0,
+      .page_size = FastDivisor(paged ? sizes[1] : 1),
+  };
+}
+
 inline KvSide describe_side(const SideArguments& side, int64_t tokens) {
   const Tensor &rows = side.rows.tensor, &cache = side.cache.tensor;
   const auto sizes = rows.sizes(), strides = rows.strides();
@@ -47,16 +60,12 @@ inline KvSide describe_side(const SideArguments& side, int64_t tokens) {
               cache_sizes[dims - 1] == sizes[2],
           side.cache.name, " must be [slots, ", sizes[1], ", ", sizes[2],
           "] or [blocks, block_size, ", sizes[1], ", ", sizes[2], "], not ", ShapeOf{cache});
-  const bool paged = dims == 4 && cache_sizes[1] > 1;
   return {
       .rows = rows.data_ptr(),
-      .cache = cache.data_ptr(),
+      .cache = describe_cache(cache),
       .scale = static_cast<const float*>(side.scale.tensor.data_ptr()),
       .token_stride = strides[0],
       .head_stride = strides[1],
-      .cache_slot_stride = cache_strides[paged ? 1 : 0],
-      .cache_head_stride = cache_strides[dims - 2],
-      .cache_block_gap = paged ? cache_strides[0] - cache_sizes[1] * cache_strides[1] : 0,
       .scale_stride = scale_stride(side.scale, sizes[1]),
       .head_size = sizes[2],
       .column_stride = strides[2],
@@ -78,8 +87,6 @@ inline SlotMap describe_slots(const Tensor& slots, const Tensor& cache, int64_t 
       .multiplier = multiplier,
       .offset = offset,
       .capacity = last_slot + 1,
-      .block_size = block_size,
-      .block_reciprocal = block_size > 1 ? UINT64_MAX / block_size + 1 : 0,
       .is_int64 = slots.scalar_type() == ScalarType::Long,
       .table = {},
   };

@@ -40,12 +40,12 @@ inline Scalar describe_scalar(const Named& scale) {
   return {scale.tensor.data_ptr(), float_type_of(scale.tensor, scale.name)};
 }
 
-// Writes the tensor's scale for `grid`, and quantises into `q`, if there is one.
+// Writes the tensor's scale for `format`, and quantises into `q`, if there is one.
 inline void run_dynamic_mapping(const Named& x, const Named* q, const Named& scale,
-                                Fp8Type fp8_type, const Grid& grid) {
+                                Fp8Type fp8_type, const Minifloat& format) {
   const int device = require_one_gpu({x, q ? *q : x, scale});
   DynamicScaleParams params{describe_scalar(scale),          nullptr,  describe_mapping(x, q),
-                            float_type_of(x.tensor, x.name), fp8_type, grid};
+                            float_type_of(x.tensor, x.name), fp8_type, format};
   // Torch's allocator keeps this apart from other streams' memory and alive in a captured graph.
   const Tensor scratch =
       torch::stable::new_empty(x.tensor, {kDynamicScratchSize}, ScalarType::Float);

@@ -10,15 +10,15 @@ namespace {
 // The scale's shape chooses the kernel. Without `q`, only a dynamic scale is computed.
 void run_quantize(const Named& x, const Named* q, const Named& scale, Fp8Type fp8_type,
                   bool is_static) {
-  const Grid grid = grid_of(fp8_type);
+  const Minifloat format = minifloat_of(fp8_type);
   if (scale.tensor.numel() == 1) {
     if (!is_static && (!q || scale.tensor.scalar_type() == ScalarType::Float)) {
-      return run_dynamic_mapping(x, q, scale, fp8_type, grid);
+      return run_dynamic_mapping(x, q, scale, fp8_type, format);
     }
     const int device = require_one_gpu({x, *q, scale});
     const StaticScaleParams params{describe_scalar(scale), describe_mapping(x, q),
                                    float_type_of(x.tensor, x.name), fp8_type};
-    if (!is_static) run_dynamic_mapping(x, nullptr, scale, fp8_type, grid);
+    if (!is_static) run_dynamic_mapping(x, nullptr, scale, fp8_type, format);
     return run(quantize_static, params, device);
   }
   const int device = check_matrices(x, q, &scale.tensor);
@@ -29,7 +29,7 @@ void run_quantize(const Named& x, const Named* q, const Named& scale, Fp8Type fp
                             describe_scale(&scale.tensor),
                             Conversion::kQuantize,
                             fp8_type,
-                            grid};
+                            format};
   is_static ? run_static_matrix(params, device) : run_dynamic_matrix(params, scale.tensor, device);
 }
 
@@ -66,9 +66,10 @@ void dequantize_op(Tensor q, Tensor scale, Tensor x) {
                device);
   }
   const int device = check_matrices(input, &output, &scale);
-  run_static_matrix({q.size(0), q.size(1), describe_matrix(q), describe_floats(output),
-                     describe_scale(&scale), Conversion::kDequantize, fp8_type, grid_of(fp8_type)},
-                    device);
+  run_static_matrix(
+      {q.size(0), q.size(1), describe_matrix(q), describe_floats(output), describe_scale(&scale),
+       Conversion::kDequantize, fp8_type, minifloat_of(fp8_type)},
+      device);
 }
 
 }  // namespace

@@ -6,7 +6,7 @@
 
 #include "cache/kv_cache.h"
 #include "common/reduce.cuh"
-#include "formats/fp8.cuh"
+#include "formats/codec.cuh"
 
 namespace kvq {
 
@@ -45,16 +45,16 @@ class HeadStats {
   }
 
   // Whether values up to this magnitude change nothing. NaN is not ordinary.
-  template <typename Fp8>
+  template <typename Codec>
   __device__ bool is_ordinary(float peak, float scale) const {
-    return peak <= fminf(known_amax_, fabsf(scale) * kFp8Max<Fp8>);
+    return peak <= fminf(known_amax_, fabsf(scale) * Codec::kMax);
   }
 
-  template <typename Fp8, typename T, int kWidth>
+  template <typename Codec, typename T, int kWidth>
   __device__ void observe(const Pack<T, kWidth>& x, float scale) const {
-    if (__builtin_expect(is_ordinary<Fp8>(peak_magnitude(x), scale), true)) return;
+    if (__builtin_expect(is_ordinary<Codec>(peak_magnitude(x), scale), true)) return;
 
-    const float limit = fabsf(scale) * kFp8Max<Fp8>;
+    const float limit = fabsf(scale) * Codec::kMax;
     float amax = 0.0f;
     uint32_t counts = 0;
 #pragma unroll

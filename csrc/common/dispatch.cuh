@@ -30,13 +30,20 @@ cudaError_t dispatch(bool flag, Body body) {
   return flag ? body(std::true_type{}) : body(std::false_type{});
 }
 
+// Calls `body(Float{}, std::bool_constant<flag>{})`.
+template <typename Body>
+cudaError_t dispatch(FloatType type, bool flag, Body body) {
+  return dispatch(type, [&](auto real) {
+    return dispatch(flag, [&](auto constant) { return body(real, constant); });
+  });
+}
+
 // Calls `body(Float{}, Fp8{}, std::bool_constant<flag>{})`.
 template <typename Body>
 cudaError_t dispatch(FloatType float_type, Fp8Type fp8_type, bool flag, Body body) {
-  return dispatch(float_type, [&](auto real) {
-    return dispatch(fp8_type, [&](auto fp8) {
-      return dispatch(flag, [&](auto constant) { return body(real, fp8, constant); });
-    });
+  return dispatch(fp8_type, [&](auto fp8) {
+    return dispatch(float_type, flag,
+                    [&](auto real, auto constant) { return body(real, fp8, constant); });
   });
 }
 

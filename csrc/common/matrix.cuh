@@ -1,7 +1,5 @@
-// What the matrix kernels share: packs as fp32 values, and a grid that covers a matrix.
+// What the matrix kernels share: packs as fp32 values, and a thread's place in a matrix.
 #pragma once
-
-#include <algorithm>
 
 #include "common/columns.cuh"
 #include "common/launch.cuh"
@@ -68,19 +66,6 @@ __device__ void store_floats(const Matrix& matrix, int64_t row, const Columns& c
 // The scale that a whole row shares; 1 if there is none.
 __device__ inline float load_row_scale(const Matrix& scale, int64_t row) {
   return scale.data ? load_scale({scale.data, scale.type}, row * scale.row_stride) : 1.0f;
-}
-
-// Covers a matrix with blocks of at most `max_lanes` packs by as many rows as `threads` allows.
-// blockIdx.x is the tile of columns, so blocks run in memory order and no kernel divides.
-inline LaunchShape cover(int64_t rows, int64_t packs, int threads, int max_lanes,
-                         int rows_per_thread) {
-  constexpr int kMaxGridY = 65535;
-  const int64_t tiles = ceil_div(packs, max_lanes);
-  const int lanes = tiles == 1 ? packs : ceil_div(packs, tiles * 32) * 32;
-  const int height = std::min<int64_t>(threads / lanes, ceil_div(rows, rows_per_thread));
-  const int64_t bands = ceil_div(rows, height * rows_per_thread);
-  const int64_t layers = ceil_div(bands, kMaxGridY);
-  return {dim3(tiles, ceil_div(bands, layers), layers), dim3(lanes, height)};
 }
 
 // Under `cover`, a thread's rows are this one and those at multiples of blockDim.y below it.

@@ -2,14 +2,15 @@
 #pragma once
 
 #include <cuda_bf16.h>
+#include <cuda_fp16.h>
 #include <cuda_runtime.h>
 
 #include <cstdint>
 #include <type_traits>
 
-namespace kvq {
+#include "common/types.h"
 
-constexpr int kVectorBytes = 16;
+namespace kvq {
 
 // How many elements fill one vector access.
 template <typename T>
@@ -51,6 +52,16 @@ struct Pack {
     memcpy(reinterpret_cast<char*>(words) + index * sizeof(As), &value, sizeof(As));
   }
 };
+
+__device__ inline uint32_t bits_of(__half2 pair) { return reinterpret_cast<uint32_t&>(pair); }
+
+__device__ inline __half2 pair_of(uint32_t bits) { return reinterpret_cast<__half2&>(bits); }
+
+__device__ inline __half2 saturated_pair(float first, float second) {
+  uint32_t bits;
+  asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(second), "f"(first));
+  return pair_of(bits);
+}
 
 // Whether the kernel will read these bytes again. kOnce leaves L2 to the data that it will.
 enum class Reuse { kOnce, kAgain };

@@ -8,8 +8,6 @@
 
 namespace kvq {
 
-constexpr int kWarpSize = 32;
-
 template <typename T>
 using PairOf = std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162>;
 

@@ -5,12 +5,18 @@
 
 #include <cstdint>
 
+#include "formats/limits.h"
+
 namespace kvq {
 
 enum class FloatType { kFloat32, kFloat16, kBFloat16 };
-enum class Fp8Type { kE4M3, kE5M2 };
 
 constexpr int bytes_of(FloatType type) { return type == FloatType::kFloat32 ? 4 : 2; }
+
+constexpr int kWarpSize = 32;
+constexpr int kVectorBytes = 16;  // the widest load or store of a thread
+
+__host__ __device__ constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 // Where a kernel runs. The caller has made `device` current.
 struct DeviceStream {
@@ -46,25 +52,5 @@ struct Matrix {
   int64_t row_stride, column_stride;  // in elements
   FloatType type;                     // unless it holds FP8
 };
-
-// The values of a narrow float format, for rounding to them without encoding them.
-struct Grid {
-  float max;
-  float min_normal;
-  float step;       // between neighbours in [1, 2)
-  float min_scale;  // the floor that keeps a dynamic scale positive
-  bool ties_up;     // toward +Inf, not to even
-};
-
-constexpr Grid ieee_grid(float max, float min_normal, float step) {
-  return {max, min_normal, step, 1.0f / (max * 512.0f), false};
-}
-
-constexpr Grid kE4M3Grid = ieee_grid(448.0f, 0x1p-6f, 0x1p-3f);
-constexpr Grid kE5M2Grid = ieee_grid(57344.0f, 0x1p-14f, 0x1p-2f);
-constexpr Grid kFloat16Grid = ieee_grid(65504.0f, 0x1p-14f, 0x1p-10f);
-
-constexpr Grid grid_of(Fp8Type type) { return type == Fp8Type::kE4M3 ? kE4M3Grid : kE5M2Grid; }
-constexpr Grid fp4_grid(bool ties_up) { return {6.0f, 1.0f, 0.5f, 0x1p-50f, ties_up}; }
 
 }  // namespace kvq

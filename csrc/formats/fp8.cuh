@@ -14,7 +14,7 @@ namespace kvq {
 template <typename Fp8>
 constexpr bool kIsE4M3 = std::is_same_v<Fp8, __nv_fp8_e4m3>;
 template <typename Fp8>
-constexpr float kFp8Max = kIsE4M3<Fp8> ? kE4M3Grid.max : kE5M2Grid.max;
+constexpr float kFp8Max = kIsE4M3<Fp8> ? kE4M3.max : kE5M2.max;
 template <typename Fp8>
 constexpr __nv_fp8_interpretation_t kFp8Kind = kIsE4M3<Fp8> ? __NV_E4M3 : __NV_E5M2;
 
@@ -115,8 +115,8 @@ class Dequantizer {
 // The fp32 scale for `amax`, from constants alone.
 template <typename Fp8>
 __device__ float dynamic_scale(float amax) {
-  constexpr Grid kGrid = kIsE4M3<Fp8> ? kE4M3Grid : kE5M2Grid;
-  return dynamic_scale(amax, kGrid, FloatType::kFloat32);
+  constexpr Minifloat kFormat = kIsE4M3<Fp8> ? kE4M3 : kE5M2;
+  return dynamic_scale(amax, kFormat, FloatType::kFloat32);
 }
 
 }  // namespace kvq

@@ -1,4 +1,5 @@
-// Rounds fp32 values to a Grid. Any format takes the same few instructions, with other constants.
+// Rounds fp32 values to a Minifloat. Any format takes the same few instructions, with other
+// constants.
 #pragma once
 
 #include "common/pack.cuh"
@@ -17,20 +18,21 @@ __device__ inline float max_or_nan(float a, float b) {
   return a;
 }
 
-// The power of two below |x|. From it to the next, the grid's values are `step` times it apart.
-__device__ inline float binade_of(float x, const Grid& grid) {
-  return fmaxf(__uint_as_float(__float_as_uint(x) & 0x7f800000), grid.min_normal);
+// The power of two below |x|. From it to the next, the format's values are `epsilon` times it
+// apart.
+__device__ inline float binade_of(float x, const Minifloat& format) {
+  return fmaxf(__uint_as_float(__float_as_uint(x) & 0x7f800000), format.min_normal);
 }
 
-// Adding a number whose last place is one step makes the adder round to steps.
+// Adding a number whose last place is the format's makes the adder do the rounding.
 // Saturates, and keeps NaN and the sign of zero.
 template <bool kTiesUp>
-__device__ float round_to_grid(float x, const Grid& grid) {
-  const float magnitude = min_or_nan(fabsf(x), grid.max);
-  const float binade = binade_of(magnitude, grid), shift = grid.step * 0x1.8p23f;
+__device__ float round_to(float x, const Minifloat& format) {
+  const float magnitude = min_or_nan(fabsf(x), format.max);
+  const float binade = binade_of(magnitude, format), shift = format.epsilon * 0x1.8p23f;
   float shifted;
   if constexpr (kTiesUp) {
-    const float raised = __fmaf_rd(binade, grid.step * 0.5f, copysignf(magnitude, x));
+    const float raised = __fmaf_rd(binade, format.epsilon * 0.5f, copysignf(magnitude, x));
     shifted = __fmaf_rd(binade, shift, raised);
   } else {
     shifted = __fmaf_rn(binade, shift, magnitude);

@@ -18,11 +18,12 @@ __device__ inline uint16_t narrow(float value, FloatType type) {
                                      : __bfloat16_as_ushort(__float2bfloat16_rn(value));
 }
 
-// The scale that maps `amax` to the grid's largest value, as `type` holds it: positive and finite.
-__device__ inline float dynamic_scale(float amax, const Grid& grid, FloatType type) {
-  const float scale = fmaxf(__fdiv_rn(amax, grid.max), grid.min_scale);
+// The scale that maps `amax` to the format's largest value, as `type` holds it: positive and
+// finite.
+__device__ inline float dynamic_scale(float amax, const Minifloat& format, FloatType type) {
+  const float scale = fmaxf(__fdiv_rn(amax, format.max), format.min_scale);
   if (__builtin_expect(type == FloatType::kFloat32, true)) return scale;
-  return widen(narrow(type == FloatType::kFloat16 ? fminf(scale, kFloat16Grid.max) : scale, type),
+  return widen(narrow(type == FloatType::kFloat16 ? fminf(scale, kFloat16.max) : scale, type),
                type);
 }
 

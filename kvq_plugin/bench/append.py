@@ -9,7 +9,7 @@ from torch import Tensor
 from kvq_plugin.bench.results import FLASHINFER, KVQ, Measurement
 from kvq_plugin.bench.timing import SMALL_ROWS, time_calls
 from kvq_plugin.bench.write import BLOCK_SIZE, TOKENS, WriteCase
-from kvq_plugin.ops.paged_append import append_paged_kv_cache
+from kvq_plugin.ops.cache.paged_append import append_paged_kv_cache
 
 HEADS, HEAD_SIZE = 8, 128
 SUITE = "FlashInfer append"

@@ -10,8 +10,8 @@ from kvq_plugin.bench.peers import Peers
 from kvq_plugin.bench.quantize import COLUMNS, ROWS
 from kvq_plugin.bench.results import COMPILED, KVQ, Measurement
 from kvq_plugin.bench.timing import Call, input_sets, time_calls
-from kvq_plugin.formats import E4M3
-from kvq_plugin.ops.rounding import dynamic_scale, encode, finite_magnitude
+from kvq_plugin.formats.fp8 import E4M3
+from kvq_plugin.formats.rounding import dynamic_scale, finite_magnitude
 
 TOKEN, CHANNEL = "per token", "per channel"
 DEQUANTISE, FAKE, FP4, FP4_BACKWARD = "dequantise", "fake-quantise", "FP4", "FP4 backward"
@@ -71,7 +71,7 @@ def measure_tokens(peers: Peers) -> Iterator[Measurement]:
 def _channel_reference(x: Tensor, q: Tensor, scale: Tensor) -> None:
     found = dynamic_scale(finite_magnitude(x).amax(dim=0, keepdim=True), E4M3)
     scale.copy_(found)
-    q.copy_(encode(x, found, E4M3))
+    q.copy_(E4M3.encode(x, found))
 
 
 def measure_channels() -> Iterator[Measurement]:

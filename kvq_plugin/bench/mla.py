@@ -8,7 +8,7 @@ import torch
 from kvq_plugin.bench.results import KVQ, VLLM, VLLM_UNSCALED, Measurement
 from kvq_plugin.bench.timing import Call, input_sets, time_calls
 from kvq_plugin.bench.write import BLOCK_SIZE, MAX_SLOTS, TOKENS, random_slots
-from kvq_plugin.ops.mla import write_mla
+from kvq_plugin.ops.cache.mla import write_mla
 
 LATENT, ROPE = 512, 64
 SUITE = "MLA"

@@ -7,7 +7,7 @@ import torch
 from kvq_plugin.bench.peers import Kernel, Peers
 from kvq_plugin.bench.results import KVQ, Measurement
 from kvq_plugin.bench.timing import Call, input_sets, time_calls
-from kvq_plugin.ops.quantize import per_tensor_quant_fp8
+from kvq_plugin.ops.matrices.quantize import per_tensor_quant_fp8
 
 COLUMNS = 4096
 ROWS = (1, 4, 16, 64, 256, 2048, 8192, 32768)

@@ -8,8 +8,8 @@ from kvq_plugin.bench.peers import Peers
 from kvq_plugin.bench.results import KVQ, VLLM, Measurement
 from kvq_plugin.bench.timing import Call, input_sets, time_calls
 from kvq_plugin.bench.write import TOKENS, WriteCase
-from kvq_plugin.formats import E4M3
-from kvq_plugin.ops.write_stats import WriteStats
+from kvq_plugin.formats.fp8 import E4M3
+from kvq_plugin.ops.cache.stats import WriteStats
 from kvq_plugin.shaping.op import write_shaped_kv
 from kvq_plugin.shaping.tables import ShapingTables
 from kvq_plugin.shaping.transform import Shaping

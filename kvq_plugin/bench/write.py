@@ -9,8 +9,8 @@ from torch import Tensor
 from kvq_plugin.bench.peers import Kernel, Peers
 from kvq_plugin.bench.results import KVQ, KVQ_STATS, SGLANG, Measurement
 from kvq_plugin.bench.timing import SMALL_ROWS, Call, input_sets, time_calls
-from kvq_plugin.ops.kv_cache import write_kv
-from kvq_plugin.ops.write_stats import WriteStats
+from kvq_plugin.ops.cache.op import write_kv
+from kvq_plugin.ops.cache.stats import WriteStats
 
 SHAPES = ((8, 128), (1, 128), (2, 64), (32, 128))
 TOKENS = (1, 4, 16, 64, 256, 2048, 8192, 32768)

@@ -11,7 +11,7 @@ import typer
 from kvq_plugin.engines import sglang, vllm
 from kvq_plugin.engines.settings import is_disabled
 from kvq_plugin.ops import kernels
-from kvq_plugin.ops.kv_cache import write_kv
+from kvq_plugin.ops.cache.op import write_kv
 from kvq_plugin.version import __version__, installed_version, is_among
 
 

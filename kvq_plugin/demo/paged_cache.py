@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from kvq_plugin.evaluate.fp8_attention import Fp8Layer
-from kvq_plugin.formats import PROFILE_FORMAT
+from kvq_plugin.formats.fp8 import PROFILE_FORMAT
 from kvq_plugin.profile.profile import Profile
 from kvq_plugin.sources.protocol import Attend
 

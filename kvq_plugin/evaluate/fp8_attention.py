@@ -6,10 +6,10 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
-from kvq_plugin.formats import PROFILE_FORMAT
-from kvq_plugin.ops.kv_cache import read_kv, write_kv
-from kvq_plugin.ops.quantize import dequantize, quantize
-from kvq_plugin.ops.write_stats import WriteStats
+from kvq_plugin.formats.fp8 import PROFILE_FORMAT
+from kvq_plugin.ops.cache.op import read_kv, write_kv
+from kvq_plugin.ops.cache.stats import WriteStats
+from kvq_plugin.ops.matrices.quantize import dequantize, quantize
 from kvq_plugin.profile.profile import LayerScales, Profile
 from kvq_plugin.shaping.op import write_shaped_kv
 from kvq_plugin.shaping.tables import ShapingTables

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kvq_plugin.errors import InputError
 from kvq_plugin.evaluate.fp8_attention import Fp8Attention
-from kvq_plugin.formats import dtype_name
+from kvq_plugin.formats.fp8 import dtype_name
 from kvq_plugin.profile.profile import Profile
 from kvq_plugin.profile.rope import describe_rope
 from kvq_plugin.sources import text

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kvq_plugin.errors import InputError
 from kvq_plugin.fit.settings import Settings
-from kvq_plugin.formats import dtype_name
+from kvq_plugin.formats.fp8 import dtype_name
 from kvq_plugin.profile.profile import LayerScales, Profile, Recipe, scale_for
 from kvq_plugin.sources import text
 from kvq_plugin.sources.protocol import Attend, Source, require_attention

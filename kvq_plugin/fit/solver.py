@@ -16,7 +16,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kvq_plugin.shaping.transform import STEP
+from kvq_plugin.shaping.transform import PANEL
 
 ITERATIONS = 40
 _HISTORY = 6  # pairs of steps and gradient changes that L-BFGS keeps
@@ -85,8 +85,8 @@ def predicted_error(problem: Problem) -> Tensor:
 def feedback(cost: Tensor) -> Tensor:
     """The corrections of later channels that leave the least of a rounding error under `cost`."""
     factor = _upper_factor(cost)
-    block = torch.arange(cost.shape[-1], device=cost.device) // STEP
-    return -_error_paths(factor, _block_diagonal(factor)).mT * (block[:, None] > block)
+    panel = torch.arange(cost.shape[-1], device=cost.device) // PANEL
+    return -_error_paths(factor, _block_diagonal(factor)).mT * (panel[:, None] > panel)
 
 
 def _evaluate(problem: Problem) -> _Point:
@@ -101,9 +101,9 @@ def _evaluate(problem: Problem) -> _Point:
 def _side(*, size: Tensor, cost: Tensor) -> _Point:
     """The error from rounding one side, and its derivatives."""
     factor = _upper_factor(cost)
-    blocks = _block_diagonal(factor)
-    sizes, costs = _diagonal(size), blocks.square().sum(-1, keepdim=True)
-    paths = _error_paths(factor, blocks)
+    panels = _block_diagonal(factor)
+    sizes, costs = _diagonal(size), panels.square().sum(-1, keepdim=True)
+    paths = _error_paths(factor, panels)
     noise = paths.mT @ (sizes * paths)  # the covariance of the error after feedback
     return _Point(
         error=_dot(sizes, costs),
@@ -124,9 +124,9 @@ def _newton_direction(point: _Point, history: deque[tuple[Tensor, Tensor, Tensor
     return direction
 
 
-def _error_paths(factor: Tensor, blocks: Tensor) -> Tensor:
+def _error_paths(factor: Tensor, panels: Tensor) -> Tensor:
     """Row i is what feedback makes of a unit error in channel i."""
-    paths: Tensor = torch.linalg.solve_triangular(factor, blocks, upper=True, left=False)
+    paths: Tensor = torch.linalg.solve_triangular(factor, panels, upper=True, left=False)
     return paths
 
 
@@ -139,8 +139,8 @@ def _upper_factor(matrix: Tensor) -> Tensor:
 
 def _block_diagonal(matrix: Tensor) -> Tensor:
     """The entries between channels that are rounded together."""
-    block = torch.arange(matrix.shape[-1], device=matrix.device) // STEP
-    return matrix * (block[:, None] == block)
+    panel = torch.arange(matrix.shape[-1], device=matrix.device) // PANEL
+    return matrix * (panel[:, None] == panel)
 
 
 def _diagonal(matrix: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from kvq_plugin.formats import format_of
+from kvq_plugin.formats.fp8 import format_of
 
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 

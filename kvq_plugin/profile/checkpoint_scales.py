@@ -74,6 +74,11 @@ def spelling_of(tensor: LayerTensor) -> tuple[str, str] | None:
     return next(((name, match[1]) for name, match in matches if match), None)
 
 
+def names_a_scale(name: str) -> bool:
+    """Whether a tensor's whole name is that of a KV scale, in any format."""
+    return any(re.search(rf"\.{one.pattern}$", name) for one in _SPELLINGS.values())
+
+
 def _read_scales(
     checkpoint: Checkpoint, wanted: dict[LayerTensor, str]
 ) -> dict[int, dict[str, Tensor]]:

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor
 
 from kvq_plugin.errors import InputError
-from kvq_plugin.formats import PROFILE_FORMAT
+from kvq_plugin.formats.fp8 import PROFILE_FORMAT
 from kvq_plugin.profile.identity import MAX_LAYERS, ModelIdentity
 from kvq_plugin.profile.rope import require_same_rope
 from kvq_plugin.shaping.transform import Shaping

@@ -9,7 +9,7 @@ import torch
 from pydantic import BaseModel, ConfigDict
 
 from kvq_plugin.errors import InputError
-from kvq_plugin.formats import E4M3, E4M3FNUZ, scale_factor
+from kvq_plugin.formats.fp8 import E4M3, E4M3FNUZ, format_of
 from kvq_plugin.profile.identity import MAX_LAYERS, ModelIdentity
 from kvq_plugin.profile.profile import LayerScales, Profile, Recipe, require_layers
 from kvq_plugin.text_formats import read_json, validated
@@ -42,7 +42,7 @@ def read(path: Path) -> Profile:
         require_layers(set(rank), set(range(count)))
     layers = {}
     for index in range(count):
-        scale = torch.tensor([max(rank[index] for rank in ranks) / scale_factor(dtype)])
+        scale = torch.tensor([max(rank[index] for rank in ranks) / format_of(dtype).scale_factor])
         layers[index] = LayerScales(scale.float(), scale.float().clone())
     model_type = (document.model_type or "").strip().lower() or None
     model = ModelIdentity(model_type=model_type, layers=count or None)

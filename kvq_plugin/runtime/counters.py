@@ -5,7 +5,7 @@ from contextlib import nullcontext
 
 import torch
 
-from kvq_plugin.ops.write_stats import WriteCounts, WriteStats, buffer_size, parse_counts
+from kvq_plugin.ops.cache.stats import WriteCounts, WriteStats, buffer_size, parse_counts
 
 
 class Counters:

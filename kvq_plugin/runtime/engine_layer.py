@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 
-from kvq_plugin.ops.write_stats import WriteStats
+from kvq_plugin.ops.cache.stats import WriteStats
 from kvq_plugin.profile.profile import LayerScales
 from kvq_plugin.runtime.facts import LayerFacts
 from kvq_plugin.shaping.tables import ShapingTables

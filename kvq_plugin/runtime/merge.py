@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from kvq_plugin.formats import format_of
-from kvq_plugin.ops.write_stats import HeadCounts, WriteCounts
+from kvq_plugin.formats.fp8 import format_of
+from kvq_plugin.ops.cache.stats import HeadCounts, WriteCounts
 from kvq_plugin.runtime.counters import counts_from_bytes
 from kvq_plugin.runtime.snapshot import (
     Head,

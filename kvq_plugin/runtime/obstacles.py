@@ -1,7 +1,9 @@
 """What keeps kvq from writing a layer's cache, from setting its scales, or from shaping it."""
 
+from collections.abc import Iterable
+
 from kvq_plugin.errors import InputError
-from kvq_plugin.formats import SHAPED_FORMAT, dtype_name
+from kvq_plugin.formats.fp8 import SHAPED_FORMAT, dtype_name
 from kvq_plugin.runtime.facts import LayerFacts
 from kvq_plugin.shaping.transform import Shaping
 
@@ -68,6 +70,25 @@ def to_shaping(layer: LayerFacts, shaping: Shaping, *, is_shared: bool) -> str |
         return f"{layer.custom_attention} attends in a way of its own"
     if layer.model_rounds_query:
         return "the model rounds Q itself"
+    return None
+
+
+def to_shaping_a_call(
+    *, writes_cache: bool, options: Iterable[str], has_offset: bool
+) -> str | None:
+    """What only a call of the layer shows. `options` names its arguments beyond Q, K and V."""
+    if not writes_cache:
+        return "the model writes its cache itself"
+    extra = [name for name in options if name != "sinks" or has_offset]
+    return f"the model attends with {extra[0]}" if extra else None
+
+
+def to_drafting(*, reads_served_cache: bool, has_profile_scales: bool) -> str | None:
+    if reads_served_cache and has_profile_scales:
+        return (
+            "KVQ_PROFILE: the draft model reads the same cache without its scales; "
+            "unset KVQ_PROFILE, or turn off speculative decoding"
+        )
     return None
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from kvq_plugin.formats import scale_factor
+from kvq_plugin.formats.fp8 import format_of
 from kvq_plugin.profile.profile import LayerScales
 
 
@@ -30,8 +30,8 @@ def scales_for_rank(
 
     def local(scale: Tensor, by_head: bool) -> Tensor:
         if by_head and len(scale) > 1:
-            return scale[shard.first : shard.first + shard.count] * scale_factor(dtype)
-        return scale.max().reshape(1) * scale_factor(dtype)
+            return scale[shard.first : shard.first + shard.count] * format_of(dtype).scale_factor
+        return scale.max().reshape(1) * format_of(dtype).scale_factor
 
     q_scale = None if layer.q_scale is None else local(layer.q_scale, by_head=False)
     return LayerScales(local(layer.k_scale, per_head), local(layer.v_scale, per_head), q_scale)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from kvq_plugin.errors import InputError, about_file
-from kvq_plugin.formats import dtype_name
+from kvq_plugin.formats.fp8 import dtype_name
 from kvq_plugin.ops import kernels
 from kvq_plugin.profile.identity import ModelIdentity
 from kvq_plugin.profile.load import load_profile
@@ -16,7 +16,7 @@ from kvq_plugin.profile.profile import LayerScales
 from kvq_plugin.runtime.counters import Counters
 from kvq_plugin.runtime.engine_layer import EngineLayer
 from kvq_plugin.runtime.facts import WorkerFacts
-from kvq_plugin.runtime.obstacles import cannot_shape
+from kvq_plugin.runtime.obstacles import cannot_shape, to_drafting
 from kvq_plugin.runtime.plan import LayerPlan, Refusal, plan
 from kvq_plugin.runtime.profiles import describe
 from kvq_plugin.runtime.worker_report import LayerState, WorkerState
@@ -112,6 +112,14 @@ class WorkerRuntime:
             on_gpu = device.type == "cuda" and kernels.load() is None
             self.state.kernels = "CUDA" if on_gpu else "PyTorch reference"
         self.adopt_scales()
+
+    def admit_draft(self, *, reads_served_cache: bool) -> None:
+        """For a draft model that has a runner of its own."""
+        is_scaled = any(served.plan.scales for served in self._layers)
+        if cause := to_drafting(
+            reads_served_cache=reads_served_cache, has_profile_scales=is_scaled
+        ):
+            raise InputError(cause)
 
     def adopt_scales(self) -> None:
         """After the engine has loaded weights: apply the profile, and note the scales in force."""

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvq_plugin.formats import SHAPED_FORMAT, format_of
-from kvq_plugin.ops import kv_checks
+from kvq_plugin.formats.fp8 import SHAPED_FORMAT, format_of
+from kvq_plugin.ops.cache import checks as kv_checks
+from kvq_plugin.ops.cache.reference import NO_SKIP
+from kvq_plugin.ops.cache.stats import WriteStats, check_buffer
 from kvq_plugin.ops.checks import require_no_overlap, require_one_device, require_same_shape
-from kvq_plugin.ops.kv_reference import NO_SKIP
 from kvq_plugin.ops.registry import define_op
-from kvq_plugin.ops.write_stats import WriteStats, check_buffer
 from kvq_plugin.shaping import reference
 from kvq_plugin.shaping.tables import ShapingTables
 

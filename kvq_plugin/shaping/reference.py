@@ -4,12 +4,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from kvq_plugin.formats import SHAPED_FORMAT
-from kvq_plugin.ops import kv_reference
-from kvq_plugin.ops.rounding import encode
-from kvq_plugin.ops.write_stats import count_clipped_query
+from kvq_plugin.formats.fp8 import SHAPED_FORMAT
+from kvq_plugin.ops.cache import reference as kv_reference
+from kvq_plugin.ops.cache.stats import count_clipped_query
 from kvq_plugin.shaping.tables import ShapingTables
-from kvq_plugin.shaping.transform import KEY, QUERY, STEP
+from kvq_plugin.shaping.transform import KEY, PANEL, QUERY
 
 _HALF_MAX = torch.finfo(torch.float16).max
 
@@ -65,7 +64,7 @@ def _shape_query(query: Tensor, output: Tensor, rounds: bool, tables: ShapingTab
     one = query.new_ones(1, 1, dtype=torch.float32)
     adjusted = _adjusted(query, tables, QUERY, one, feeds_back=rounds)
     output.copy_(
-        encode(adjusted, one, SHAPED_FORMAT).view(SHAPED_FORMAT.dtype) if rounds else adjusted
+        SHAPED_FORMAT.encode(adjusted, one).view(SHAPED_FORMAT.dtype) if rounds else adjusted
     )
     return adjusted
 
@@ -90,9 +89,9 @@ def _adjusted(
     # fp16 factors are exact in TF32 too, so torch's matmul precision does not matter.
     mixing, feedback = tables.matrices(side)
     x = x @ mixing.mT
-    for end in range(STEP, head_size, STEP) if feeds_back else ():
-        error = _rounding_error(_as_half(x[..., end - STEP : end]))
-        x[..., end:] += error @ feedback[:, end:, end - STEP : end].mT
+    for end in range(PANEL, head_size, PANEL) if feeds_back else ():
+        error = _rounding_error(_as_half(x[..., end - PANEL : end]))
+        x[..., end:] += error @ feedback[:, end:, end - PANEL : end].mT
     x = x[..., :head_size].unflatten(1, (tokens, group))
     return _as_half(x.transpose(0, 1).flatten(1, 2))
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from kvq_plugin.shaping.transform import MAX_HEAD_SIZE, STEP, Shaping
+from kvq_plugin.shaping.transform import MAX_HEAD_SIZE, PANEL, Shaping
 
 _WIDTHS = (64, 128, MAX_HEAD_SIZE)
 _CHUNK = 32  # input channels that a lane fetches its weights for at once
@@ -45,7 +45,7 @@ class ShapingTables(NamedTuple):
             (torch.float32, (heads, width)),
             (torch.float32, (heads, 2, width)),
             (torch.float16, (heads, 2, width * width)),
-            (torch.float16, (heads, 2, width * (width - STEP) // 2)),
+            (torch.float16, (heads, 2, width * (width - PANEL) // 2)),
         )
         for name, table, layout in zip(self._fields, self, layouts, strict=True):
             if (table.dtype, table.shape) != layout or not table.is_contiguous():
@@ -61,16 +61,16 @@ def width_for(head_size: int) -> int:
 def _orders(width: int, device: torch.device | str) -> tuple[Tensor, Tensor]:
     """Where each weight of the mixing and of the feedback lies in its matrix.
 
-    Lane 4r + t of a warp takes inputs 2t and 2t + 1 of a step, for output r of a step, and finds
+    Lane 4r + t of a warp takes inputs 2t and 2t + 1 of a panel, for output r of a panel, and finds
     all that it loads at once side by side.
     """
-    steps = width // STEP
-    # [output step, input step, lane, pair]
-    tiles = torch.arange(width * width, device=device).view(steps, STEP, steps, STEP)
-    tiles = tiles.transpose(1, 2).reshape(steps, steps, -1, 2)
-    mixing = tiles.unflatten(1, (-1, _CHUNK // STEP)).permute(1, 0, 3, 2, 4)
-    # Steps go in twos: the first corrects the second, and then both correct the rest.
-    firsts = range(0, steps, 2)
-    near = [tiles[step + 1, step] for step in firsts]
-    far = [tiles[step + 2 :, step : step + 2].transpose(1, 2) for step in firsts]
+    panels = width // PANEL
+    # [output panel, input panel, lane, pair]
+    tiles = torch.arange(width * width, device=device).view(panels, PANEL, panels, PANEL)
+    tiles = tiles.transpose(1, 2).reshape(panels, panels, -1, 2)
+    mixing = tiles.unflatten(1, (-1, _CHUNK // PANEL)).permute(1, 0, 3, 2, 4)
+    # Panels go in twos: the first corrects the second, and then both correct the rest.
+    firsts = range(0, panels, 2)
+    near = [tiles[panel + 1, panel] for panel in firsts]
+    far = [tiles[panel + 2 :, panel : panel + 2].transpose(1, 2) for panel in firsts]
     return mixing.flatten(), torch.cat([part.flatten() for part in near + far])

@@ -8,7 +8,7 @@ from torch import Tensor
 from kvq_plugin.errors import InputError
 
 QUERY, KEY = range(2)
-STEP = 8  # channels that are rounded together
+PANEL = 8  # a panel is the channels that are rounded together
 MAX_HEAD_SIZE = 256
 # fp16 alone stays far below this. A damaged or mismatched table does not.
 _MAX_PRODUCT_ERROR = 0.05

@@ -7,8 +7,8 @@ a change to one needs a new state version.
 import torch
 from torch import Tensor
 
-from kvq_plugin.formats import E4M3
-from kvq_plugin.ops.rounding import decode, encode, finite_magnitude
+from kvq_plugin.formats.fp8 import E4M3
+from kvq_plugin.formats.rounding import finite_magnitude
 
 GROUP_SIZE = 128
 
@@ -38,13 +38,13 @@ def e4m3_scale(x: Tensor) -> Tensor:
 
 
 def decode_e4m3(codes: Tensor, scale: Tensor) -> Tensor:
-    return decode(codes, scale, E4M3, torch.float32)
+    return E4M3.decode(codes, scale, torch.float32)
 
 
 def encode_nearest(x: Tensor) -> tuple[Tensor, Tensor]:
     """COAT's rounding: E4M3 codes by the usual rule, and their scale."""
     scale = e4m3_scale(x)
-    return encode(x, scale, E4M3), scale
+    return E4M3.encode(x, scale), scale
 
 
 def encode_dithered(x: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvq_plugin.formats import E4M3
+from kvq_plugin.formats.fp8 import E4M3
 from kvq_plugin.ops import kernels
 from kvq_plugin.ops.checks import require_float
 from kvq_plugin.ops.registry import define_op

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kvq_plugin.ops.rounding import narrow
+from kvq_plugin.formats.rounding import narrow
 from kvq_plugin.training import adamw_moments as codecs
 from kvq_plugin.training.adamw_moments import GROUP_SIZE
 

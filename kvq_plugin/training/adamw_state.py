@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvq_plugin.formats import E4M3
+from kvq_plugin.formats.fp8 import E4M3
 from kvq_plugin.training import adamw_moments as codecs
 from kvq_plugin.training import adamw_shards as shards
 from kvq_plugin.training.adamw_op import moment_dtypes

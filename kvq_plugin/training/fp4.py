@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from kvq_plugin.ops import matrix
+from kvq_plugin.formats.rounding import narrow, quotient
 from kvq_plugin.ops.checks import require_float, require_one_device, require_same_shape
+from kvq_plugin.ops.matrices import matrix
+from kvq_plugin.ops.matrices.round_trip import Minifloat, define_round_trip, run_round_trip
 from kvq_plugin.ops.registry import define_op
-from kvq_plugin.ops.round_trip import Grid, define_round_trip, run_round_trip
-from kvq_plugin.ops.rounding import narrow, quotient
 
 MAX = 6.0
 # FP8's floor would be 1/3072 here, and FP4 has no range to spare below it.
@@ -137,7 +137,7 @@ def _dge_reference(
 define_round_trip(
     "quantize_fp4",
     "bool ties_up",
-    lambda ties_up: Grid(MAX, MIN_SCALE, partial(_round, ties_up=ties_up)),
+    lambda ties_up: Minifloat(MAX, MIN_SCALE, partial(_round, ties_up=ties_up)),
 )
 define_op(
     "fp4_dge(Tensor x, Tensor? scale, Tensor? gradient, float k, float clamp_max, "

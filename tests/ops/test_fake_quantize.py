@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kvq_plugin as kvq
-from kvq_plugin.ops.rounding import narrow
+from kvq_plugin.formats.rounding import narrow
 from support.matrices import (
     KERNEL_SHAPES,
     PERS,

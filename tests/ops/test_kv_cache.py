@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import kvq_plugin as kvq
-from kvq_plugin.ops import kv_reference
+from kvq_plugin.ops.cache import reference as kv_reference
 from support.tensors import (
     E4M3,
     E5M2,

@@ -6,8 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kvq_plugin as kvq
-from kvq_plugin.formats import FORMATS
-from kvq_plugin.ops import matrix, rounding
+from kvq_plugin.formats import rounding
+from kvq_plugin.formats.fp8 import FORMATS
+from kvq_plugin.ops.matrices import matrix
 from support.matrices import (
     KERNEL_SHAPES,
     PERS,
@@ -89,7 +90,7 @@ def assert_follows_reference(x, q, scale):
     expected = torch.empty_like(scale)
     matrix.find_scale(x, FORMATS[E4M3], expected)
     assert torch.equal(scale, expected)
-    assert torch.equal(q.view(torch.uint8), rounding.encode(x, scale, FORMATS[E4M3]))
+    assert torch.equal(q.view(torch.uint8), FORMATS[E4M3].encode(x, scale))
 
 
 @pytest.mark.gpu

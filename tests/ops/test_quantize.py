@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import kvq_plugin as kvq
-from kvq_plugin.formats import FORMATS
-from kvq_plugin.ops import rounding
+from kvq_plugin.formats import rounding
+from kvq_plugin.formats.fp8 import FORMATS
 from support.tensors import (
     E4M3,
     E5M2,
@@ -118,7 +118,7 @@ def test_dynamic_scale_ignores_what_its_buffer_held(device, held):
 def assert_equals_reference_on_gpu(x, q, scale):
     amax = rounding.finite_magnitude(x).amax().reshape(1)
     assert torch.equal(scale, rounding.dynamic_scale(amax, FORMATS[E4M3]))
-    assert torch.equal(q.view(torch.uint8), rounding.encode(x, scale, FORMATS[E4M3]))
+    assert torch.equal(q.view(torch.uint8), FORMATS[E4M3].encode(x, scale))
 
 
 @pytest.mark.gpu

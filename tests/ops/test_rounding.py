@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import kvq_plugin as kvq
-from kvq_plugin.formats import FORMATS
+from kvq_plugin.formats.fp8 import FORMATS
 from support.tensors import (
     E4M3,
     FLOATS,

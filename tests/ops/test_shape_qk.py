@@ -9,7 +9,7 @@ import kvq_plugin as kvq
 from kvq_plugin.bench.shape import random_shaping
 from kvq_plugin.shaping.op import shape_qk, write_shaped_kv
 from kvq_plugin.shaping.tables import ShapingTables
-from kvq_plugin.shaping.transform import KEY, QUERY, STEP
+from kvq_plugin.shaping.transform import KEY, PANEL, QUERY
 from support.shapings import exact_rows, exact_shaping
 from support.tensors import (
     E4M3,
@@ -51,8 +51,8 @@ def one_vector(x, shaping, head, side, scale):
     """The method as the docs give it, in plain loops over the untiled tables."""
     centred = (x - shaping.offset[head] * (side == KEY)) * shaping.gain[head, side] / scale
     y = shaping.mixing[head, side].float() @ centred
-    for start in range(0, len(y), STEP):
-        now, later = slice(start, start + STEP), slice(start + STEP, None)
+    for start in range(0, len(y), PANEL):
+        now, later = slice(start, start + PANEL), slice(start + PANEL, None)
         y[now] = y[now].half()
         kept = y[now].clamp(-448, 448)
         error = kept - oracle_codes(kept, ONE, E4M3).view(E4M3).float()

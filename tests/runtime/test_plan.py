@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from kvq_plugin.runtime import obstacles
 from kvq_plugin.runtime.facts import BackendFacts, LayerFacts, WorkerFacts
 from kvq_plugin.runtime.plan import Refusal, plan
 from kvq_plugin.runtime.sharding import HeadShard
@@ -138,3 +139,24 @@ def test_a_shaping_holds_only_for_its_context(facts, cause):
 def test_a_pipeline_stage_may_have_no_attention():
     assert plan(replace(WORKER, stage=[5]), [], SCALES) == {}
     assert "no layer takes" in plan(replace(WORKER, stage=[2]), [], SCALES).cause
+
+
+@pytest.mark.parametrize(
+    ("writes_cache", "options", "has_offset", "cause"),
+    [
+        (True, [], True, None),
+        (True, ["sinks"], False, None),
+        (True, ["sinks"], True, "the model attends with sinks"),
+        (True, ["sinks", "q_rope"], False, "the model attends with q_rope"),
+        (False, [], False, "the model writes its cache itself"),
+    ],
+)
+def test_what_only_a_call_shows(writes_cache, options, has_offset, cause):
+    call = {"writes_cache": writes_cache, "options": options, "has_offset": has_offset}
+    assert obstacles.to_shaping_a_call(**call) == cause
+
+
+def test_a_draft_may_read_the_served_cache_only_without_a_profile():
+    assert "speculative" in obstacles.to_drafting(reads_served_cache=True, has_profile_scales=True)
+    assert not obstacles.to_drafting(reads_served_cache=True, has_profile_scales=False)
+    assert not obstacles.to_drafting(reads_served_cache=False, has_profile_scales=True)

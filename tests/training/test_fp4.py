@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvq_plugin.ops.rounding import narrow
+from kvq_plugin.formats.rounding import narrow
 from kvq_plugin.training import fake_quantize_fp4, fp4_dge_derivative, quantize_fp4
 from support.matrices import PERS, huge_matrix, matrices, oracle_scale, random_scale, uneven
 from support.tensors import FLOATS, assert_same_bytes, clone_to, every_value, many_scales, spiky

@@ -10,7 +10,7 @@ namespace kvq {
 namespace {
 
 constexpr int kThreads = 128;
-constexpr Grid kFp4 = fp4_grid(false);
+constexpr Minifloat kFp4 = fp4_minifloat(false);
 
 // By the special function unit, one instruction each way. Exact for a base of 0 or 1.
 __device__ float power(float base, float exponent) {
@@ -22,7 +22,7 @@ __device__ float power(float base, float exponent) {
 
 __device__ float derivative(float x, const DgeParams& params) {
   // A bin is half a binade wide, and subtracting a power of two's bits from Inf's gives 2 over it.
-  const float binade = binade_of(x, Grid{kFp4});
+  const float binade = binade_of(x, Minifloat{kFp4});
   const float bins = fabsf(x) * __uint_as_float(0x7f800000 - __float_as_uint(binade));
   const float within = bins - (__fadd_rd(bins, 0x1p23f) - 0x1p23f);
   const float slope = power(fabsf(__fmaf_rn(within, 2.0f, -1.0f)), params.exponent) * params.factor;
@@ -67,13 +67,11 @@ cudaError_t fp4_dge(const DgeParams& params, DeviceStream stream) {
   const auto has = [&](const Matrix& matrix) { return has_vectors(matrix, params.columns, width); };
   const bool vectors = has(params.input) && has(params.output) && has(params.gradient) &&
                        scale_has_vectors(params.scale, params.columns, width);
-  const LaunchShape shape =
+  const LaunchConfig config =
       cover(params.rows, ceil_div(params.columns, width), kThreads, kThreads, 1);
-  return dispatch(params.input.type, [&](auto real) {
-    return dispatch(vectors, [&](auto vectors) {
-      using T = decltype(real);
-      return launch(dge_kernel<T, ColumnsOf<T, vectors>>, shape, params, stream);
-    });
+  return dispatch(params.input.type, vectors, [&](auto real, auto vectors) {
+    using T = decltype(real);
+    return launch(dge_kernel<T, ColumnsOf<T, vectors>>, config, params, stream);
   });
 }
 

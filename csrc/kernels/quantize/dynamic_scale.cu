@@ -2,8 +2,6 @@
 // registers of one block, one cluster or the grid. A large one fills every multiprocessor's
 // registers, then its shared memory; only the rest is read twice, newest first, while L2 has it.
 // Where blocks cannot wait for each other, one launch finds the maxima and a second quantises.
-#include <algorithm>
-
 #include "common/dispatch.cuh"
 #include "common/launch.cuh"
 #include "formats/fp8.cuh"
@@ -14,13 +12,6 @@
 
 namespace kvq {
 namespace {
-
-static_assert(kDynamicScratchSize == GridExchange::kMaxBlocks);
-
-constexpr int kSmallThreads = 1024, kSmallPacks = 2;  // packs a thread
-constexpr int kClusterBlocks = 8;                     // the most that every card allows
-constexpr int kLargeThreads = 512, kHeldPacks = 16;   // half of a multiprocessor's registers
-constexpr int kBatchPacks = 7;                        // four batches fill Hopper's shared memory
 
 struct Params : DynamicScaleParams {
   int packs_per_block;
@@ -63,10 +54,10 @@ __device__ Quantizer<Fp8> publish_scale(float amax, const Params& params) {
   return Quantizer<Fp8>(scale);
 }
 
-// For any grid and scale type. Reading those would delay a small quantisation by 0.2 µs.
+// For any format and scale type. Reading those would delay a small quantisation by 0.2 µs.
 __device__ void publish_scale_alone(float amax, const Params& params) {
   if (blockIdx.x != 0 || threadIdx.x != 0) return;
-  store_scale(params.scale, 0, dynamic_scale(amax, params.grid, params.scale.type));
+  store_scale(params.scale, 0, dynamic_scale(amax, params.format, params.scale.type));
 }
 
 template <typename T, typename Fp8, bool kDense, typename Exchange>
@@ -162,69 +153,26 @@ __global__ void __launch_bounds__(kLargeThreads)
 }
 
 template <typename T, typename Fp8, bool kDense>
-cudaError_t launch_two_passes(const DynamicScaleParams& params, int64_t packs,
-                              DeviceStream stream) {
-  const int blocks = std::min<int64_t>(ceil_div(packs, kLargeThreads), kDynamicScratchSize);
-  const Params divided{params, int(ceil_div(packs, blocks * kWarpSize) * kWarpSize), 0};
-  const LaunchShape shape{dim3(blocks), dim3(kLargeThreads)};
-  const cudaError_t status = launch(block_maxima_kernel<T, kDense>, shape, divided, stream);
-  if (status != cudaSuccess) return status;
-  return launch(second_pass_kernel<T, Fp8, kDense>, shape, divided, stream);
-}
-
-template <typename T, typename Fp8, bool kDense, typename Exchange>
-cudaError_t launch_small(const DynamicScaleParams& params, int64_t packs, int blocks,
-                         Residency residency, DeviceStream stream) {
-  const int warps = std::max<int>(ceil_div(packs, blocks * kSmallPacks * kWarpSize), 1);
-  const LaunchShape shape{dim3(blocks), dim3(warps * kWarpSize), residency};
-  return launch(small_kernel<T, Fp8, kDense, Exchange>, shape,
-                Params{params, warps * kWarpSize * kSmallPacks, 0}, stream);
-}
-
-template <typename T, typename Fp8, bool kDense>
-cudaError_t launch_large(const DynamicScaleParams& params, int64_t packs, int blocks,
-                         DeviceStream stream) {
-  constexpr int kBatchBytes = kBatchPacks * kLargeThreads * kVectorBytes;
-  constexpr int kOtherSharedBytes = 2048;
-  const int room =
-      (device_traits(stream.device).shared_bytes_per_block - kOtherSharedBytes) / kBatchBytes;
-  const int packs_per_block = ceil_div(packs, blocks * kWarpSize) * kWarpSize;
-  const int unheld = std::max<int>(ceil_div(packs_per_block, kLargeThreads) - kHeldPacks, 0);
-  const int stashed =
-      params.mapping.output ? std::min<int>(ceil_div(unheld, kBatchPacks), room) : 0;
-
-  const LaunchShape shape{dim3(blocks), dim3(kLargeThreads), Residency::kGrid,
-                          size_t(stashed) * kBatchBytes, room * kBatchBytes};
-  return launch(large_kernel<T, Fp8, kDense>, shape, Params{params, packs_per_block, stashed},
-                stream);
-}
-
-// The wider an exchange, the slower: about 0.2 µs in a block, 0.4 in a cluster and 1.4 in a grid.
-template <typename T, typename Fp8, bool kDense>
-cudaError_t launch_smallest(const DynamicScaleParams& params, DeviceStream stream) {
-  const DeviceTraits device = device_traits(stream.device);
-  const int64_t packs = ceil_div(params.mapping.count, kVectorWidth<T>);
-  const int64_t warps = ceil_div(packs, kSmallPacks * kWarpSize);
-  const int grid_blocks = std::min(device.multiprocessors, GridExchange::kMaxBlocks);
-  constexpr int kBlockWarps = kSmallThreads / kWarpSize;
-
-  if (warps <= (device.has_clusters ? kBlockWarps / 2 : kBlockWarps)) {
-    return launch_small<T, Fp8, kDense, BlockExchange>(params, packs, 1, Residency::kBlock, stream);
+cudaError_t launch_dynamic(const DynamicScaleParams& work, DeviceStream stream) {
+  // The stream is asked before the launch, because a refused launch would break a graph capture.
+  const auto [strategy, config, packs_per_block, stashed_batches] =
+      plan_dynamic(ceil_div(work.mapping.count, kVectorWidth<T>), work.mapping.output != nullptr,
+                   device_traits(stream.device), [&] { return is_partitioned(stream); });
+  const auto run = [&, config = config, params = Params{work, packs_per_block, stashed_batches}](
+                       auto kernel) { return launch(kernel, config, params, stream); };
+  switch (strategy) {
+    case DynamicStrategy::kBlock:
+      return run(small_kernel<T, Fp8, kDense, BlockExchange>);
+    case DynamicStrategy::kCluster:
+      return run(small_kernel<T, Fp8, kDense, ClusterExchange>);
+    case DynamicStrategy::kGrid:
+      return run(small_kernel<T, Fp8, kDense, GridExchange>);
+    case DynamicStrategy::kLargeGrid:
+      return run(large_kernel<T, Fp8, kDense>);
+    default:
+      const cudaError_t status = run(block_maxima_kernel<T, kDense>);
+      return status == cudaSuccess ? run(second_pass_kernel<T, Fp8, kDense>) : status;
   }
-  // Asked before the launch, because a refused launch would break a graph capture.
-  const bool is_whole = !is_partitioned(stream);
-  if (is_whole && device.has_clusters && warps <= ClusterExchange::kMaxWarps) {
-    return launch_small<T, Fp8, kDense, ClusterExchange>(params, packs, kClusterBlocks,
-                                                         Residency::kCluster, stream);
-  }
-  if (!is_whole || !device.has_cooperative_launch) {
-    return launch_two_passes<T, Fp8, kDense>(params, packs, stream);
-  }
-  if (warps <= grid_blocks * kBlockWarps) {
-    return launch_small<T, Fp8, kDense, GridExchange>(params, packs, grid_blocks, Residency::kGrid,
-                                                      stream);
-  }
-  return launch_large<T, Fp8, kDense>(params, packs, grid_blocks, stream);
 }
 
 }  // namespace
@@ -232,7 +180,7 @@ cudaError_t launch_smallest(const DynamicScaleParams& params, DeviceStream strea
 cudaError_t quantize_dynamic(const DynamicScaleParams& params, DeviceStream stream) {
   const bool dense = is_dense(params.mapping, params.float_type);
   return dispatch(params.float_type, params.fp8_type, dense, [&](auto real, auto fp8, auto dense) {
-    return launch_smallest<decltype(real), decltype(fp8), dense>(params, stream);
+    return launch_dynamic<decltype(real), decltype(fp8), dense>(params, stream);
   });
 }
 

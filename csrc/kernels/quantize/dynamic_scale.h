@@ -13,7 +13,7 @@ struct DynamicScaleParams {
   Mapping mapping;  // with a null output, only the scale is computed
   FloatType float_type;
   Fp8Type fp8_type;
-  Grid grid;  // what the scale is for, if there is no output
+  Minifloat format;  // what the scale is for, if there is no output
 };
 
 cudaError_t quantize_dynamic(const DynamicScaleParams& params, DeviceStream stream);

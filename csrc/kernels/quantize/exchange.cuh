@@ -7,6 +7,7 @@
 #include <cuda/ptx>
 
 #include "common/reduce.cuh"
+#include "kernels/quantize/dynamic_heuristics.h"
 
 namespace kvq {
 
@@ -24,8 +25,6 @@ class BlockExchange {
 // where a transaction barrier counts the arrivals. That needs none of cluster.sync()'s fences.
 class ClusterExchange {
  public:
-  static constexpr int kMaxWarps = 4 * kWarpSize;  // in the whole cluster
-
 #if __CUDA_ARCH__ >= 900
   __device__ explicit ClusterExchange(float* /*scratch*/) {
     if (threadIdx.x == 0) {
@@ -49,13 +48,13 @@ class ClusterExchange {
     }
     while (!ptx::mbarrier_try_wait_parity(&inbox().arrivals, 0)) {
     }
-    return max_of<kMaxWarps>(inbox().maxima, warps());
+    return max_of<kMaxClusterWarps>(inbox().maxima, warps());
   }
 
  private:
   struct Inbox {
     uint64_t arrivals;
-    float maxima[kMaxWarps];
+    float maxima[kMaxClusterWarps];
   };
 
   __device__ static Inbox& inbox() {
@@ -71,18 +70,15 @@ class ClusterExchange {
 };
 
 // For a cooperative grid. No state outlives the launch, so launches on other streams share none.
-// Polling for the other blocks' values, in place of the barrier, is slower.
 class GridExchange {
  public:
-  static constexpr int kMaxBlocks = 8 * kWarpSize;
-
   __device__ explicit GridExchange(float* scratch) : per_block_(scratch) {}
 
   __device__ float max(float magnitude) {
     magnitude = block_max(magnitude);
     if (threadIdx.x == 0) per_block_[blockIdx.x] = magnitude;
     cg::this_grid().sync();
-    return max_of<kMaxBlocks>(per_block_, gridDim.x);
+    return max_of<kDynamicScratchSize>(per_block_, gridDim.x);
   }
 
  private:

@@ -15,10 +15,7 @@ template <typename Body>
 cudaError_t dispatch_packs(const MatrixParams& params, Body body) {
   const bool dequantizes = params.conversion == Conversion::kDequantize;
   const FloatType type = dequantizes ? params.output.type : params.input.type;
-  return dispatch(type, [&](auto real) {
-    return dispatch(has_vectors(params, kVectorBytes / bytes_of(type)),
-                    [&](auto vectors) { return body(real, vectors); });
-  });
+  return dispatch(type, has_vectors(params, kVectorBytes / bytes_of(type)), body);
 }
 
 }  // namespace
@@ -44,7 +41,7 @@ cudaError_t scale_tokens(const MatrixParams& params, DeviceStream stream) {
   return dispatch_packs(params, [&](auto real, auto vectors) {
     using T = decltype(real);
     using Columns = ColumnsOf<T, vectors>;
-    if (vectors && suits_short_rows<T>(params, device_traits(stream.device))) {
+    if (vectors && suits_short_rows(params, device_traits(stream.device))) {
       return launch_short_rows<T>(params, stream);
     }
     return params.conversion == Conversion::kQuantize

@@ -8,7 +8,7 @@ namespace kvq {
 enum class Conversion {
   kQuantize,    // floats to FP8
   kDequantize,  // FP8 to floats
-  kRoundTrip,   // floats to the grid, and back to floats
+  kRoundTrip,   // floats to `format`, and back to floats
 };
 
 constexpr int kChannelScratchBytes = 256 * 1024;
@@ -20,7 +20,7 @@ struct MatrixParams {
   Matrix scale;   // with a stride of 0 along whatever shares a scale; null for a scale of 1
   Conversion conversion;
   Fp8Type fp8_type;
-  Grid grid;
+  Minifloat format;
 };
 
 struct ChannelScaleParams : MatrixParams {

@@ -4,18 +4,15 @@
 
 #include "common/reduce.cuh"
 #include "kernels/quantize/matrix_converters.cuh"
+#include "kernels/quantize/matrix_heuristics.h"
 
 namespace kvq {
-
-constexpr int kChannelThreads = 512;
-constexpr int kChannelResidency = 2;  // blocks on a multiprocessor
-constexpr int kChannelBatch = 4;      // loads that a thread keeps in flight
 
 struct ColumnMaxParams {
   int64_t rows, columns;
   Matrix input;
   Matrix output;  // with one row of blocks, the scales; otherwise a row of maxima for each
-  Grid grid;
+  Minifloat format;
 };
 
 template <typename T, int kWidth>
@@ -59,17 +56,9 @@ __global__ void __launch_bounds__(kChannelThreads, kChannelResidency)
 
   store_floats(params.output, blockIdx.y, columns, floats<kWidth>([&](int i) {
                  const float amax = maxima.as_float(i);
-                 return gridDim.y > 1 ? amax : dynamic_scale(amax, params.grid, params.output.type);
+                 return gridDim.y > 1 ? amax
+                                      : dynamic_scale(amax, params.format, params.output.type);
                }));
-}
-
-// At least a warp wide if the columns allow, and then as high as gives each thread `batches`.
-inline dim3 column_max_block(int64_t rows, int64_t packs, int batches) {
-  const int most_lanes = power_of_two_above(std::min<int64_t>(packs, kChannelThreads));
-  const int most_height = kChannelThreads / std::min(most_lanes, kWarpSize);
-  const int height =
-      power_of_two_above(std::min<int64_t>(ceil_div(rows, batches * kChannelBatch), most_height));
-  return dim3(std::min(most_lanes, kChannelThreads / height), height);
 }
 
 template <typename T, typename Columns>
@@ -78,14 +67,11 @@ cudaError_t launch_column_max(const ChannelScaleParams& params, DeviceStream str
   const auto reduce = [&](const Matrix& input, int64_t rows, const Matrix& output, dim3 block,
                           int splits) {
     return launch(column_max_kernel<T, Columns>, {dim3(ceil_div(packs, block.x), splits), block},
-                  {rows, params.columns, input, output, params.grid}, stream);
+                  {rows, params.columns, input, output, params.format}, stream);
   };
 
   const dim3 block = column_max_block(params.rows, packs, 4);
-  const int resident = kChannelResidency * device_traits(stream.device).multiprocessors;
-  const int64_t splits =
-      std::min({resident / ceil_div(packs, block.x), ceil_div(params.rows, block.y * kChannelBatch),
-                kChannelScratchBytes / (packs * kVectorBytes)});
+  const int splits = row_splits(params.rows, packs, block, device_traits(stream.device));
   if (splits <= 1) return reduce(params.input, params.rows, params.scale, block, 1);
 
   const Matrix partial{params.scratch, packs * Columns::kWidth, 1, params.input.type};

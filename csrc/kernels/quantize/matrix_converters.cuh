@@ -115,24 +115,25 @@ class RoundTrip {
   using In = T;
   static constexpr int kWidth = kVectorWidth<T>;
 
-  // The split reciprocal is proven for grids no finer than E4M3's.
+  // The split reciprocal is proven for formats no finer than E4M3's.
   __device__ RoundTrip(const MatrixParams& params, const Pack<float, kScales>& scales)
-      : divide_(scales, params.grid.step >= kE4M3Grid.step) {}
+      : divide_(scales, params.format.epsilon >= kE4M3.epsilon) {}
 
   template <typename Columns>
   __device__ void operator()(const MatrixParams& params, int64_t row, const Columns& columns,
                              const Pack<In, kWidth>& x) const {
     const auto scaled = divide_(x);
-    store_floats(
-        params.output, row, columns,
-        params.grid.ties_up ? round<true>(scaled, params.grid) : round<false>(scaled, params.grid));
+    store_floats(params.output, row, columns,
+                 params.format.ties_up ? round<true>(scaled, params.format)
+                                       : round<false>(scaled, params.format));
   }
 
  private:
   template <bool kTiesUp>
-  __device__ Pack<float, kWidth> round(const Pack<float, kWidth>& x, const Grid& grid) const {
+  __device__ Pack<float, kWidth> round(const Pack<float, kWidth>& x,
+                                       const Minifloat& format) const {
     return floats<kWidth>(
-        [&](int i) { return __fmul_rn(round_to_grid<kTiesUp>(x.get(i), grid), divide_.scale(i)); });
+        [&](int i) { return __fmul_rn(round_to<kTiesUp>(x.get(i), format), divide_.scale(i)); });
   }
 
   Divider<T, kScales> divide_;

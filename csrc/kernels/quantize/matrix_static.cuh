@@ -38,7 +38,7 @@ __global__ void __launch_bounds__(kStaticThreads)
   }
   const Convert convert(params, load_floats(params.scale, 0, columns));
 
-  // The packs move up a stream, so that one copy of the conversion serves them all.
+  // The packs shift down the array, so that one copy of the conversion serves them all.
 #pragma unroll 1
   for (int done = 0; done < kChannelRows && row >= 0; ++done, row -= blockDim.y) {
     convert(params, row, columns, packs[0]);

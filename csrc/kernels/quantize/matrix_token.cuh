@@ -5,10 +5,9 @@
 
 #include "common/reduce.cuh"
 #include "kernels/quantize/matrix_converters.cuh"
+#include "kernels/quantize/matrix_heuristics.h"
 
 namespace kvq {
-
-constexpr int kMaxTokenThreads = 1024;
 
 struct TokenParams : MatrixParams {
   int stashed_tiles;  // the most that a thread keeps in shared memory
@@ -53,7 +52,7 @@ __global__ void __launch_bounds__(kMaxTokenThreads)
 #pragma unroll 1
   for (int tile = 0; tile < stashed; ++tile) amax.add(Input(stash[tile * threads]));
 
-  const float scale = dynamic_scale(row_max(amax.value()), params.grid, params.scale.type);
+  const float scale = dynamic_scale(row_max(amax.value()), params.format, params.scale.type);
   if (params.output.data && start.any()) {
     const Convert convert(params, floats<1>([&](int) { return scale; }));
     columns = start;
@@ -70,30 +69,11 @@ __global__ void __launch_bounds__(kMaxTokenThreads)
   }
 }
 
-// Few rows finish soonest on the most threads. Many move fastest with several packs a thread.
-inline dim3 token_block(int64_t rows, int64_t packs, const DeviceTraits& device) {
-  const bool is_few = rows * packs <= device.multiprocessors * 2048;
-  const int64_t wanted = ceil_div(packs, is_few ? 1 : 4);
-  if (wanted > kWarpSize) {
-    return dim3(std::min<int64_t>(ceil_div(wanted, kWarpSize) * kWarpSize, kMaxTokenThreads));
-  }
-  const int lanes = power_of_two_above(wanted);
-  return dim3(lanes, 128 / lanes);
-}
-
 template <template <typename, int> class Convert, typename T, typename Columns>
 cudaError_t launch_tokens(const MatrixParams& params, DeviceStream stream) {
-  constexpr int kOtherSharedBytes = 1024;
-  const DeviceTraits device = device_traits(stream.device);
-  const int64_t packs = ceil_div(params.columns, kVectorWidth<T>);
-  const dim3 block = token_block(params.rows, packs, device);
-  const int room = device.shared_bytes_per_block - kOtherSharedBytes;
-  const int tile_bytes = block.x * block.y * kVectorBytes;
-
-  const int stashed = std::clamp<int64_t>(ceil_div(packs, block.x) - 1, 0, room / tile_bytes);
-  const LaunchShape shape{dim3(ceil_div(params.rows, block.y)), block, Residency::kBlock,
-                          size_t(stashed) * tile_bytes, room};
-  return launch(token_kernel<Convert<T, 1>, Columns>, shape, TokenParams{params, stashed}, stream);
+  const auto [config, stashed] = plan_tokens(params.rows, ceil_div(params.columns, kVectorWidth<T>),
+                                             device_traits(stream.device));
+  return launch(token_kernel<Convert<T, 1>, Columns>, config, TokenParams{params, stashed}, stream);
 }
 
 }  // namespace kvq

@@ -8,12 +8,9 @@
 #include "common/reduce.cuh"
 #include "formats/fp8.cuh"
 #include "formats/scale.cuh"
-#include "kernels/quantize/matrix.h"
+#include "kernels/quantize/matrix_heuristics.h"
 
 namespace kvq {
-
-constexpr int kShortRowThreads = 1024;  // at most
-constexpr int kShortRowPacks = 2;       // a thread
 
 struct ShortRowParams {
   const void* input;
@@ -52,26 +49,15 @@ __global__ void __launch_bounds__(kShortRowThreads)
   if (threadIdx.x == 0) params.scale[blockIdx.x] = scale;
 }
 
-// A block for each row is too many blocks for a great number of tiny rows.
-template <typename T>
-bool suits_short_rows(const MatrixParams& params, const DeviceTraits& device) {
-  const int64_t packs = params.columns / kVectorWidth<T>;
-  return params.conversion == Conversion::kQuantize && params.output.data &&
-         params.scale.type == FloatType::kFloat32 && packs > 0 &&
-         packs <= kShortRowThreads * kShortRowPacks &&
-         (packs >= kWarpSize * kShortRowPacks || params.rows <= 8 * device.multiprocessors);
-}
-
 template <typename T>
 cudaError_t launch_short_rows(const MatrixParams& params, DeviceStream stream) {
   const uint32_t packs = params.columns / kVectorWidth<T>;
   const ShortRowParams compact{params.input.data, params.output.data,
                                static_cast<float*>(params.scale.data), params.input.row_stride,
                                packs};
-  const int warps = ceil_div(packs, kShortRowPacks * kWarpSize);
   return dispatch(params.fp8_type, [&](auto fp8) {
-    return launch(short_row_kernel<T, decltype(fp8)>, {dim3(params.rows), dim3(warps * kWarpSize)},
-                  compact, stream);
+    return launch(short_row_kernel<T, decltype(fp8)>, short_row_config(params.rows, packs), compact,
+                  stream);
   });
 }
 

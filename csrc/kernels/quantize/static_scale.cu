@@ -12,7 +12,7 @@ namespace {
 
 constexpr int kThreads = 256;
 
-// One pack a thread. More of them, or cache hints, only made this slower.
+// One pack a thread, with no cache hint, reaches the bandwidth limit.
 template <typename Span, typename Convert>
 __global__ void convert_kernel(const __grid_constant__ StaticScaleParams params) {
   const Span span = Span::of_thread(params.mapping, kThreads);
@@ -25,8 +25,9 @@ template <typename In, typename Out, bool kDense, typename Convert>
 cudaError_t launch_convert(const StaticScaleParams& params, DeviceStream stream) {
   if (params.mapping.count == 0) return cudaSuccess;
   constexpr int kWidth = std::min(kVectorWidth<In>, kVectorWidth<Out>);
-  const LaunchShape shape{dim3(ceil_div(params.mapping.count, kWidth * kThreads)), dim3(kThreads)};
-  return launch(convert_kernel<PackSpan<In, Out, kWidth, kDense>, Convert>, shape, params, stream);
+  const LaunchConfig config{dim3(ceil_div(params.mapping.count, kWidth * kThreads)),
+                            dim3(kThreads)};
+  return launch(convert_kernel<PackSpan<In, Out, kWidth, kDense>, Convert>, config, params, stream);
 }
 
 }  // namespace

@@ -1,7 +1,7 @@
 // For decoding: one block shapes one tile of packed rows, and its warps hand the errors along.
 //
 // Between two launches, a model's weights push both the tables and this code out of every cache. So
-// the code is short and straight, each warp runs it once for its own two steps, and all weights go
+// the code is short and straight, each warp runs it once for its own two panels, and all weights go
 // from memory to registers in one trip. Every sum adds up in PrefillShaper's order.
 #pragma once
 
@@ -14,7 +14,7 @@ class DecodeShaper : ShapeJob<kWidth> {
   using Job = ShapeJob<kWidth>;
 
  public:
-  static constexpr int kWarps = Job::kSteps / 2, kThreads = kWarps * kWarpSize;
+  static constexpr int kWarps = decode_warps(kWidth), kThreads = kWarps * kWarpSize;
 
   using Job::Job;
 
@@ -51,7 +51,7 @@ class DecodeShaper : ShapeJob<kWidth> {
   // The widest head's would spill, so its feedback waits in L2 until the mixing is done.
   static constexpr bool kHoldsAllWeights = kWidth <= 128;
 
-  // For this warp's two steps.
+  // For this warp's two panels.
   struct Weights {
     uint4 mixing[kChunks][2];
     uint32_t near;
@@ -65,7 +65,7 @@ class DecodeShaper : ShapeJob<kWidth> {
     const uint4* mixing = this->mixing() + 2 * warp() * kWarpSize + lane();
 #pragma unroll
     for (int i = 0; i < 2 * kChunks; ++i) {
-      weights.mixing[i / 2][i % 2] = __ldg(mixing + (i / 2 * Job::kSteps + i % 2) * kWarpSize);
+      weights.mixing[i / 2][i % 2] = __ldg(mixing + (i / 2 * Job::kPanels + i % 2) * kWarpSize);
     }
   }
 
@@ -82,7 +82,7 @@ class DecodeShaper : ShapeJob<kWidth> {
 #pragma unroll
     for (int i = 0; i < 2 * (kWarps - 1); ++i) {
       const int source = i / 2,
-                tile = source * (Job::kSteps - source - 1) - 2 * (source + 1) + i % 2;
+                tile = source * (Job::kPanels - source - 1) - 2 * (source + 1) + i % 2;
       weights.far[source][i % 2] = source < warp() ? __ldg(far + tile * kWarpSize) : uint2{};
     }
   }
@@ -108,9 +108,9 @@ class DecodeShaper : ShapeJob<kWidth> {
       add_product(sums[0], earlier, weights.far[source][0]);
       add_product(sums[1], earlier, weights.far[source][1]);
     }
-    const RoundedSteps steps(sums[0], sums[1], weights.near, this->is_rounded());
-    errors[warp()][lane()] = steps.errors;
-    steps.store<kWidth>(settled, 2 * warp());
+    const RoundedPanels panels(sums[0], sums[1], weights.near, this->is_rounded());
+    errors[warp()][lane()] = panels.errors;
+    panels.store<kWidth>(settled, 2 * warp());
 #pragma unroll 1
     for (int passed = warp(); passed < kWarps; ++passed) pass_barrier();
   }

@@ -1,7 +1,7 @@
 // What a block needs to know of its side and head: where its rows, tables and results lie.
 #pragma once
 
-#include "kernels/shape/plan.h"
+#include "kernels/shape/heuristics.h"
 #include "kernels/shape/rows.cuh"
 
 namespace kvq {
@@ -16,7 +16,7 @@ __device__ inline void prefetch_line(const void* address) {
 template <int kWidth>
 class ShapeJob {
  public:
-  static constexpr int kPacksPerRow = kWidth / 8, kSteps = kWidth / kShapeStep;
+  static constexpr int kPacksPerRow = kWidth / 8, kPanels = kWidth / kPanelWidth;
   static constexpr int kMixingVectors = kWidth * kWidth / kVectorWidth<__half>;
   static constexpr int kFeedbackVectors = feedback_weights(kWidth) / kVectorWidth<__half>;
 
@@ -58,7 +58,7 @@ class ShapeJob {
   }
 
   __device__ uint32_t token_of(uint32_t row) const {
-    return side_.group == 1 ? row : __umul64hi(row, plan_.group_reciprocal);
+    return is_key_ ? row : plan_.by_group.divide(row);
   }
 
   __device__ int64_t start_of(uint32_t row, const HeadRows& rows) const {
@@ -74,29 +74,28 @@ class ShapeJob {
   // A row's first element in the destination, or -1.
   __device__ int64_t place_of(uint32_t row, int64_t entry) const {
     if (!is_cached_) return start_of(row, side_.output);
-    const KvSide& keys = kv_.sides[0];
-    const char* address = cache_address<char>(keys, kv_.slots, entry, blockIdx.x);
-    return is_stored(kv_.slots, entry) ? address - static_cast<const char*>(keys.cache) : -1;
+    const int64_t offset = kv_.sides[0].cache.offset(slot_of(kv_.slots, entry), blockIdx.x);
+    return is_stored(kv_.slots, entry) ? offset : -1;
   }
 
   __device__ Destination destination(float scale, FloatType type, bool is_packed) const {
     const KvSide& keys = kv_.sides[0];
     const int64_t stride = is_cached_ ? keys.cache_column_stride : side_.output.column_stride;
-    void* data = is_cached_ ? keys.cache : side_.output.data;
+    void* data = is_cached_ ? keys.cache.data : side_.output.data;
     return {data, is_packed ? 1 : stride, side_.form, type, scale, is_key_, is_packed};
   }
 
   __device__ void emit(const Half8& x, uint32_t row, int64_t place, const Destination& to,
                        const HeadStats& stats) const {
-    using Fp8 = __nv_fp8_e4m3;
+    using Codec = ShapedCodec;
     if (place < 0 || channels() <= 0) return;
     to.store(place + column() * to.stride, channels(), x);
     if (!kv_.stats) return;
     const float peak = peak_magnitude(x);
     if (!is_key_) {
-      if (__builtin_expect(!(peak <= kFp8Max<Fp8>), false)) observe_query(x, row);
-    } else if (is_cached_ && !stats.is_ordinary<Fp8>(peak * to.scale, to.scale)) {
-      stats.observe<Fp8>(Dequantizer<float>(to.scale)(x), to.scale);
+      if (__builtin_expect(!(peak <= Codec::kMax), false)) observe_query(x, row);
+    } else if (is_cached_ && !stats.is_ordinary<Codec>(peak * to.scale, to.scale)) {
+      stats.observe<Codec>(Dequantizer<float>(to.scale)(x), to.scale);
     }
   }
 
@@ -106,7 +105,7 @@ class ShapeJob {
     if (has_slots && !is_stored(kv_.slots, load_listed_entry(kv_.slots, token_of(row)))) return;
     // Unrounded Q is clipped only where fp16 saturates.
     constexpr float kBelowHalfMax = 65472.0f;
-    const float limit = is_rounded() ? kFp8Max<__nv_fp8_e4m3> : kBelowHalfMax;
+    const float limit = is_rounded() ? ShapedCodec::kMax : kBelowHalfMax;
     uint32_t count = 0;
 #pragma unroll
     for (int i = 0; i < 8; ++i) count += fabsf(x.as_float(i)) > limit;

@@ -13,7 +13,7 @@ class PrefillShaper : ShapeJob<kWidth> {
   using Job::column, Job::channels, Job::start_of, Job::plan_, Job::kv_, Job::side_;
 
  public:
-  static constexpr int kWarps = kWidth <= 128 ? 8 : 4, kResident = kWidth <= 128 ? 2 : 1;
+  static constexpr int kWarps = prefill_warps(kWidth);
   static constexpr int kThreads = kWarps * kWarpSize, kRows = kWarps * kTileRows;
 
   // The tables come last, because they may be left out.

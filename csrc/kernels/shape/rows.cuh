@@ -67,17 +67,17 @@ struct Destination {
     Pack<uint8_t, 8> codes;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      codes.set(i, __nv_cvt_halfraw2_to_fp8x2(x.get<__half2>(i), __NV_SATFINITE, __NV_E4M3));
+      codes.set(i, ShapedCodec::encode_pair(x.get<__half2>(i)));
     }
     return codes;
   }
 
   __device__ Half8 rounded(Half8 x) const {
-    const __half2 limit = __float2half2_rn(keeps_excess ? INFINITY : kFp8Max<__nv_fp8_e4m3>);
+    const __half2 limit = __float2half2_rn(keeps_excess ? INFINITY : ShapedCodec::kMax);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const __half2 pair = __hmin2_nan(__hmax2_nan(x.get<__half2>(i), -limit), limit);
-      x.set(i, __hsub2(pair, rounding_error(pair)));
+      x.set(i, __hsub2(pair, ShapedCodec::rounding_error(pair)));
     }
     return x;
   }

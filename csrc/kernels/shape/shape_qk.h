@@ -5,7 +5,7 @@
 
 namespace kvq {
 
-constexpr int kShapeStep = 8;    // channels that are rounded together
+constexpr int kPanelWidth = 8;   // a panel is the channels that are rounded together
 constexpr int kShapeChunk = 32;  // channels that are mixed together
 
 // Heads are padded to one of three widths; 0 if none holds them.
@@ -13,9 +13,9 @@ constexpr int shape_width(int64_t head_size) {
   return head_size <= 64 ? 64 : head_size <= 128 ? 128 : head_size <= 256 ? 256 : 0;
 }
 
-// Of a side's feedback: each channel takes from all the steps before its own.
+// Of a side's feedback: each channel takes from all the panels before its own.
 constexpr __host__ __device__ int feedback_weights(int width) {
-  return width * (width - kShapeStep) / 2;
+  return width * (width - kPanelWidth) / 2;
 }
 
 // Laid out as kvq_plugin/shaping/tables.py says. Sides are Q, then K.

@@ -1,7 +1,7 @@
 // V's part of a shaping launch. It is written as write_kv writes it, and counts the tokens.
 #pragma once
 
-#include "kernels/shape/plan.h"
+#include "kernels/shape/heuristics.h"
 #include "kernels/shape/rows.cuh"
 
 namespace kvq {
@@ -10,7 +10,7 @@ constexpr int kValuePacksInFlight = 4;
 
 template <typename T, int kPack, int kInFlight = 1>
 __device__ void write_values(const ShapePlan& plan, uint32_t block) {
-  using Fp8 = __nv_fp8_e4m3;
+  using Codec = ShapedCodec;
   const KvCacheParams& kv = plan.work.kv;
   const KvSide& side = kv.sides[1];
   const uint32_t head = blockIdx.x, start = block * plan.values_per_block;
@@ -37,9 +37,10 @@ __device__ void write_values(const ShapePlan& plan, uint32_t block) {
     for (int i = 0; i < kInFlight; ++i) {
       if (first + i * blockDim.x >= count) break;
       if (is_stored(kv.slots, entries[i])) {
-        Fp8* codes = cache_address<Fp8>(side, kv.slots, entries[i], head);
-        store_pack(codes + columns[i] * side.cache_column_stride, Quantizer<Fp8>(scale)(x[i]));
-        if (kv.stats) stats.observe<Fp8>(x[i], scale);
+        auto* codes = cache_address<typename Codec::Code>(side, kv.slots, entries[i], head);
+        store_pack(codes + columns[i] * side.cache_column_stride,
+                   typename Codec::Encoder(scale)(x[i]));
+        if (kv.stats) stats.observe<Codec>(x[i], scale);
       } else if (kv.stats && (head | columns[i]) == 0) {
         uncount_token(kv.stats, is_padding(kv.slots, entries[i]));
       }

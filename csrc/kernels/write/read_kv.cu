@@ -1,27 +1,29 @@
 #include "cache/addressing.cuh"
 #include "common/dispatch.cuh"
-#include "formats/fp8.cuh"
+#include "common/launch.cuh"
+#include "formats/codec.cuh"
+#include "kernels/write/thread_place.cuh"
 
 namespace kvq {
 namespace {
 
-template <typename T, typename Fp8, int kWidth>
+template <typename T, typename Codec, int kWidth>
 __global__ void read_kv_kernel(const __grid_constant__ KvCacheParams params) {
   const uint32_t token = thread_token(), head = thread_head();
   if (token >= params.tokens || head >= params.heads) return;
 
   const KvSide& side = params.sides[thread_side()];
   const int64_t entry = load_entry(params.slots, token);
-  const Dequantizer<T> dequantizer(load_scale(side, head));
-  const Fp8* codes = is_stored(params.slots, entry)
-                         ? cache_address<Fp8>(side, params.slots, entry, head)
-                         : nullptr;
+  const typename Codec::template Decoder<T> decode(load_scale(side, head));
+  const auto* codes = is_stored(params.slots, entry)
+                          ? cache_address<typename Codec::Code>(side, params.slots, entry, head)
+                          : nullptr;
   T* row = row_address<T>(side, token, head);
 #pragma unroll 1
   for (uint32_t column = threadIdx.x * kWidth; column < side.head_size;
        column += blockDim.x * kWidth) {
     Pack<T, kWidth> x{};
-    if (codes) x = dequantizer(load_pack<kWidth>(codes + column * side.cache_column_stride));
+    if (codes) x = decode(load_pack<kWidth>(codes + column * side.cache_column_stride));
     store_pack(row + column * side.column_stride, x);
   }
 }
@@ -30,13 +32,13 @@ __global__ void read_kv_kernel(const __grid_constant__ KvCacheParams params) {
 
 cudaError_t read_kv(const KvCacheParams& params, DeviceStream stream) {
   if (params.tokens == 0) return cudaSuccess;
-  const bool packed = splits_into_packs(params);
-  return dispatch(params.float_type, params.fp8_type, packed,
-                  [&](auto real, auto fp8, auto packed) {
-                    constexpr int kWidth = packed ? kKvPackWidth : 1;
-                    return launch(read_kv_kernel<decltype(real), decltype(fp8), kWidth>,
-                                  kv_launch_shape(params, kWidth), params, stream);
-                  });
+  return dispatch_codec(params.fp8_type, [&](auto codec) {
+    return dispatch(params.float_type, splits_into_packs(params), [&](auto real, auto packed) {
+      constexpr int kWidth = packed ? kKvPackWidth : 1;
+      return launch(read_kv_kernel<decltype(real), decltype(codec), kWidth>,
+                    kv_launch_config(params, kWidth), params, stream);
+    });
+  });
 }
 
 }  // namespace kvq

@@ -1,8 +1,10 @@
 #include "cache/addressing.cuh"
 #include "cache/stats.cuh"
 #include "common/dispatch.cuh"
-#include "formats/fp8.cuh"
+#include "common/launch.cuh"
+#include "formats/codec.cuh"
 #include "kernels/write/compact_params.h"
+#include "kernels/write/thread_place.cuh"
 
 namespace kvq {
 namespace {
@@ -22,7 +24,7 @@ __device__ uint2 load_entry_words(const CompactWriteParams& params, uint32_t tok
   }
 }
 
-template <typename T, typename Fp8, Mode kMode, int kSide>
+template <typename T, typename Codec, Mode kMode, int kSide>
 __device__ void write_pack(const CompactWriteParams& params) {
   constexpr bool kStats = kMode == Mode::kWithStats;
   const CompactSide& side = params.sides[kSide];
@@ -49,16 +51,13 @@ __device__ void write_pack(const CompactWriteParams& params) {
   const bool stored =
       (entry_high == 0) & (entry - params.first < params.count) & (entry != params.skipped);
   const int32_t slot = entry * params.multiplier + params.offset;
-  const int32_t block = __umulhi(slot, params.block_magic) >> params.block_shift;
-  const int64_t offset = head * side.cache_head_stride + pack * kKvPackWidth +
-                         int64_t{slot} * side.cache_slot_stride +
-                         int64_t{block} * side.cache_block_gap;
+  const int64_t offset = side.cache.offset(slot, head) + pack * kKvPackWidth;
 
   // Convert before the branch, or the compiler would move the loads behind it.
-  const auto q = Quantizer<Fp8>(scale)(x);
+  const auto q = typename Codec::Encoder(scale)(x);
   if (stored) {
-    store_pack(reinterpret_cast<Fp8*>(side.cache + offset), q);
-    if constexpr (kStats) stats.template observe<Fp8>(x, scale);
+    store_pack(reinterpret_cast<typename Codec::Code*>(side.cache.data + offset), q);
+    if constexpr (kStats) stats.template observe<Codec>(x, scale);
   } else if (counts_token) {
     const int64_t whole =
         params.is_int64 ? int64_t(uint64_t{entry_high} << 32 | entry) : int32_t(entry);
@@ -67,17 +66,17 @@ __device__ void write_pack(const CompactWriteParams& params) {
 }
 
 // One copy of the code a side, so that each reads its parameters as immediate operands.
-template <typename T, typename Fp8, Mode kMode>
+template <typename T, typename Codec, Mode kMode>
 __global__ void write_packs_kernel(const __grid_constant__ CompactWriteParams params) {
   if (thread_side() == 0) {
-    write_pack<T, Fp8, kMode, 0>(params);
+    write_pack<T, Codec, kMode, 0>(params);
   } else {
-    write_pack<T, Fp8, kMode, 1>(params);
+    write_pack<T, Codec, kMode, 1>(params);
   }
 }
 
 // Any sizes, strides and alignment, one element at a time.
-template <typename T, typename Fp8, bool kStats>
+template <typename T, typename Codec, bool kStats>
 __global__ void write_elements_kernel(const __grid_constant__ KvCacheParams params) {
   const uint32_t token = thread_token(), head = thread_head();
   if (token >= params.tokens || head >= params.heads) return;
@@ -93,13 +92,13 @@ __global__ void write_elements_kernel(const __grid_constant__ KvCacheParams para
   const KvSide& side = params.sides[thread_side()];
   const float scale = load_scale(side, head);
   const T* row = row_address<T>(side, token, head);
-  Fp8* codes = cache_address<Fp8>(side, params.slots, entry, head);
+  auto* codes = cache_address<typename Codec::Code>(side, params.slots, entry, head);
 #pragma unroll 1
   for (uint32_t column = threadIdx.x; column < side.head_size; column += blockDim.x) {
     const auto x = load_pack<1>(row + column * side.column_stride);
-    store_pack(codes + column * side.cache_column_stride, Quantizer<Fp8>(scale)(x));
+    store_pack(codes + column * side.cache_column_stride, typename Codec::Encoder(scale)(x));
     if constexpr (kStats)
-      HeadStats(params.stats, params.heads, head, thread_side()).observe<Fp8>(x, scale);
+      HeadStats(params.stats, params.heads, head, thread_side()).template observe<Codec>(x, scale);
   }
 }
 
@@ -109,25 +108,28 @@ std::optional<CompactWriteParams> vector_params(const KvCacheParams& params) {
   return compact(params, kKvPackWidth);
 }
 
+template <typename T, typename Codec, bool kStats>
+cudaError_t launch_write(const KvCacheParams& params, DeviceStream stream) {
+  if (const auto vector = vector_params(params)) {
+    constexpr Mode kBySlots = kStats ? Mode::kWithStats : Mode::kPlain;
+    const auto kernel = params.slots.table.sequences
+                            ? write_packs_kernel<T, Codec, Mode::kByPageTable>
+                            : write_packs_kernel<T, Codec, kBySlots>;
+    return launch(kernel, kv_launch_config(params, kKvPackWidth), *vector, stream);
+  }
+  return launch(write_elements_kernel<T, Codec, kStats>, kv_launch_config(params, 1), params,
+                stream);
+}
+
 }  // namespace
 
 cudaError_t write_kv(const KvCacheParams& params, DeviceStream stream) {
   if (params.tokens == 0) return cudaSuccess;
-  const bool has_stats = params.stats != nullptr;
-  return dispatch(
-      params.float_type, params.fp8_type, has_stats, [&](auto real, auto fp8, auto stats) {
-        using T = decltype(real);
-        using Fp8 = decltype(fp8);
-        if (const auto vector = vector_params(params)) {
-          constexpr Mode kBySlots = decltype(stats)::value ? Mode::kWithStats : Mode::kPlain;
-          const auto kernel = params.slots.table.sequences
-                                  ? write_packs_kernel<T, Fp8, Mode::kByPageTable>
-                                  : write_packs_kernel<T, Fp8, kBySlots>;
-          return launch(kernel, kv_launch_shape(params, kKvPackWidth), *vector, stream);
-        }
-        return launch(write_elements_kernel<T, Fp8, stats>, kv_launch_shape(params, 1), params,
-                      stream);
-      });
+  return dispatch_codec(params.fp8_type, [&](auto codec) {
+    return dispatch(params.float_type, params.stats != nullptr, [&](auto real, auto stats) {
+      return launch_write<decltype(real), decltype(codec), stats>(params, stream);
+    });
+  });
 }
 
 }  // namespace kvq

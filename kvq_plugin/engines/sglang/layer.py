@@ -6,7 +6,7 @@ import torch
 
 from kvq_plugin.engines.sglang import writer
 from kvq_plugin.engines.sglang.shaping import LayerShaping
-from kvq_plugin.ops.write_stats import WriteStats
+from kvq_plugin.ops.cache.stats import WriteStats
 from kvq_plugin.profile.profile import LayerScales
 from kvq_plugin.runtime.engine_layer import EngineLayer
 from kvq_plugin.runtime.facts import LayerFacts

@@ -10,8 +10,8 @@ from typing import Any
 
 from torch import Tensor
 
-from kvq_plugin.ops.write_stats import WriteStats
-from kvq_plugin.runtime.obstacles import SCALES_ONLY
+from kvq_plugin.ops.cache.stats import WriteStats
+from kvq_plugin.runtime import obstacles
 from kvq_plugin.shaping.op import shape_qk
 from kvq_plugin.shaping.tables import ShapingTables
 
@@ -34,13 +34,16 @@ class LayerShaping:
         options: Mapping[str, Any],
     ) -> tuple[Tensor, Tensor]:
         """Shaped Q and K, after RoPE where the layer was left to apply it."""
-        # Only a call shows these, and the first call is part of the start-up.
-        if k is None or not save_kv_cache:
-            raise _refusal(layer, "the model writes its cache itself")
-        harmless = () if self.has_offset else ("sinks",)
-        extra = [name for name in options if options[name] is not None and name not in harmless]
-        if extra:
-            raise _refusal(layer, f"the model attends with {extra[0]}")
+        # The first call is part of the start-up.
+        cause = obstacles.to_shaping_a_call(
+            writes_cache=k is not None and save_kv_cache,
+            options=[name for name in options if options[name] is not None],
+            has_offset=self.has_offset,
+        )
+        if cause or k is None:
+            raise RuntimeError(
+                f"kvq {obstacles.cannot_shape(f'layer {layer.layer_id}', str(cause))}"
+            )
         query, key = (q, k) if positions is None else layer.rotary_emb(positions, q, k)
         query, key = shape_qk(
             query.reshape(-1, layer.tp_q_head_num, layer.qk_head_dim),
@@ -52,7 +55,3 @@ class LayerShaping:
         )
         self.was_called = True
         return query.view(q.shape), key
-
-
-def _refusal(layer: Any, cause: str) -> RuntimeError:
-    return RuntimeError(f"kvq cannot shape layer {layer.layer_id}: {cause}; {SCALES_ONLY}")

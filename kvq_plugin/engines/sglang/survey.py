@@ -9,7 +9,7 @@ from kvq_plugin.engines.channels import channels_of
 from kvq_plugin.engines.model_tree import Place, places_in
 from kvq_plugin.engines.sglang import writer
 from kvq_plugin.engines.sglang.layer import SglangLayer, SharingLayer
-from kvq_plugin.formats import FORMATS
+from kvq_plugin.formats.fp8 import FORMATS
 from kvq_plugin.profile.identity import numbers_in, text_config
 from kvq_plugin.runtime.facts import BackendFacts, LayerFacts
 from kvq_plugin.runtime.sharding import HeadShard

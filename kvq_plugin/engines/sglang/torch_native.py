@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from kvq_plugin.formats import FORMATS
+from kvq_plugin.formats.fp8 import FORMATS
 
 
 def attend(

@@ -13,8 +13,7 @@ from kvq_plugin.engines.settings import REMEDY, peers_profile, profile_path
 from kvq_plugin.engines.sglang import REPORT_REQUEST, RESET_REQUEST, TESTED_VERSIONS, hooks
 from kvq_plugin.engines.sglang.peers import has_peers
 from kvq_plugin.engines.transfer import require_agreed_profile
-from kvq_plugin.errors import InputError
-from kvq_plugin.formats import FORMATS
+from kvq_plugin.formats.fp8 import FORMATS
 from kvq_plugin.runtime.announcement import announce
 from kvq_plugin.runtime.worker import WorkerRuntime
 
@@ -65,12 +64,8 @@ def start(stock: Callable[[Any], None], runner: Any) -> None:
 def _require_own_cache(draft: Any) -> None:
     # A frozen-KV draft has a pool of its own, and swaps the served one in for each step.
     is_frozen = hasattr(draft.model, "bind_frozen_kv_context")
-    is_scaled = _runtime and any(layer.source == "profile" for layer in _runtime.state.layers)
-    if is_scaled and (is_frozen or draft.token_to_kv_pool is _served_pool):
-        raise InputError(
-            "KVQ_PROFILE: the draft model reads the same cache without its scales; "
-            "unset KVQ_PROFILE, or turn off speculative decoding"
-        )
+    if _runtime:
+        _runtime.admit_draft(reads_served_cache=is_frozen or draft.token_to_kv_pool is _served_pool)
 
 
 def capture_graphs(stock: Callable[[Any], None], scheduler: Any) -> None:

@@ -9,12 +9,12 @@ from sglang.srt.mem_cache import memory_pool
 from sglang.srt.mem_cache.kv.layout.mha import MHAView
 from torch import Tensor
 
-from kvq_plugin.formats import E4M3, E5M2, dtype_name
+from kvq_plugin.formats.fp8 import KERNEL_FORMATS, dtype_name
 from kvq_plugin.ops import kernels
+from kvq_plugin.ops.cache.mla import write_mla
+from kvq_plugin.ops.cache.op import write_kv
+from kvq_plugin.ops.cache.stats import WriteStats
 from kvq_plugin.ops.checks import FLOAT_DTYPES
-from kvq_plugin.ops.kv_cache import write_kv
-from kvq_plugin.ops.mla import write_mla
-from kvq_plugin.ops.write_stats import WriteStats
 
 PADDING_SLOT = 0
 
@@ -160,7 +160,7 @@ def _can_write(pool: Any, loc_info: Any, first: Tensor, second: Tensor) -> bool:
 def _format_obstacle(pool: Any) -> str | None:
     if has_block_scales(pool):
         return "its cache has block scales of its own"
-    if pool.dtype not in (E4M3.dtype, E5M2.dtype):
+    if all(pool.dtype != known.dtype for known in KERNEL_FORMATS):
         return f"its cache dtype is {dtype_name(pool.dtype)}"
     if type(pool) is memory_pool.MLATokenToKVPool:
         if pool._write_loc_dcp_span > 1:

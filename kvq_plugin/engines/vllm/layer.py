@@ -3,7 +3,7 @@
 from typing import Any
 
 from kvq_plugin.engines.vllm import mla
-from kvq_plugin.ops.write_stats import WriteStats
+from kvq_plugin.ops.cache.stats import WriteStats
 from kvq_plugin.profile.profile import LayerScales
 from kvq_plugin.runtime.engine_layer import EngineLayer
 from kvq_plugin.runtime.facts import LayerFacts

@@ -7,9 +7,9 @@ from torch import Tensor
 from vllm.v1.attention.backend import MLAAttentionImpl
 
 from kvq_plugin.engines.vllm.writer import CACHE_DTYPES, logger, require_parameters
+from kvq_plugin.ops.cache.mla import write_mla
+from kvq_plugin.ops.cache.stats import WriteStats
 from kvq_plugin.ops.checks import FLOAT_DTYPES
-from kvq_plugin.ops.mla import write_mla
-from kvq_plugin.ops.write_stats import WriteStats
 
 HOOK_PARAMETERS = [
     "self",

@@ -12,9 +12,9 @@ from vllm.platforms import current_platform
 
 from kvq_plugin.engines.settings import REMEDY
 from kvq_plugin.ops import kernels
+from kvq_plugin.ops.cache.op import write_kv
+from kvq_plugin.ops.cache.stats import WriteStats
 from kvq_plugin.ops.checks import FLOAT_DTYPES
-from kvq_plugin.ops.kv_cache import write_kv
-from kvq_plugin.ops.write_stats import WriteStats
 from kvq_plugin.runtime.obstacles import SCALES_ONLY
 from kvq_plugin.shaping.op import write_shaped_kv
 from kvq_plugin.shaping.tables import ShapingTables

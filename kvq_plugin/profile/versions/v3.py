@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from kvq_plugin.errors import InputError
-from kvq_plugin.formats import dtype_name
+from kvq_plugin.formats.fp8 import dtype_name
 from kvq_plugin.profile.profile import Profile
 from kvq_plugin.profile.versions import v1, v2
 from kvq_plugin.text_formats import validated

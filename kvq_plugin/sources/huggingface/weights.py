@@ -14,11 +14,12 @@ import transformers
 from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 
 from kvq_plugin.errors import InputError
+from kvq_plugin.profile.checkpoint_scales import names_a_scale
 
 _REMEDY = "use the unquantised model that it was made from, whose profile serves both"
-# The cache's own scales, and constants that older checkpoints saved.
+# What goes with a KV cache's scales, and constants that older checkpoints saved.
 _NOT_WEIGHTS = re.compile(
-    r"\.(?:[qkv]|kv|prob)_(?:scale|zero_point)$|\.[kv]_cache\.|\.kv_cache_scaling_factor$"
+    r"\.(?:[qkv]|kv|prob)_(?:scale|zero_point)$|\.[kv]_cache\."
     r"|\.(?:attn|attention)\.(?:masked_)?bias$|\.inv_freq$"
 )
 
@@ -41,7 +42,9 @@ def prepare_quantisation(config: Any) -> None:
 def require_whole(network: Any, loading: Mapping[str, Any]) -> None:
     """`loading` is what `from_pretrained` reports."""
     missing, unexpected = (
-        sorted(name for name in loading[kind] if not _NOT_WEIGHTS.search(name))
+        sorted(
+            name for name in loading[kind] if not (names_a_scale(name) or _NOT_WEIGHTS.search(name))
+        )
         for kind in ("missing_keys", "unexpected_keys")
     )
     if missing:

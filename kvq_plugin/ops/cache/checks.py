@@ -3,14 +3,14 @@
 import torch
 from torch import Tensor
 
-from kvq_plugin.formats import format_of
+from kvq_plugin.formats.fp8 import format_of
+from kvq_plugin.ops.cache.stats import check_buffer
 from kvq_plugin.ops.checks import (
     require_float,
     require_float32,
     require_no_overlap,
     require_one_device,
 )
-from kvq_plugin.ops.write_stats import check_buffer
 
 _MAX_COUNT = 2**31 - 1
 

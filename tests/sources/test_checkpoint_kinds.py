@@ -75,6 +75,18 @@ def test_a_missing_weight_is_refused_and_a_draft_heads_is_not(tmp_path, calibrat
     assert "lacks model.layers.1.self_attn.k_proj.weight" in refusal(*calibrating(model))
 
 
+def test_kv_scales_in_any_format_do_not_count_as_ignored_weights(tmp_path, calibrating):
+    names = (
+        "k_proj.output_scale",
+        "q.scale",
+        "k_fake_quantizer.qscale_act",
+        "kv_cache_scaling_factor",
+    )
+    with editing(model := save_model(tmp_path / "model")) as (weights, _):
+        weights.update({f"model.layers.0.self_attn.{name}": torch.ones(1) for name in names})
+    succeed(*calibrating(model))
+
+
 def test_mla_is_refused(tmp_path, calibrating):
     sizes = {"kv_lora_rank": 32, "q_lora_rank": 32, "first_k_dense_replace": 3}
     assert "MLA" in refusal(*calibrating(save_model(tmp_path / "model", "deepseek_v3", **sizes)))

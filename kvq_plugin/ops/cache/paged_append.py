@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from kvq_plugin.ops import kv_reference
+from kvq_plugin.ops.cache import reference as kv_reference
+from kvq_plugin.ops.cache.checks import check_transfer
 from kvq_plugin.ops.checks import require_one_device, typed_as
-from kvq_plugin.ops.kv_checks import check_transfer
 from kvq_plugin.ops.registry import define_op
 
 _PAST_ANY_CACHE = torch.iinfo(torch.int64).max

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from kvq_plugin.ops.kv_cache import write_kv
-from kvq_plugin.ops.write_stats import WriteStats
+from kvq_plugin.ops.cache.op import write_kv
+from kvq_plugin.ops.cache.stats import WriteStats
 
 
 def write_mla(

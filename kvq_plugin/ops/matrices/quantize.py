@@ -5,8 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from kvq_plugin.formats import format_of
-from kvq_plugin.ops import matrix
+from kvq_plugin.formats.fp8 import format_of
 from kvq_plugin.ops.checks import (
     require_float,
     require_float32,
@@ -14,8 +13,8 @@ from kvq_plugin.ops.checks import (
     require_same_shape,
     typed_as,
 )
+from kvq_plugin.ops.matrices import matrix
 from kvq_plugin.ops.registry import define_op
-from kvq_plugin.ops.rounding import decode, encode
 
 
 def compute_scale(
@@ -137,11 +136,11 @@ def _compute_scale_reference(x: Tensor, fp8_dtype: torch.dtype, scale: Tensor) -
 def _quantize_reference(x: Tensor, q: Tensor, scale: Tensor, is_static: bool) -> None:
     if not is_static:
         _compute_scale_reference(x, q.dtype, scale)
-    q.view(torch.uint8).copy_(encode(x, matrix.broadcastable(scale), format_of(q.dtype)))
+    q.view(torch.uint8).copy_(format_of(q.dtype).encode(x, matrix.broadcastable(scale)))
 
 
 def _dequantize_reference(q: Tensor, scale: Tensor, x: Tensor) -> None:
-    x.copy_(decode(q, matrix.broadcastable(scale), format_of(q.dtype), x.dtype))
+    x.copy_(format_of(q.dtype).decode(q, matrix.broadcastable(scale), x.dtype))
 
 
 define_op(

@@ -1,11 +1,9 @@
-"""The rounding rule in plain PyTorch: what every op's reference and kernel must compute."""
+"""The arithmetic that every format shares, as the references and the kernels must do it."""
 
 from typing import Protocol
 
 import torch
 from torch import Tensor
-
-from kvq_plugin.formats import Fp8Format
 
 
 class Range(Protocol):
@@ -20,19 +18,6 @@ class Range(Protocol):
 def quotient(x: Tensor, scale: Tensor) -> Tensor:
     """`scale` is a tensor on x's device: torch's GPU division by a number is a multiplication."""
     return x.float() / scale.float()
-
-
-def encode(x: Tensor, scale: Tensor, fp8: Fp8Format) -> Tensor:
-    """The bytes of `round_to_nearest_even(clamp(x / scale))`."""
-    scaled = quotient(x, scale)
-    # What torch's cast does on overflow depends on its version.
-    codes = scaled.clamp(-fp8.max, fp8.max).to(fp8.dtype).view(torch.uint8)
-    return codes.masked_fill(scaled.isnan(), fp8.nan_code)
-
-
-def decode(codes: Tensor, scale: Tensor, fp8: Fp8Format, dtype: torch.dtype) -> Tensor:
-    """`codes * scale` in fp32, rounded once to `dtype`."""
-    return narrow(codes.view(fp8.dtype).float() * scale.float(), dtype)
 
 
 def narrow(x: Tensor, dtype: torch.dtype) -> Tensor:

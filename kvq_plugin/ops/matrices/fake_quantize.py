@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvq_plugin.formats import FORMATS
-from kvq_plugin.ops import matrix
+from kvq_plugin.formats.fp8 import FORMATS
 from kvq_plugin.ops.checks import require_float
-from kvq_plugin.ops.round_trip import Grid, define_round_trip, run_round_trip
+from kvq_plugin.ops.matrices import matrix
+from kvq_plugin.ops.matrices.round_trip import Minifloat, define_round_trip, run_round_trip
 
 FLOAT16_MAX = torch.finfo(torch.float16).max
 
@@ -54,13 +54,13 @@ class _StraightThrough(torch.autograd.Function):
 _straight_through: Callable[..., Tensor] = _StraightThrough.apply
 
 
-def _grid_of(through: torch.dtype) -> Grid:
+def _minifloat_of(through: torch.dtype) -> Minifloat:
     if through == torch.float16:
-        return Grid(FLOAT16_MAX, 1 / (FLOAT16_MAX * 512), lambda x: x.half().float())
+        return Minifloat(FLOAT16_MAX, 1 / (FLOAT16_MAX * 512), lambda x: x.half().float())
     if through not in FORMATS:
         raise ValueError(f"through must be float16 or FP8, not {through}")
     fp8 = FORMATS[through]
-    return Grid(fp8.max, fp8.min_scale, lambda x: x.to(fp8.dtype).float())
+    return Minifloat(fp8.max, fp8.min_scale, lambda x: x.to(fp8.dtype).float())
 
 
-define_round_trip("fake_quantize", "ScalarType through", _grid_of)
+define_round_trip("fake_quantize", "ScalarType through", _minifloat_of)

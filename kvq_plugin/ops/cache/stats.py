@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from kvq_plugin.formats import Fp8Format
-from kvq_plugin.ops.rounding import finite_magnitude
+from kvq_plugin.formats.cache_format import CacheFormat
+from kvq_plugin.formats.rounding import finite_magnitude
 
 # The buffer is int64, laid out as csrc/cache/kv_cache.h says. The kernel spreads its counts over
 # stripes to keep its atomics apart; the reference uses the first. Only their sum means anything.
@@ -83,7 +83,12 @@ def count_slots(buffer: Tensor, stored: Tensor, out_of_range: Tensor) -> None:
 
 
 def count_values(
-    buffer: Tensor, side: int, rows: Tensor, scale: Tensor, stored: Tensor, fp8: Fp8Format
+    buffer: Tensor,
+    side: int,
+    rows: Tensor,
+    scale: Tensor,
+    stored: Tensor,
+    cache_format: CacheFormat,
 ) -> None:
     """Add the stored tokens of `rows`, [tokens, heads, head_size], to K's or V's counters."""
     rows = torch.where(stored[:, None, None], rows, 0)
@@ -91,7 +96,7 @@ def count_values(
     amax_bits, stripes, _ = _split(buffer)
     # Magnitudes order as their bits do.
     amax_bits[:, side].clamp_(min=magnitude.amax(dim=(0, 2)).view(torch.int32))
-    stripes[0, :, side, _CLIPPED] += (magnitude > scale.abs() * fp8.max).sum(dim=(0, 2))
+    stripes[0, :, side, _CLIPPED] += (magnitude > scale.abs() * cache_format.max).sum(dim=(0, 2))
     stripes[0, :, side, _NON_FINITE] += (~rows.isfinite()).sum(dim=(0, 2))
 
 

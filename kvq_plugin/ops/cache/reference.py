@@ -9,9 +9,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from kvq_plugin.formats import format_of
-from kvq_plugin.ops.rounding import decode, encode
-from kvq_plugin.ops.write_stats import count_slots, count_values
+from kvq_plugin.formats.fp8 import format_of
+from kvq_plugin.ops.cache.stats import count_slots, count_values
 
 NO_SKIP = -1
 
@@ -45,7 +44,7 @@ def write_kv(
     sides = ((key, key_cache, k_scale), (value, value_cache, v_scale))
     for side, (rows, cache, scale) in enumerate(sides):
         rows, scale, fp8 = rows[: len(slots)], scale.reshape(-1, 1), format_of(cache.dtype)
-        _scatter(encode(rows, scale, fp8), cache.view(torch.uint8), placement)
+        _scatter(fp8.encode(rows, scale), cache.view(torch.uint8), placement)
         if stats is not None:
             count_values(stats, side, rows, scale, placement.stored, fp8)
 
@@ -79,7 +78,7 @@ def read_kv(
             rows[: len(slots)] = 0
             continue
         codes = cache.view(torch.uint8)[_index(cache, placement.slots)]
-        values = decode(codes, scale.reshape(-1, 1), format_of(cache.dtype), rows.dtype)
+        values = format_of(cache.dtype).decode(codes, scale.reshape(-1, 1), rows.dtype)
         rows[: len(slots)] = torch.where(placement.stored[:, None, None], values, 0)
 
 

@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from kvq_plugin.formats.rounding import Range, dynamic_scale, finite_magnitude
 from kvq_plugin.ops.checks import require_float, require_one_device, require_same_shape
-from kvq_plugin.ops.rounding import Range, dynamic_scale, finite_magnitude
 
 
 def matrix_shape(x: Tensor) -> tuple[int, int]:

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvq_plugin.ops import matrix
+from kvq_plugin.formats.rounding import narrow, quotient
 from kvq_plugin.ops.checks import require_float
+from kvq_plugin.ops.matrices import matrix
 from kvq_plugin.ops.registry import define_op
-from kvq_plugin.ops.rounding import narrow, quotient
 
 
 @dataclass(frozen=True)
-class Grid:
+class Minifloat:
     """The values of a narrow format."""
 
     max: float
@@ -23,14 +23,14 @@ class Grid:
     round: Callable[[Tensor], Tensor]  # from fp32 within ±max, to fp32
 
 
-def define_round_trip(name: str, option: str, grid_of: Callable[[Any], Grid]) -> None:
+def define_round_trip(name: str, option: str, minifloat_of: Callable[[Any], Minifloat]) -> None:
     """Define `name`, which reads an optional scale, and `name_dynamic`, which writes one.
 
-    `option` declares the argument that `grid_of` turns into a grid.
+    `option` declares the argument that `minifloat_of` turns into a format.
     """
 
     def check(x: Tensor, scale: Tensor | None, choice: Any, y: Tensor, *, is_static: bool) -> None:
-        grid_of(choice)
+        minifloat_of(choice)
         matrix.check_operands({"x": x, "y": y}, scale, is_static=is_static)
         require_float(x.dtype, "x")
         require_float(y.dtype, "y")
@@ -38,13 +38,13 @@ def define_round_trip(name: str, option: str, grid_of: Callable[[Any], Grid]) ->
     def reference(
         x: Tensor, scale: Tensor | None, choice: Any, y: Tensor, *, is_static: bool
     ) -> None:
-        grid = grid_of(choice)
+        minifloat = minifloat_of(choice)
         if scale is None:
             scale = x.new_ones(())
         elif not is_static:
-            matrix.find_scale(x, grid, scale)
+            matrix.find_scale(x, minifloat, scale)
         scale = matrix.broadcastable(scale).float()
-        rounded = grid.round(quotient(x, scale).clamp(-grid.max, grid.max))
+        rounded = minifloat.round(quotient(x, scale).clamp(-minifloat.max, minifloat.max))
         y.copy_(narrow(rounded * scale, y.dtype))
 
     for suffix, scale_type, is_static in (("", "Tensor?", True), ("_dynamic", "Tensor(b!)", False)):

@@ -3,10 +3,11 @@
 import torch
 from torch import Tensor
 
-from kvq_plugin.ops import kv_checks, kv_reference
+from kvq_plugin.ops.cache import checks as kv_checks
+from kvq_plugin.ops.cache import reference as kv_reference
+from kvq_plugin.ops.cache.stats import WriteStats
 from kvq_plugin.ops.checks import require_float, typed_as
 from kvq_plugin.ops.registry import define_op
-from kvq_plugin.ops.write_stats import WriteStats
 
 define_op(
     "write_kv(Tensor key, Tensor value, Tensor(a!) key_cache, Tensor(b!) value_cache, "

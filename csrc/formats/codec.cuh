@@ -1,0 +1,47 @@
+// A codec holds all that the cache kernels know of a format. They take it as a template argument.
+// kvq_plugin/formats has the same formats for the references.
+#pragma once
+
+#include "formats/fp8.cuh"
+
+namespace kvq {
+
+// One byte a value, under one fp32 scale for a tensor or a head.
+template <typename Fp8>
+struct Fp8Codec {
+  using Code = Fp8;
+  static constexpr float kMax = kFp8Max<Fp8>;  // the largest magnitude at a scale of 1
+
+  // Each is built from a scale, and converts a Pack.
+  using Encoder = Quantizer<Fp8>;
+  template <typename T>
+  using Decoder = Dequantizer<T>;
+
+  // The codes of two values that are already divided by their scale.
+  __device__ static uint16_t encode_pair(__half2 x) {
+    return __nv_cvt_halfraw2_to_fp8x2(x, __NV_SATFINITE, kFp8Kind<Fp8>);
+  }
+};
+
+// Shaping feeds rounding errors forward, so it needs them before it has the codes.
+struct E4M3Codec : Fp8Codec<__nv_fp8_e4m3> {
+  // What rounding takes from x, not counting clipping. Adding 192 times x's power of two leaves
+  // fp16 just E4M3's three mantissa bits, which needs no FP8 hardware. NaN counts as a limit.
+  __device__ static __half2 rounding_error(__half2 x) {
+    const __half2 limit = __float2half2_rn(kMax), shift = __float2half2_rn(192.0f);
+    x = __hmin2(__hmax2(x, -limit), limit);
+    const __half2 power = __hmax2(pair_of(bits_of(x) & 0x7c007c00), __float2half2_rn(0x1p-6f));
+    return __hsub2(x, __hfma2(power, -shift, __hfma2(power, shift, x)));
+  }
+};
+
+using E5M2Codec = Fp8Codec<__nv_fp8_e5m2>;
+using ShapedCodec = E4M3Codec;  // the format that shaped Q and K are rounded to
+
+// Calls `body` with a value of the codec that `type` names.
+template <typename Body>
+cudaError_t dispatch_codec(Fp8Type type, Body body) {
+  return type == Fp8Type::kE4M3 ? body(E4M3Codec{}) : body(E5M2Codec{});
+}
+
+}  // namespace kvq

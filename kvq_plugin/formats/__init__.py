@@ -1,0 +1,1 @@
+"""The cache formats. csrc/formats has the same ones for the kernels."""

@@ -1,0 +1,1 @@
+"""Writing a quantised KV cache, and reading it back."""

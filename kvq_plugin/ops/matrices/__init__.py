@@ -1,0 +1,1 @@
+"""Quantising any tensor, with a scale for the whole, for each token or for each channel."""
