@@ -103,6 +103,20 @@ inline int64_t* describe_stats(const std::optional<Tensor>& stats, const Named& 
   return static_cast<int64_t*>(stats->data_ptr());
 }
 
+inline Fp8Type common_format(const Named& k, const Named& v) {
+  const Fp8Type type = fp8_type_of(k.tensor.scalar_type(), k.name);
+  require(fp8_type_of(v.tensor.scalar_type(), v.name) == type, v.name,
+          " must have the FP8 format of ", k.name);
+  return type;
+}
+
+inline void require_same_slots(const Named& k, const Named& v) {
+  const auto k_sizes = k.tensor.sizes(), v_sizes = v.tensor.sizes();
+  require(std::equal(k_sizes.begin(), k_sizes.end() - 1, v_sizes.begin(), v_sizes.end() - 1),
+          v.name, " must have the slots and heads of ", k.name, ": ", ShapeOf{v.tensor},
+          " against ", ShapeOf{k.tensor});
+}
+
 struct Transfer {
   KvCacheParams params;
   int device;
@@ -120,18 +134,13 @@ inline Transfer describe(const SideArguments& k, const SideArguments& v, const N
   KvCacheParams params{};
   params.tokens = slots.tensor.size(0);
   params.float_type = float_type_of(k.rows.tensor, k.rows.name);
-  params.fp8_type = fp8_type_of(k.cache.tensor.scalar_type(), k.cache.name);
+  params.fp8_type = common_format(k.cache, v.cache);
   require(float_type_of(v.rows.tensor, v.rows.name) == params.float_type, v.rows.name,
           " must have the dtype of ", k.rows.name);
-  require(fp8_type_of(v.cache.tensor.scalar_type(), v.cache.name) == params.fp8_type, v.cache.name,
-          " must have the FP8 format of ", k.cache.name);
 
   params.sides[0] = describe_side(k, params.tokens);
   params.sides[1] = describe_side(v, params.tokens);
-  const auto k_sizes = k.cache.tensor.sizes(), v_sizes = v.cache.tensor.sizes();
-  require(std::equal(k_sizes.begin(), k_sizes.end() - 1, v_sizes.begin(), v_sizes.end() - 1),
-          v.cache.name, " must have the slots and heads of ", k.cache.name, ": ",
-          ShapeOf{v.cache.tensor}, " against ", ShapeOf{k.cache.tensor});
+  require_same_slots(k.cache, v.cache);
   params.heads = k.rows.tensor.size(1);
   params.slots = describe_slots(slots.tensor, k.cache.tensor, skipped, multiplier, offset);
   return {params, device};

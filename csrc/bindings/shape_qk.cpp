@@ -68,23 +68,32 @@ ShapeSide describe_query(const Tensor& query, const Tensor& query_out, const Ten
           uint32_t(group)};
 }
 
+ShapeSide describe_copy(const Tensor& key, const std::optional<Tensor>& key_copy) {
+  if (!key_copy) return {};
+  require(key_copy->scalar_type() == key.scalar_type(), "key_copy must have the dtype of key");
+  return {rows_of(key), describe_output({"key_copy", *key_copy}, {"key", key}),
+          ShapedForm::kUnrounded, 1};
+}
+
 void write_shaped_kv_op(Tensor query, Tensor query_out, bool round_query, Tensor offset,
                         Tensor gain, Tensor mixing, Tensor feedback, Tensor key, Tensor value,
                         Tensor key_cache, Tensor value_cache, Tensor slots, Tensor k_scale,
-                        Tensor v_scale, int64_t skip_slot, std::optional<Tensor> stats) {
+                        Tensor v_scale, int64_t skip_slot, std::optional<Tensor> stats,
+                        std::optional<Tensor> key_copy) {
   const auto [kv, device] =
       describe_write(key, value, key_cache, value_cache, slots, k_scale, v_scale, skip_slot, stats);
   require(kv.fp8_type == Fp8Type::kE4M3, "key_cache must be float8_e4m3fn to hold shaped keys");
   const ShapeParams params{kv,
                            {describe_query(query, query_out, key, kv.tokens, round_query),
-                            {rows_of(key), {}, ShapedForm::kCache, 1}},
+                            {rows_of(key), {}, ShapedForm::kCache, 1},
+                            describe_copy(key, key_copy)},
                            describe_tables(key, offset, gain, mixing, feedback)};
   run(shape_qk, params, device);
 }
 
 void shape_qk_op(Tensor query, Tensor query_out, bool round_query, Tensor offset, Tensor gain,
                  Tensor mixing, Tensor feedback, Tensor key, Tensor key_out, Tensor k_scale,
-                 std::optional<Tensor> stats) {
+                 std::optional<Tensor> stats, std::optional<Tensor> key_copy) {
   const int device = require_one_gpu({{"key", key}, {"k_scale", k_scale}});
   KvCacheParams kv{};
   kv.float_type = float_type_of(key, "key");
@@ -96,11 +105,12 @@ void shape_qk_op(Tensor query, Tensor query_out, bool round_query, Tensor offset
   kv.sides[0].scale_stride = scale_stride({"k_scale", k_scale}, kv.heads);
   kv.sides[0].scale = static_cast<const float*>(k_scale.data_ptr());
   kv.stats = describe_stats(stats, {"key", key}, kv.heads);
-  const ShapeParams params{kv,
-                           {describe_query(query, query_out, key, kv.tokens, round_query),
-                            {rows_of(key), describe_output({"key_out", key_out}, {"key", key}),
-                             ShapedForm::kRounded, 1}},
-                           describe_tables(key, offset, gain, mixing, feedback)};
+  const ShapeParams params{
+      kv,
+      {describe_query(query, query_out, key, kv.tokens, round_query),
+       {rows_of(key), describe_output({"key_out", key_out}, {"key", key}), ShapedForm::kRounded, 1},
+       describe_copy(key, key_copy)},
+      describe_tables(key, offset, gain, mixing, feedback)};
   run(shape_qk, params, device);
 }
 

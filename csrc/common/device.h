@@ -8,7 +8,7 @@ namespace kvq {
 struct DeviceTraits {
   int multiprocessors;
   int shared_bytes_per_block;
-  bool has_clusters;
+  bool has_clusters;  // and with them, programmatic dependent launch
   bool has_cooperative_launch;
 };
 

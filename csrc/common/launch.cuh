@@ -8,7 +8,6 @@
 
 namespace kvq {
 
-// Programmatic dependent launch is not used: between ordinary kernels it adds 0.2 µs.
 template <typename Params>
 cudaError_t launch(void (*kernel)(Params), const LaunchConfig& config, const Params& params,
                    DeviceStream stream) {
@@ -25,11 +24,27 @@ cudaError_t launch(void (*kernel)(Params), const LaunchConfig& config, const Par
   } else if (config.residency == Residency::kGrid) {
     attribute.id = cudaLaunchAttributeCooperative;
     attribute.val.cooperative = 1;
+  } else if (config.starts_early) {
+    attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attribute.val.programmaticStreamSerializationAllowed = 1;
   }
-  const unsigned attributes = config.residency != Residency::kBlock;
+  const unsigned attributes = config.residency != Residency::kBlock || config.starts_early;
   const cudaLaunchConfig_t native{config.grid,   config.block, config.shared_bytes,
                                   stream.handle, &attribute,   attributes};
   return cudaLaunchKernelEx(&native, kernel, params);
+}
+
+// The two sides of LaunchConfig::starts_early.
+__device__ inline void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  cudaTriggerProgrammaticLaunchCompletion();
+#endif
+}
+
+__device__ inline void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  cudaGridDependencySynchronize();
+#endif
 }
 
 }  // namespace kvq

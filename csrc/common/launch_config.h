@@ -9,7 +9,7 @@
 
 namespace kvq {
 
-constexpr int kMaxGridY = 65535;
+constexpr int kMaxGridY = 65535, kMaxBlockZ = 64;
 
 // The least power of two that is at least `count`.
 constexpr int power_of_two_above(int count) {
@@ -26,6 +26,9 @@ struct LaunchConfig {
   size_t shared_bytes = 0;
   // The most that any launch of this kernel takes. All host threads share that limit.
   int most_shared_bytes = 0;
+  // Programmatic dependent launch: it may start before the previous kernel ends, and waits for that
+  // itself. It pays only after a kernel that expects it; between ordinary ones it adds 0.2 µs.
+  bool starts_early = false;
 };
 
 // Covers a matrix with blocks of at most `max_lanes` packs by as many rows as `threads` allows.

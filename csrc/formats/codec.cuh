@@ -21,6 +21,29 @@ struct Fp8Codec {
   __device__ static uint16_t encode_pair(__half2 x) {
     return __nv_cvt_halfraw2_to_fp8x2(x, __NV_SATFINITE, kFp8Kind<Fp8>);
   }
+
+  // Four codes as two fp16 pairs, for the tensor cores. It is exact, and leaves the scale out.
+  __device__ static uint2 widen(uint32_t codes) {
+    if constexpr (kIsE4M3<Fp8>) {
+#if __CUDA_ARCH__ >= 890
+      const auto pair = [](uint16_t two) {
+        return bits_of(__nv_cvt_fp8x2_to_halfraw2(two, __NV_E4M3));
+      };
+      return {pair(codes), pair(codes >> 16)};
+#else
+      // Shifted into place, a code is an fp16 value 256 times too small. Only NaN's carries.
+      const auto pair = [](uint32_t high_bytes) {
+        const uint32_t magnitudes = high_bytes >> 1 & 0x3f803f80;
+        const uint32_t flags = (high_bytes & 0x80008000) | ((magnitudes + 0x00800080) & 0x40004000);
+        return bits_of(__hmul2(pair_of(magnitudes | flags), __float2half2_rn(256.0f)));
+      };
+      return {pair(__byte_perm(codes, 0, 0x1404)), pair(__byte_perm(codes, 0, 0x3424))};
+#endif
+    } else {
+      // E5M2 is the high byte of fp16.
+      return {__byte_perm(codes, 0, 0x1404), __byte_perm(codes, 0, 0x3424)};
+    }
+  }
 };
 
 // Shaping feeds rounding errors forward, so it needs them before it has the codes.

@@ -24,6 +24,11 @@ _BY_LAYER = {
     "q_scale": (GaugeMetricFamily, "kvq_q_scale", "The query's scale."),
     "q_clipped": (CounterMetricFamily, "kvq_q_clipped_values", "Values of shaped Q beyond range."),
 }
+_OF_WINDOW = {
+    "requests": (GaugeMetricFamily, "kvq_window_requests", "Requests that can have a window."),
+    "request_steps": (CounterMetricFamily, "kvq_request_steps", "Steps, once for each request."),
+    "steps_with_window": (CounterMetricFamily, "kvq_window_steps", "Those with a recent window."),
+}
 
 
 def render(snapshot: Snapshot) -> bytes:
@@ -72,6 +77,17 @@ class _SnapshotCollector(Collector):
         for layer in status.layers:
             written.add_metric([layer.name, layer.reason or ""], layer.written_by_kvq)
         yield written
+
+        attended = GaugeMetricFamily(
+            "kvq_layer_attended", "1 if kvq attends in the layer.", labels=["layer", "reason"]
+        )
+        for layer in status.layers:
+            attended.add_metric([layer.name, layer.attention_reason or ""], layer.attended_by_kvq)
+        yield attended
+
+        if window := status.recent_window:
+            for field, (kind, name, description) in _OF_WINDOW.items():
+                yield kind(name, description, value=getattr(window, field))
 
         source = GaugeMetricFamily(
             "kvq_scale_source", "Where the layer's scales come from.", labels=["layer", "source"]

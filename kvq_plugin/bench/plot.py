@@ -43,7 +43,8 @@ def png(results: Results) -> bytes:
         sizes = [measurement.rows for measurement in measurements]
         for name in reversed(measurements[0].timings):
             times = [measurement.timings[name].microseconds for measurement in measurements]
-            axes.loglog(sizes, times, ".-", label=name, color=COLOURS.get(name))
+            style = "o" if measurements[0].name else ".-"  # Named cases are no series.
+            axes.loglog(sizes, times, style, label=name, color=COLOURS.get(name))
         low, high = axes.get_ylim()
         axes.set_ylim(min(low, high / 10), high)  # Less than a decade could show no label.
         limits = [results.limit_microseconds(measurement) for measurement in measurements]

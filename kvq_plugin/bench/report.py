@@ -33,13 +33,13 @@ def _timings(results: Results, measurements: list[Measurement]) -> str:
     names = list(measurements[0].timings)
     rows = (
         [
-            f"{measurement.rows:,}",
+            measurement.case,
             *(f"{measurement.timings[name].microseconds:.2f}" for name in names),
             f"{results.limit_microseconds(measurement):.2f}",
         ]
         for measurement in measurements
     )
-    return _table(["Rows", *names, "Limit"], rows)
+    return _table(["Batch" if measurements[0].name else "Rows", *names, "Limit"], rows)
 
 
 def _targets(verdicts: list[Verdict]) -> str:

@@ -8,6 +8,7 @@ import torch
 from kvq_plugin.bench import (
     adamw,
     append,
+    attention,
     matrices,
     mla,
     quantize,
@@ -73,6 +74,8 @@ def run_suites(suites: Sequence[str], on_progress: Callable[[str], None]) -> Res
         if suite in SERVING_SUITES:
             torch.cuda.empty_cache()
             results.serving += SERVING_SUITES[suite]()
+        elif suite == attention.SUITE:
+            results.measurements += attention.measure(results.missing_peers)
         elif suite in TORCH_SUITES:
             results.measurements += TORCH_SUITES[suite]()
         elif suite in PEER_SUITES:

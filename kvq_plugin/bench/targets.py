@@ -3,9 +3,10 @@
 import statistics
 from collections.abc import Iterator
 
-from kvq_plugin.bench import adamw, append, matrices, mla, sglang_pool, shape
+from kvq_plugin.bench import adamw, append, attention, matrices, mla, sglang_pool, shape
 from kvq_plugin.bench.results import (
     COMPILED,
+    FA3,
     FLASHINFER,
     KVQ,
     KVQ_POLLED,
@@ -14,6 +15,7 @@ from kvq_plugin.bench.results import (
     SGLANG,
     VLLM,
     VLLM_TRITON,
+    XQA,
     Measurement,
     Results,
     Verdict,
@@ -30,7 +32,7 @@ _SERVING_TARGETS = (
 def judge(results: Results) -> list[Verdict]:
     verdicts = []
     for measurement in results.measurements:
-        case = f"{measurement.shape}, {measurement.rows:,}"
+        case = f"{measurement.shape}, {measurement.case}"
         ours = measurement.timings[KVQ].microseconds
         share_of_limit = results.limit_microseconds(measurement) / ours
         for target, measured, required in _TARGETS[measurement.suite](measurement, share_of_limit):
@@ -73,6 +75,16 @@ def _write(measurement: Measurement, share_of_limit: float) -> Iterator[Check]:
         "Write with stats: allowed time over its time",
         max(plain * 1.05, plain + 0.3) / counted,
         1,
+    )
+
+
+def _attention(measurement: Measurement, share_of_limit: float) -> Iterator[Check]:
+    yield "Attention: speed-up over FlashAttention-3", _speedup(measurement, FA3), 1
+    size, margin = ("from", 1.05) if measurement.rows >= 65536 else ("under", 1.15)
+    yield (
+        f"Attention, {size} 65,536 tokens: speed-up over XQA",
+        _speedup(measurement, XQA),
+        1 / margin,
     )
 
 
@@ -136,6 +148,7 @@ def _adamw(measurement: Measurement, share_of_limit: float) -> Iterator[Check]:
 
 
 _TARGETS = {
+    attention.SUITE: _attention,
     adamw.SUITE: _adamw,
     matrices.TOKEN: _token,
     matrices.CHANNEL: _channel,

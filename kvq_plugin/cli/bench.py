@@ -18,6 +18,7 @@ from kvq_plugin.version import installed_version
 
 
 class Suite(str, Enum):
+    ATTENTION = "attention"
     WRITE = "write"
     SHAPE = "shape"
     STATIC = "static"

@@ -1,9 +1,13 @@
 """The environment variables through which users steer kvq inside an engine."""
 
 import os
+import re
 from pathlib import Path
+from typing import cast, get_args
 
 from kvq_plugin.errors import InputError
+from kvq_plugin.ops.attention import window
+from kvq_plugin.runtime.facts import AttentionMode
 
 REMEDY = "Upgrade kvq-plugin, or set KVQ_DISABLE=1."  # when an engine has changed under kvq
 PEERS_VARIABLE = "KVQ_PEERS_PROFILE"
@@ -31,3 +35,20 @@ def profile_path() -> Path | None:
 def peers_profile() -> str:
     """The digest of the profile that all KV-transfer peers are said to have, or nothing."""
     return os.environ.get(PEERS_VARIABLE, "").strip().lower()
+
+
+def attention_mode() -> AttentionMode:
+    text = os.environ.get("KVQ_ATTENTION", "")
+    mode = text.strip().lower() or "auto"
+    if mode not in get_args(AttentionMode):
+        raise InputError(f"KVQ_ATTENTION must be auto, kvq or stock, not {text!r}")
+    return cast(AttentionMode, mode)
+
+
+def recent_tokens() -> int:
+    text = os.environ.get("KVQ_RECENT_TOKENS", "").strip() or str(window.DEFAULT_TOKENS)
+    if not re.fullmatch("[0-9]{1,9}", text) or int(text) > window.MAX_TOKENS:
+        raise InputError(
+            f"KVQ_RECENT_TOKENS must be a whole number from 0 to {window.MAX_TOKENS}, not {text!r}"
+        )
+    return int(text)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from logging import Logger
 
 from kvq_plugin.runtime.model_names import is_same_model
+from kvq_plugin.runtime.plan import STOCK_MODE
 from kvq_plugin.runtime.worker_report import WorkerState
 from kvq_plugin.version import is_among
 
@@ -15,12 +16,30 @@ def announce(state: WorkerState, logger: Logger, *, has_fp8: bool, tested: Seque
     if not has_fp8:
         return
     logger.info("%s", _takeover_line(state))
+    if any(layer.stock_attention != STOCK_MODE for layer in state.layers):
+        logger.info("%s", _attention_line(state))
     if not is_among(version := state.versions[state.engine or ""], tested):
         warn(
             state,
             logger,
             f"kvq was tested with {state.engine} {' and '.join(tested)}, not {version}. "
             "KVQ_DISABLE=1 turns it off.",
+        )
+
+
+def announce_window(state: WorkerState, logger: Logger) -> None:
+    window = state.recent_window
+    if not (window and window.tokens):
+        return
+    if window.requests:
+        line = "kvq reads the last %d tokens of up to %d requests unrounded, in %.1f MiB."
+        logger.info(line, window.tokens, window.requests, window.bytes / 2**20)
+    else:
+        warn(
+            state,
+            logger,
+            f"No request gets a recent window: one of {window.tokens} tokens would take over 2% "
+            "of the KV cache's memory. Enlarge the cache, or lower KVQ_RECENT_TOKENS.",
         )
 
 
@@ -47,6 +66,13 @@ def _takeover_line(state: WorkerState) -> str:
     parts = [f"{count} left to {state.engine}: {reason}" for reason, count in left.items()]
     notes = dict.fromkeys(note for layer in state.layers for note in layer.notes)
     return "; ".join([line, *parts, *notes]) + "."
+
+
+def _attention_line(state: WorkerState) -> str:
+    left = Counter(layer.stock_attention for layer in state.layers)
+    line = f"kvq attends in {left.pop(None, 0)} of {len(state.layers)} layers"
+    parts = [f"{count} keep {state.engine}'s kernel: {reason}" for reason, count in left.items()]
+    return "; ".join([line, *parts]) + "."
 
 
 def _profile_warnings(state: WorkerState, *, has_fp8: bool) -> Iterator[str]:

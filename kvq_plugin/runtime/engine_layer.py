@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from kvq_plugin.ops.cache.stats import WriteStats
 from kvq_plugin.profile.profile import LayerScales
 from kvq_plugin.runtime.facts import LayerFacts
+from kvq_plugin.runtime.reader import LayerReader
 from kvq_plugin.shaping.tables import ShapingTables
 
 
@@ -34,3 +35,7 @@ class EngineLayer(ABC):
     @abstractmethod
     def was_shaped(self) -> bool:
         """Whether the engine's Q and K have come to kvq."""
+
+    def attend_with(self, reader: LayerReader) -> None:
+        """Use `reader` in place of the engine's attention. `facts.unread_because` is None."""
+        raise NotImplementedError

@@ -2,12 +2,14 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
 from kvq_plugin.runtime.sharding import HeadShard
 from kvq_plugin.shaping.channel_order import EngineChannels
+
+AttentionMode = Literal["auto", "kvq", "stock"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +56,11 @@ class LayerFacts:
     custom_attention: str | None = None  # the class, if it is not the engine's plain causal one
     model_rounds_query: bool = False
     has_sinks_or_softcap: bool = False
+    unread_because: str | None = None  # why the adapter cannot put kvq's attention in its place
+    extra_mask: str | None = None  # a mask or bias beyond a causal, sliding window
+    group: int = 1  # query heads for each KV head
+    value_head_size: int | None = None  # None where it is K's
+    sliding_window: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,3 +69,9 @@ class WorkerFacts:
     max_model_len: int
     has_fp8: bool
     stage: Collection[int] | None = None  # under pipeline parallelism, its layers with FP8 caches
+
+    attention: AttentionMode = "stock"
+    recent_tokens: int = 0
+    max_requests: int = 1  # in one step
+    batch_tokens: int = 1  # the most new tokens in one step
+    decode_tokens: int = 1  # of one request in a decode step, its draft tokens included

@@ -18,7 +18,7 @@ from kvq_plugin.runtime.snapshot import (
     Snapshot,
     Status,
 )
-from kvq_plugin.runtime.worker_report import LayerState, WorkerState
+from kvq_plugin.runtime.worker_report import LayerState, WindowState, WorkerState
 
 
 @dataclass(frozen=True)
@@ -57,11 +57,27 @@ def merge(reports: Sequence[tuple[WorkerState, bytes]]) -> Snapshot:
         model=first.model,
         profile=first.profile,
         workers=len(reports),
+        recent_window=_window([worker for worker, _ in reports]),
         warnings=list(_warnings([worker for worker, _ in reports])),
         layers=[_status(layer) for layer in layers],
     )
     scales = [_scales(layer) for layer in layers if layer[0].layer.fp8_dtype]
     return Snapshot(status=status, scales=Scales(layers=scales))
+
+
+def _window(workers: list[WorkerState]) -> WindowState | None:
+    """A replica counts as its worker with the fewest windows. Replicas add up."""
+    by_replica: dict[str, WindowState] = {}
+    for worker in workers:
+        if window := worker.recent_window:
+            known = by_replica.get(worker.replica, window)
+            by_replica[worker.replica] = min(known, window, key=lambda one: one.requests)
+    windows = list(by_replica.values())
+    totals = {
+        name: sum(getattr(one, name) for one in windows)
+        for name in ("request_steps", "steps_with_window")
+    }
+    return windows[0].model_copy(update=totals) if windows else None
 
 
 def _warnings(workers: list[WorkerState]) -> Iterable[str]:
@@ -75,12 +91,15 @@ def _warnings(workers: list[WorkerState]) -> Iterable[str]:
 def _status(parts: list[_Part]) -> LayerStatus:
     layer = parts[0].layer
     reason = next((part.layer.reason for part in parts if part.layer.reason), None)
+    stock = next(filter(None, (part.layer.stock_attention for part in parts)), None)
     return LayerStatus(
         name=layer.name,
         index=layer.index,
         backend=layer.backend,
         written_by_kvq=reason is None,
         reason=reason,
+        attended_by_kvq=stock is None,
+        attention_reason=stock,
         steps=layer.steps,
         notes=layer.notes,
     )

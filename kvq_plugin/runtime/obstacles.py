@@ -1,9 +1,11 @@
-"""What keeps kvq from writing a layer's cache, from setting its scales, or from shaping it."""
+"""What keeps kvq from writing a layer's cache, scaling it, shaping it or attending over it."""
 
 from collections.abc import Iterable
 
 from kvq_plugin.errors import InputError
 from kvq_plugin.formats.fp8 import SHAPED_FORMAT, dtype_name
+from kvq_plugin.ops.attention.checks import MAX_HEAD_SIZE, PACK
+from kvq_plugin.ops.attention.decode import FAST_QUERY_ROWS
 from kvq_plugin.runtime.facts import LayerFacts
 from kvq_plugin.shaping.transform import Shaping
 
@@ -64,12 +66,38 @@ def to_shaping(layer: LayerFacts, shaping: Shaping, *, is_shared: bool) -> str |
         return "an offset changes attention with sinks or capped logits; calibrate on this model"
     if layer.backend.splits_context:
         return "context parallelism attends to keys that are not in the cache; turn it off"
-    if layer.fusing_pass:
-        return f"the {layer.fusing_pass} pass writes the cache without calling kvq; turn it off"
-    if layer.custom_attention:
-        return f"{layer.custom_attention} attends in a way of its own"
-    if layer.model_rounds_query:
-        return "the model rounds Q itself"
+    return _own_way(layer)
+
+
+def to_attending(layer: LayerFacts) -> str | None:
+    """Why kvq's attention would not compute what the layer's does."""
+    if unwritten := to_writing(layer):
+        return unwritten
+    if layer.is_mla:
+        return "kvq has no attention for MLA"
+    if layer.unread_because:
+        return layer.unread_because
+    if layer.backend.splits_context:
+        return "context parallelism splits its keys between ranks"
+    if own_way := _own_way(layer):
+        return own_way
+    if layer.extra_mask:
+        return f"it attends with {layer.extra_mask}"
+    if layer.head_size > MAX_HEAD_SIZE or layer.head_size % PACK:
+        return (
+            f"its head size, {layer.head_size}, is not a multiple of {PACK} up to {MAX_HEAD_SIZE}"
+        )
+    if layer.value_head_size not in (None, layer.head_size):
+        return "its K and V have heads of different sizes"
+    return None
+
+
+def to_attending_fast(layer: LayerFacts, decode_tokens: int) -> str | None:
+    if (rows := layer.group * decode_tokens) > FAST_QUERY_ROWS:
+        return (
+            f"with {rows} query rows for each KV head, more than {FAST_QUERY_ROWS}, "
+            "the engine's kernel is faster; KVQ_ATTENTION=kvq puts accuracy first"
+        )
     return None
 
 
@@ -98,3 +126,14 @@ def own_write(backend: str) -> str:
 
 def cannot_shape(layer_name: str, cause: str) -> InputError:
     return InputError(f"cannot shape {layer_name}: {cause}; {SCALES_ONLY}")
+
+
+def _own_way(layer: LayerFacts) -> str | None:
+    """Why Q, K and V might not reach kvq as the model made them."""
+    if layer.fusing_pass:
+        return f"the {layer.fusing_pass} pass writes the cache without calling kvq; turn it off"
+    if layer.custom_attention:
+        return f"{layer.custom_attention} attends in a way of its own"
+    if layer.model_rounds_query:
+        return "the model rounds Q itself"
+    return None

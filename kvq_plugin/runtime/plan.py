@@ -1,7 +1,7 @@
 """Decides how each layer is served. This is a pure function of the facts and the profile."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kvq_plugin.errors import InputError
 from kvq_plugin.profile.identity import text_config
@@ -13,6 +13,8 @@ from kvq_plugin.runtime.sharding import collapse_notes, scales_for_rank
 from kvq_plugin.shaping.channel_order import channel_order
 from kvq_plugin.shaping.transform import Shaping
 
+STOCK_MODE = "KVQ_ATTENTION is stock"
+
 
 @dataclass(frozen=True)
 class LayerPlan:
@@ -21,17 +23,19 @@ class LayerPlan:
     shaping: Shaping | None = None  # this rank's heads, in the engine's channel order
     steps: tuple[str, ...] = ()  # of the whole layer's shaping
     notes: tuple[str, ...] = ()
+    stock_attention: str | None = None  # why the engine keeps its own attention kernel
 
 
 @dataclass(frozen=True)
 class Refusal:
     cause: str  # with the remedy
+    is_about_profile: bool = True
 
 
 def plan(
     worker: WorkerFacts, layers: Sequence[LayerFacts], profile: Profile | None
 ) -> dict[str, LayerPlan] | Refusal:
-    """A plan for each layer's name, or why the profile cannot be served."""
+    """A plan for each layer's name, or why the engine must not start."""
     try:
         plans = {layer.name: _plan_layer(worker, layer, layers, profile) for layer in layers}
         if profile and worker.has_fp8:
@@ -40,7 +44,27 @@ def plan(
             profile.require_fit_for(worker.config, worker.max_model_len)
     except InputError as error:
         return Refusal(str(error))
+    for layer in layers:
+        reason = _stock_attention(worker, layer)
+        if reason and worker.attention == "kvq" and layer.fp8_dtype and layer.index is not None:
+            cause = f"KVQ_ATTENTION=kvq, but kvq cannot attend in {layer.name}: {reason}"
+            return Refusal(f"{cause}; set KVQ_ATTENTION=auto", is_about_profile=False)
+        plans[layer.name] = replace(plans[layer.name], stock_attention=reason)
     return plans
+
+
+def _stock_attention(worker: WorkerFacts, layer: LayerFacts) -> str | None:
+    if worker.attention == "stock":
+        return STOCK_MODE
+    if layer.index is None:
+        return "it is a draft model's, whose errors the served model corrects"
+    if cause := obstacles.to_attending(layer):
+        return cause
+    return (
+        obstacles.to_attending_fast(layer, worker.decode_tokens)
+        if worker.attention == "auto"
+        else None
+    )
 
 
 def _plan_layer(

@@ -63,6 +63,7 @@ def snapshot_of(profile: Profile, path: Path) -> Snapshot:
             backend=None,
             heads=HeadShard(0, heads, heads),
             reason="no engine is attached",
+            stock_attention="no engine is attached",
             fp8_dtype=dtype_name(PROFILE_FORMAT.dtype),
             source="profile",
             steps=profile.steps(index),

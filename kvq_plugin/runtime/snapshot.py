@@ -3,7 +3,7 @@
 from pydantic import BaseModel, Field
 
 from kvq_plugin.profile.identity import ModelIdentity
-from kvq_plugin.runtime.worker_report import ProfileInfo, ScaleSource
+from kvq_plugin.runtime.worker_report import ProfileInfo, ScaleSource, WindowState
 
 
 class LayerStatus(BaseModel):
@@ -12,6 +12,10 @@ class LayerStatus(BaseModel):
     backend: str | None
     written_by_kvq: bool
     reason: str | None = Field(description="Why kvq does not write this layer.")
+    attended_by_kvq: bool = False
+    attention_reason: str | None = Field(
+        default=None, description="Why kvq does not attend in this layer."
+    )
     steps: list[str] = Field(description="How Q and K are shaped before they are rounded.")
     notes: list[str]
 
@@ -23,6 +27,7 @@ class Status(BaseModel):
     model: ModelIdentity
     profile: ProfileInfo | None
     workers: int
+    recent_window: WindowState | None = Field(default=None, description="Null unless kvq attends.")
     warnings: list[str]
     layers: list[LayerStatus]
 

@@ -1,6 +1,7 @@
 """Carries out the plan inside one engine worker, and reports on it."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from kvq_plugin.runtime.facts import WorkerFacts
 from kvq_plugin.runtime.obstacles import cannot_shape, to_drafting
 from kvq_plugin.runtime.plan import LayerPlan, Refusal, plan
 from kvq_plugin.runtime.profiles import describe
+from kvq_plugin.runtime.readers import Readers
 from kvq_plugin.runtime.worker_report import LayerState, WorkerState
 from kvq_plugin.shaping.tables import ShapingTables
 from kvq_plugin.version import __version__
@@ -46,7 +48,8 @@ class WorkerRuntime:
     ) -> None:
         """Reads the profile at once, so that a bad one stops the engine before it loads weights."""
         model = ModelIdentity.from_config(model_config, model_name)
-        self._model_config = model_config
+        self.model_config = model_config
+        self.readers: Readers | None = None  # of the layers that kvq attends in
         self._path = profile_path
         self._profile = load_profile(profile_path) if profile_path else None
         if self._profile and profile_path:
@@ -76,25 +79,17 @@ class WorkerRuntime:
 
     def attach(
         self,
+        worker: WorkerFacts,
         layers: Sequence[EngineLayer],
         device: torch.device,
         *,
         workers: int,
         replica: str,
-        max_model_len: int,
-        has_fp8: bool,
-        stage: Collection[int] | None,
     ) -> None:
-        """Call once the weights are loaded, and before any graph is captured.
-
-        `stage` is the model's layers whose FP8 caches this worker holds, or None for all of them.
-        """
-        worker = WorkerFacts(
-            config=self._model_config, max_model_len=max_model_len, has_fp8=has_fp8, stage=stage
-        )
+        """Call once the weights are loaded, and before any graph is captured."""
         plans = plan(worker, [layer.facts for layer in layers], self._profile)
         if isinstance(plans, Refusal):
-            with about_file(self._path or Path()):
+            with about_file(self._path) if self._path and plans.is_about_profile else nullcontext():
                 raise InputError(plans.cause)
         self._layers = [_served(layer, plans[layer.facts.name]) for layer in layers]
         self.state.layers = [served.state for served in self._layers]
@@ -108,6 +103,10 @@ class WorkerRuntime:
             if shaping := served.plan.shaping:
                 tables = ShapingTables.of(shaping, device)
                 served.layer.shape_with(tables, has_offset="offset" in served.plan.steps)
+        if attended := [one.layer for one in self._layers if not one.plan.stock_attention]:
+            self.readers = Readers(worker, [layer.facts for layer in attended], device)
+            for layer, reader in zip(attended, self.readers.by_layer, strict=True):
+                layer.attend_with(reader)
         if counted:
             on_gpu = device.type == "cuda" and kernels.load() is None
             self.state.kernels = "CUDA" if on_gpu else "PyTorch reference"
@@ -140,6 +139,8 @@ class WorkerRuntime:
 
     def discard_counts(self) -> None:
         self._counters.reset()
+        if self.readers:
+            self.readers.reset_counts()
 
     def start_counting(self) -> None:
         """After the engine's warm-up, which must count for nothing. It has run every layer."""
@@ -158,6 +159,7 @@ class WorkerRuntime:
             # Warm-up need not reach a draft model.
             if self._has_run and not served.plan.left_to_engine and served.state.index is not None:
                 served.state.reason = None if served.layer.was_written() else BYPASSED
+        self.state.recent_window = self.readers.state() if self.readers else None
         return self.state.model_dump_json(), self._counters.to_bytes()
 
 
@@ -169,6 +171,7 @@ def _served(layer: EngineLayer, plan: LayerPlan) -> _Served:
         backend=facts.backend.name,
         heads=facts.heads,
         reason=plan.left_to_engine,
+        stock_attention=plan.stock_attention,
         has_counters=plan.left_to_engine is None or plan.shaping is not None,
         shares_with=facts.shares_with,
         fp8_dtype=dtype_name(facts.fp8_dtype) if facts.fp8_dtype else None,

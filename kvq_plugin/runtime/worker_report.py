@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, computed_field
 
 from kvq_plugin.profile.identity import ModelIdentity
 from kvq_plugin.profile.profile import LayerScales, Recipe
@@ -29,6 +29,7 @@ class LayerState(BaseModel):
     backend: str | None
     heads: HeadShard
     reason: str | None  # why kvq does not write it
+    stock_attention: str | None = None  # why kvq does not attend in it
     has_counters: bool = False
     shares_with: str | None = None
     fp8_dtype: str | None = None
@@ -44,6 +45,19 @@ class LayerState(BaseModel):
         self.q_scale = None if scales.q_scale is None else float(scales.q_scale.max())
 
 
+class WindowState(BaseModel):
+    tokens: int = Field(description="How many of a request's last tokens are read unrounded.")
+    requests: int = Field(description="How many requests can have a window at once, on a worker.")
+    bytes: int = Field(description="On a worker.")
+    request_steps: int = Field(description="Each step counts once for each of its requests.")
+    steps_with_window: int
+
+    @computed_field(description="Of the request steps so far. Null before the first.")  # type: ignore[prop-decorator]
+    @property
+    def share(self) -> float | None:
+        return self.steps_with_window / self.request_steps if self.request_steps else None
+
+
 class WorkerState(BaseModel):
     engine: str | None
     versions: dict[str, str]
@@ -53,4 +67,5 @@ class WorkerState(BaseModel):
     workers: int  # in the whole deployment
     replica: str  # workers of one replica see the same tokens
     layers: list[LayerState]
+    recent_window: WindowState | None = None  # None unless kvq attends
     warnings: list[str] = []

@@ -36,17 +36,19 @@ def write_shaped_kv(
     query_dtype: torch.dtype = SHAPED_FORMAT.dtype,
     round_query: bool = True,
     stats: WriteStats | None = None,
+    key_copy: Tensor | None = None,
 ) -> Tensor:
     """`write_kv` of shaped K, in the same launch as the shaped Q that it returns.
 
     Q has scale 1. Its rows past the last slot are not written. The statistics are of shaped values,
-    and count Q's clipped values for the tokens that are stored.
+    and count Q's clipped values for the tokens that are stored. `key_copy` is filled with shaped K
+    that is not rounded.
     """
     query_out = query.new_empty(query.shape, dtype=query_dtype)
     torch.ops.kvq.write_shaped_kv.default(
         query, query_out, round_query, *tables,
         key, value, key_cache, value_cache, slots, k_scale, v_scale,
-        NO_SKIP, None if stats is None else stats.buffer,
+        NO_SKIP, None if stats is None else stats.buffer, key_copy,
     )  # fmt: skip
     return query_out
 
@@ -59,6 +61,7 @@ def shape_qk(
     *,
     round_query: bool = True,
     stats: WriteStats | None = None,
+    key_copy: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Shaped Q and K in their own dtype, already on the values that E4M3 will keep of them.
 
@@ -67,7 +70,7 @@ def shape_qk(
     query_out, key_out = query.new_empty(query.shape), key.new_empty(key.shape)
     buffer = None if stats is None else stats.buffer
     torch.ops.kvq.shape_qk.default(
-        query, query_out, round_query, *tables, key, key_out, k_scale, buffer
+        query, query_out, round_query, *tables, key, key_out, k_scale, buffer, key_copy
     )
     return query_out, key_out
 
@@ -75,8 +78,9 @@ def shape_qk(
 def _check_write(
     query: Tensor, query_out: Tensor, round_query: bool, tables: ShapingTables, *write: Any
 ) -> None:
-    kv_checks.check_write(*write)
+    kv_checks.check_write(*write[:9])
     key, _, key_cache, _, slots, *_ = write
+    _check_copy(key, *write[9:])
     if format_of(key_cache.dtype) != SHAPED_FORMAT:
         raise ValueError("key_cache must be float8_e4m3fn to hold shaped keys")
     _check_query(query, query_out, round_query, tables, key, tokens=slots.shape[0])
@@ -91,6 +95,7 @@ def _check_shape(
     key_out: Tensor,
     k_scale: Tensor,
     stats: Tensor | None = None,
+    key_copy: Tensor | None = None,
 ) -> None:
     require_one_device({"key": key, "k_scale": k_scale})
     kv_checks.check_rows(key, "key")
@@ -100,7 +105,8 @@ def _check_shape(
     if stats is not None:
         require_one_device({"key": key, "stats": stats})
         check_buffer(stats, heads=key.shape[1])
-    _check_output(key_out, key, "key")
+    _check_output(key_out, "key_out", key, "key")
+    _check_copy(key, key_copy)
     _check_query(query, query_out, round_query, tables, key, tokens=key.shape[0])
 
 
@@ -123,15 +129,22 @@ def _check_query(
         raise ValueError(
             "query_out must have the dtype of query, or float8_e4m3fn if it is rounded"
         )
-    _check_output(output, query, "query")
+    _check_output(output, "query_out", query, "query")
     tables.check(heads, head_size)
 
 
-def _check_output(output: Tensor, rows: Tensor, name: str) -> None:
-    tensors = {name: rows, f"{name}_out": output}
+def _check_copy(key: Tensor, key_copy: Tensor | None = None) -> None:
+    if key_copy is not None:
+        if key_copy.dtype != key.dtype:
+            raise ValueError("key_copy must have the dtype of key")
+        _check_output(key_copy, "key_copy", key, "key")
+
+
+def _check_output(output: Tensor, name: str, rows: Tensor, rows_name: str) -> None:
+    tensors = {rows_name: rows, name: output}
     require_one_device(tensors)
     require_same_shape(tensors)
-    require_no_overlap(output, f"{name}_out")
+    require_no_overlap(output, name)
 
 
 def _with_tables(function: Callable[..., None]) -> Callable[..., None]:
@@ -142,13 +155,13 @@ def _with_tables(function: Callable[..., None]) -> Callable[..., None]:
 define_op(
     f"write_shaped_kv({_SHARED_ARGUMENTS}, Tensor value, Tensor(b!) key_cache, "
     "Tensor(c!) value_cache, Tensor slots, Tensor k_scale, Tensor v_scale, int skip_slot, "
-    "Tensor(d!)? stats) -> ()",
+    "Tensor(d!)? stats, Tensor(e!)? key_copy=None) -> ()",
     check=_with_tables(_check_write),
     reference=_with_tables(reference.write_shaped_kv),
 )
 define_op(
     f"shape_qk({_SHARED_ARGUMENTS}, Tensor(b!) key_out, Tensor k_scale, "
-    "Tensor(c!)? stats=None) -> ()",
+    "Tensor(c!)? stats=None, Tensor(d!)? key_copy=None) -> ()",
     check=_with_tables(_check_shape),
     reference=_with_tables(reference.shape_qk),
 )

@@ -27,8 +27,10 @@ def write_shaped_kv(
     v_scale: Tensor,
     skip_slot: int,
     stats: Tensor | None,
+    key_copy: Tensor | None = None,
 ) -> None:
     tokens, scale = len(slots), k_scale.reshape(-1, 1)
+    _copy_key(key[:tokens], key_copy, tables, scale)
     key = _adjusted(key[:tokens], tables, KEY, scale, feeds_back=True)
     kv_reference.write_kv(
         key * scale, value, key_cache, value_cache, slots, k_scale, v_scale, skip_slot, stats
@@ -49,14 +51,21 @@ def shape_qk(
     key_out: Tensor,
     k_scale: Tensor,
     stats: Tensor | None = None,
+    key_copy: Tensor | None = None,
 ) -> None:
     scale = k_scale.reshape(-1, 1)
+    _copy_key(key, key_copy, tables, scale)
     adjusted = _adjusted(key, tables, KEY, scale, feeds_back=True)
     # What is out of range stays so, for the write that follows to count.
     key_out.copy_((adjusted - _rounding_error(adjusted)) * scale)
     query = _shape_query(query[: len(key)], query_out[: len(key)], round_query, tables)
     if stats is not None:
         count_clipped_query(stats, _is_clipped(query, round_query))
+
+
+def _copy_key(key: Tensor, copy: Tensor | None, tables: ShapingTables, scale: Tensor) -> None:
+    if copy is not None:
+        copy[: len(key)] = _adjusted(key, tables, KEY, scale, feeds_back=False) * scale
 
 
 def _shape_query(query: Tensor, output: Tensor, rounds: bool, tables: ShapingTables) -> Tensor:

@@ -1,6 +1,7 @@
 // Gives the tests the launch heuristics, as C functions that fill an array of numbers.
 #include <iterator>
 
+#include "kernels/attention/heuristics.h"
 #include "kernels/quantize/dynamic_heuristics.h"
 #include "kernels/quantize/matrix_heuristics.h"
 #include "kernels/shape/heuristics.h"
@@ -12,7 +13,7 @@ namespace {
 
 template <typename... Numbers>
 void report(int64_t* out, const LaunchConfig& config, Numbers... numbers) {
-  const auto& [grid, block, residency, bytes, most_bytes] = config;
+  const auto& [grid, block, residency, bytes, most_bytes, starts_early] = config;
   const int64_t all[] = {grid.x,         grid.y,         grid.z,
                          block.x,        block.y,        block.z,
                          int64_t(bytes), int(residency), int64_t(numbers)...};
@@ -53,6 +54,19 @@ void shape_plan(int64_t* out, const DeviceTraits* device, int64_t tokens, int64_
   const auto [plan, config, is_decode] = plan_shaping(params, *device, bytes_with_tables, 1024);
   report(out, config, is_decode, plan.rows_per_block, plan.query_blocks, plan.key_blocks,
          plan.values_per_block);
+}
+
+void attention_plan(int64_t* out, const DeviceTraits* device, int64_t sequences, int64_t heads,
+                    int64_t rows, int64_t size, int64_t max_length, int64_t is_combine) {
+  AttentionParams params{};
+  params.kv.sequences = sequences;
+  params.kv.heads = heads;
+  params.kv.max_length = max_length;
+  params.kv.sides[0].head_size = params.kv.sides[1].head_size = size;
+  params.query_tokens = 1;
+  params.group = rows;
+  const auto [plan, attend, combine, bytes] = plan_attention(params, 0, *device);
+  report(out, is_combine ? combine : attend, plan.sequences, bytes, combine.starts_early);
 }
 
 void dynamic_plan(int64_t* out, const DeviceTraits* device, int64_t packs, int64_t partitioned) {

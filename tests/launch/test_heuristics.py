@@ -79,3 +79,18 @@ def test_a_token_has_whole_warps_or_a_power_of_two_of_lanes(plan, rows, packs):
 def test_the_partial_maxima_of_channels_fit_their_scratch(plan, rows, packs):
     splits, scratch_bytes, *_ = plan("channel", rows, packs).rest
     assert splits <= 1 or splits * packs * 16 <= scratch_bytes
+
+
+@given(sizes(10**5), sizes(128), sizes(512), st.sampled_from([8, 80, 256]), sizes(2**30))
+def test_attention_is_one_wave_with_a_bounded_workspace(
+    plan, card, batch, heads, rows, size, length
+):
+    attend, combine = (plan("attention", batch, heads, rows, size, length, one) for one in (0, 1))
+    sequences, workspace_bytes, starts_early, *_ = attend.rest
+    columns, ranges, _ = attend.grid
+    assert columns == combine.grid[0] == heads * -(-rows // 32)
+    assert ranges == 1 or columns * ranges <= 4 * card.multiprocessors
+    assert 1 <= sequences <= batch
+    assert sequences * (length // 32 + 2) < 2**31
+    assert workspace_bytes <= columns * ranges * 70_000
+    assert starts_early == card.has_clusters

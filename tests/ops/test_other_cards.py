@@ -16,7 +16,9 @@ pytestmark = pytest.mark.gpu
 
 HERE = Path(__file__).parent
 # Those whose launchers ask what the device has.
-TESTS = [HERE / f"test_{name}.py" for name in ("quantize", "matrices", "shape_qk")]
+TESTS = [
+    HERE / f"test_{name}.py" for name in ("quantize", "matrices", "shape_qk", "decode_attention")
+]
 
 
 @functools.cache  # Torch's allocator goes on using its streams, so it must never be destroyed.

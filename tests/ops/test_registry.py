@@ -7,9 +7,11 @@ import pytest
 import torch
 
 import kvq_plugin as kvq
+import kvq_plugin.ops.attention.prefill  # Defines gather_context.
 import kvq_plugin.training  # Defines the FP4 ops.
 from kvq_plugin.bench.shape import random_shaping
 from kvq_plugin.ops import kernels
+from kvq_plugin.ops.attention.window import RecentWindow
 from kvq_plugin.shaping.op import shape_qk, write_shaped_kv
 from kvq_plugin.shaping.tables import ShapingTables
 from support.tensors import E4M3, E5M2, assert_same_bytes
@@ -34,7 +36,10 @@ OPS = [
     "fp4_dge",
     "write_shaped_kv",
     "shape_qk",
+    "write_recent",
+    "gather_context",
 ]
+ATTENTION = "decode_attention"  # It has a second launch, and a workspace that the card bounds.
 # The maxima come first, in launches of their own.
 TWO_PASS_OPS = ["quantize_dynamic per channel", "fake_quantize_dynamic per tensor"]
 
@@ -69,7 +74,16 @@ def op_arguments(name, device, tokens=4):
         *ShapingTables.of(random_shaping(2, 16), device),
     )
     write = (key, value, k_codes, v_codes, slots, k_scale, v_scale, -1, stats)
+    integers = slots.int().new_tensor
+    paged = (*pages, torch.arange(tokens // 2, device=device).int()[None])
+    lengths, starts = integers([tokens]), integers([0, tokens])
+    (window,) = RecentWindow.for_layers(1, 2, [(2, 16)], device)
+    recent = (integers([[0, 1]]), window.ring.zero_(), window.contents, integers([[0, 0]]))
+    gathered = (integers([[0, 0, 2, 0]]), starts, query, torch.zeros_like(query))
     return {
+        "write_recent": (key, value, slots, k_scale, v_scale, starts, lengths, tokens, *recent),
+        "gather_context": (key, value, *paged, k_scale, v_scale, *gathered),
+        ATTENTION: (key, value, *paged, lengths, k_scale, v_scale, tokens, 0.3, *[None] * 6),
         "write_shaped_kv": (*shaped, *write),
         "shape_qk": (*shaped, key, value, k_scale, stats),
         "quantize per channel": (x, by_channel, q),
@@ -94,7 +108,7 @@ def op_arguments(name, device, tokens=4):
     }[name]
 
 
-@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize("name", [*OPS, ATTENTION])
 def test_opcheck(name, device):
     results = torch.library.opcheck(op_of(name), op_arguments(name, device))
     assert set(results.values()) == {"SUCCESS"}
@@ -165,7 +179,7 @@ def test_shaping_compiles_into_one_graph(device):
 def test_every_op_is_listed():
     defined = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("kvq::")}
     # The optimizer's op takes lists, and has tests of its own.
-    assert defined - {op_of(name).name() for name in OPS} == {"kvq::adamw_step"}
+    assert defined - {op_of(name).name() for name in [*OPS, ATTENTION]} == {"kvq::adamw_step"}
 
 
 def test_fakes_check_their_arguments():
@@ -176,7 +190,7 @@ def test_fakes_check_their_arguments():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", OPS + TWO_PASS_OPS)
+@pytest.mark.parametrize("name", [*OPS, *TWO_PASS_OPS, ATTENTION])
 def test_replays_from_a_graph(name):
     op = op_of(name)
     captured, eager = op_arguments(name, "cuda"), op_arguments(name, "cuda")
@@ -210,7 +224,7 @@ def test_is_one_launch_with_no_temporary_that_grows(name):
 
 @pytest.mark.skipif(kernels.library_path() is None, reason="built without kernels")
 class TestLibrary:
-    @pytest.mark.parametrize("name", OPS)
+    @pytest.mark.parametrize("name", [*OPS, ATTENTION])
     def test_registers_a_kernel(self, name):
         assert kernels.load() is None
         assert torch._C._dispatch_has_kernel_for_dispatch_key(op_of(name).name(), "CUDA")

@@ -293,3 +293,28 @@ def test_an_output_of_another_shape_is_refused_with_both_shapes(device):
     with pytest.raises(ValueError, match=r"shape of key: \[3, 2, 16\] against \[4, 2, 16\]"):
         torch.ops.kvq.shape_qk(rows, query_out, True, *tables, rows, key_out, ONE.to(device))
     assert not query_out.any()
+
+
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("tokens", [5, 1500])  # On a GPU, they take different kernels.
+@pytest.mark.parametrize("head_size", [20, 64, 128, 256])
+def test_the_copy_of_k_is_shaped_but_not_rounded_and_changes_nothing_else(
+    device, head_size, tokens
+):
+    shaping, scales = exact_shaping(2, head_size), torch.tensor([0.5, 2.0])
+    query, key, value = exact_rows(tokens, 8, head_size).half().split([4, 2, 2], dim=1)
+    options = {"k_scale": scales, "query_dtype": key.dtype, "round_query": False}
+    copies = torch.zeros(2, *key.shape, dtype=key.dtype, device=device)
+    *found, counts = write(shaping, query, key, value, device, key_copy=copies[0], **options)
+    *expected, expected_counts = write(shaping, query, key, value, "cpu", **options)
+    for actual, one in zip(found, expected, strict=True):
+        assert_same_bytes(actual, one)
+    assert counts == expected_counts
+    shape_qk(
+        *(x.to(device) for x in (query, key, scales)),
+        ShapingTables.of(shaping, device),
+        key_copy=copies[1],
+    )
+    centred = (key - shaping.offset) * shaping.gain[:, KEY]
+    shaped = torch.einsum("hij,thj->thi", shaping.mixing[:, KEY].float(), centred).half()
+    assert torch.equal(copies.cpu(), shaped.expand_as(copies))

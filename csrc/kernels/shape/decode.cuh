@@ -27,7 +27,7 @@ class DecodeShaper : ShapeJob<kWidth> {
 
     Weights weights;
     load_mixing(weights);
-    kHoldsAllWeights ? load_feedback(weights) : prefetch_feedback();
+    if (this->is_rounded()) kHoldsAllWeights ? load_feedback(weights) : prefetch_feedback();
     const HeadRows& input = this->side_.input;
     const T* address = static_cast<const T*>(input.data) + this->start_of(row, input);
     const Pack<T, 8> x = exists ? load_pack<8>(address + Job::column()) : Pack<T, 8>{};
@@ -97,6 +97,10 @@ class DecodeShaper : ShapeJob<kWidth> {
       operands.add_to(sums[0], weights.mixing[chunk][0]);
       operands.add_to(sums[1], weights.mixing[chunk][1]);
     }
+    if (!this->is_rounded()) {
+      RoundedPanels::unrounded(sums[0], sums[1]).store<kWidth>(settled, 2 * warp());
+      return __syncthreads();
+    }
     if (!kHoldsAllWeights) load_feedback(weights);
 
     // Every warp passes kWarps barriers. Warp w's errors are ready once w + 1 have been passed.
@@ -108,7 +112,7 @@ class DecodeShaper : ShapeJob<kWidth> {
       add_product(sums[0], earlier, weights.far[source][0]);
       add_product(sums[1], earlier, weights.far[source][1]);
     }
-    const RoundedPanels panels(sums[0], sums[1], weights.near, this->is_rounded());
+    const RoundedPanels panels(sums[0], sums[1], weights.near);
     errors[warp()][lane()] = panels.errors;
     panels.store<kWidth>(settled, 2 * warp());
 #pragma unroll 1

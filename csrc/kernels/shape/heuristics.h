@@ -1,7 +1,7 @@
 // How a shaping launch divides its work.
 //
-// A block serves one KV head, blockIdx.x, in one of three jobs: shaping some of its Q, shaping some
-// of its K, or writing some of its V. Q's rows count the head's group, token by token.
+// A block serves one KV head, blockIdx.x, in one job: shaping some of its Q, its K or K's unrounded
+// copy, or writing some of its V. Q's rows count the head's group, token by token.
 #pragma once
 
 #include "common/launch_config.h"
@@ -17,7 +17,7 @@ constexpr int prefill_residency(int width) { return width <= 128 ? 2 : 1; }  // 
 
 struct ShapePlan {
   ShapeParams work;
-  uint32_t rows_per_block, query_blocks, key_blocks, values_per_block;
+  uint32_t rows_per_block, query_blocks, key_blocks, shaping_blocks, values_per_block;
   FastDivisor by_group;  // Q's
   bool is_packed;        // every row is 16-bit, and splits into whole aligned packs
   bool stages_tables;    // shared memory has room for them
@@ -35,10 +35,11 @@ inline bool is_packed(const HeadRows& rows) {
 }
 
 inline bool is_packed(const ShapeParams& params) {
-  const auto& [query, key] = params.sides;
+  const auto& [query, key, copy] = params.sides;
   const KvCacheParams& kv = params.kv;
   return bytes_of(kv.float_type) == 2 && kv.sides[0].head_size % kKvPackWidth == 0 &&
          is_packed(query.input) && is_packed(query.output) && is_packed(key.input) &&
+         (!copy.output.data || is_packed(copy.output)) &&
          (key.form == ShapedForm::kCache ? splits_into_packs(kv) : is_packed(key.output));
 }
 
@@ -52,12 +53,17 @@ inline uint32_t prefill_rows_per_block(int64_t rows, int heads, int width, int m
   return ceil_div(share(multiprocessors * prefill_residency(width)), round) * round;
 }
 
+inline int key_passes(const ShapeParams& params) {
+  return params.sides[kKeyCopy].output.data ? 2 : 1;
+}
+
 // Shares out the rows, and returns the grid.
 inline dim3 divide(ShapePlan& plan, uint32_t rows_per_block) {
   const auto& [kv, sides, tables] = plan.work;
   plan.rows_per_block = rows_per_block;
   plan.query_blocks = ceil_div(kv.tokens * sides[0].group, rows_per_block);
   plan.key_blocks = ceil_div(kv.tokens, rows_per_block);
+  plan.shaping_blocks = plan.query_blocks + key_passes(plan.work) * plan.key_blocks;
 
   // V's blocks are short and come last, to fill the gaps that the others leave.
   constexpr uint32_t kValuesPerBlock = 128, kMaxValueBlocks = 1 << 15;
@@ -65,7 +71,7 @@ inline dim3 divide(ShapePlan& plan, uint32_t rows_per_block) {
                                             ceil_div(kv.tokens, kMaxValueBlocks));
   const bool has_values = sides[1].form == ShapedForm::kCache;
   const uint32_t value_blocks = has_values ? ceil_div(kv.tokens, plan.values_per_block) : 0;
-  return dim3(kv.heads, plan.query_blocks + plan.key_blocks + value_blocks);
+  return dim3(kv.heads, plan.shaping_blocks + value_blocks);
 }
 
 // The two sizes are the prefill kernel's shared memory, with and without the tables.
@@ -73,7 +79,7 @@ inline ShapeLaunch plan_shaping(const ShapeParams& params, const DeviceTraits& d
                                 int bytes_with_tables, int bytes_without) {
   const KvCacheParams& kv = params.kv;
   const int width = shape_width(kv.sides[0].head_size);
-  const int64_t rows = kv.tokens * (params.sides[0].group + 1);
+  const int64_t rows = kv.tokens * (params.sides[0].group + key_passes(params));
   ShapePlan plan{params};
   plan.by_group = FastDivisor(params.sides[0].group);
   plan.is_packed = is_packed(params);

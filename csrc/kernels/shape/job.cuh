@@ -20,13 +20,13 @@ class ShapeJob {
   static constexpr int kMixingVectors = kWidth * kWidth / kVectorWidth<__half>;
   static constexpr int kFeedbackVectors = feedback_weights(kWidth) / kVectorWidth<__half>;
 
-  __device__ ShapeJob(const ShapePlan& plan, bool is_key)
+  __device__ ShapeJob(const ShapePlan& plan, ShapedRows rows)
       : plan_(plan),
         kv_(plan.work.kv),
-        side_(plan.work.sides[is_key]),
-        is_key_(is_key),
+        side_(plan.work.sides[rows]),
+        is_key_(rows != kQuery),
         is_cached_(side_.form == ShapedForm::kCache),
-        table_(2 * blockIdx.x + is_key) {}
+        table_(2 * blockIdx.x + is_key_) {}
 
  protected:
   __device__ static int column() { return threadIdx.x % kPacksPerRow * 8; }

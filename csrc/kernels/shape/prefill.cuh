@@ -23,13 +23,13 @@ class PrefillShaper : ShapeJob<kWidth> {
     uint4 mixing[Job::kMixingVectors], feedback[Job::kFeedbackVectors];
   };
 
-  __device__ PrefillShaper(const ShapePlan& plan, bool is_key, Shared& shared)
-      : Job(plan, is_key), shared_(shared) {}
+  __device__ PrefillShaper(const ShapePlan& plan, ShapedRows rows, Shared& shared)
+      : Job(plan, rows), shared_(shared) {}
 
   __device__ void run(uint32_t index) const {
     // The tables travel while the first rows do.
     const uint4* mixing = stage(shared_.mixing, Job::mixing());
-    const uint4* feedback = stage(shared_.feedback, Job::feedback());
+    const uint4* feedback = Job::is_rounded() ? stage(shared_.feedback, Job::feedback()) : nullptr;
     __pipeline_commit();
     const float scale = Job::scale();
 
@@ -48,7 +48,7 @@ class PrefillShaper : ShapeJob<kWidth> {
       }
       if (first + kRows < end) prefetch(first + kRows, end);
       if (warp * kTileRows < count) {
-        shape_tile<kWidth>(shared_.tiles[warp], mixing, feedback, Job::is_rounded());
+        shape_tile<kWidth>(shared_.tiles[warp], mixing, feedback);
       }
       const HeadStats stats = Job::stats();
       __syncthreads();

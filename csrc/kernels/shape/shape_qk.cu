@@ -6,26 +6,37 @@
 namespace kvq {
 namespace {
 
+struct BlockJob {
+  ShapedRows rows;
+  uint32_t index;  // among the blocks that shape those rows
+};
+
+__device__ BlockJob job_of_block(const ShapePlan& plan) {
+  if (blockIdx.y < plan.query_blocks) return {kQuery, blockIdx.y};
+  const uint32_t index = blockIdx.y - plan.query_blocks;
+  return index < plan.key_blocks ? BlockJob{kKey, index}
+                                 : BlockJob{kKeyCopy, index - plan.key_blocks};
+}
+
 template <int kWidth>
 __global__ void __launch_bounds__(PrefillShaper<kWidth>::kThreads, prefill_residency(kWidth))
     shape_prefill_kernel(const __grid_constant__ ShapePlan plan) {
   extern __shared__ uint4 shared_memory[];
-  const uint32_t shaping_blocks = plan.query_blocks + plan.key_blocks;
-  if (blockIdx.y >= shaping_blocks) return write_values(plan, blockIdx.y - shaping_blocks);
-  const bool is_key = blockIdx.y >= plan.query_blocks;
+  if (blockIdx.y >= plan.shaping_blocks)
+    return write_values(plan, blockIdx.y - plan.shaping_blocks);
+  const auto [rows, index] = job_of_block(plan);
   auto& shared = *reinterpret_cast<typename PrefillShaper<kWidth>::Shared*>(shared_memory);
-  PrefillShaper<kWidth>(plan, is_key, shared).run(blockIdx.y - is_key * plan.query_blocks);
+  PrefillShaper<kWidth>(plan, rows, shared).run(index);
 }
 
 template <int kWidth, typename T>
 __global__ void __launch_bounds__(DecodeShaper<kWidth, T>::kThreads)
     shape_decode_kernel(const __grid_constant__ ShapePlan plan) {
-  const uint32_t shaping_blocks = plan.query_blocks + plan.key_blocks;
-  if (blockIdx.y < shaping_blocks) {
-    const bool is_key = blockIdx.y >= plan.query_blocks;
-    DecodeShaper<kWidth, T>(plan, is_key).run(blockIdx.y - is_key * plan.query_blocks);
+  if (blockIdx.y < plan.shaping_blocks) {
+    const auto [rows, index] = job_of_block(plan);
+    DecodeShaper<kWidth, T>(plan, rows).run(index);
   } else {
-    write_values<T, kKvPackWidth>(plan, blockIdx.y - shaping_blocks);
+    write_values<T, kKvPackWidth>(plan, blockIdx.y - plan.shaping_blocks);
   }
 }
 

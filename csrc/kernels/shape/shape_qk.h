@@ -46,10 +46,13 @@ struct ShapeSide {
   uint32_t group;  // of heads, for each KV head
 };
 
+// The copy of K is what the recent window and prefill read. It is left out where it has no output.
+enum ShapedRows { kQuery, kKey, kKeyCopy, kShapedRowKinds };
+
 struct ShapeParams {
   // Always has the tokens, heads, type, stats, and K's head size and scale. The rest serves kCache.
   KvCacheParams kv;
-  ShapeSide sides[2];
+  ShapeSide sides[kShapedRowKinds];
   ShapeTables tables;
 };
 

@@ -7,6 +7,7 @@
 #include <cuda_fp16.h>
 
 #include "common/reduce.cuh"
+#include "common/tensor_core.cuh"
 #include "formats/codec.cuh"
 #include "kernels/shape/heuristics.h"
 
@@ -18,39 +19,6 @@ using Half8 = Pack<__half, 8>;
 // A warp's vectors in shared memory. The spare pack puts the rows in different banks.
 template <int kWidth>
 using Tile = Half8[kTileRows][kWidth / 8 + 1];
-
-// A lane's share of one panel: two rows of two channels.
-struct Sums {
-  float values[2][2];
-};
-
-// sums += a[16 x 16] * b[16 x 8]
-__device__ inline void add_product(Sums& sums, uint4 a, uint2 b) {
-  auto& [upper, lower] = sums.values;
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
-      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(upper[0]), "+f"(upper[1]), "+f"(lower[0]), "+f"(lower[1])
-      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
-}
-
-// sums += a[16 x 8] * b[8 x 8]
-__device__ inline void add_product(Sums& sums, uint2 a, uint32_t b) {
-  auto& [upper, lower] = sums.values;
-  asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 "
-      "{%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
-      : "+f"(upper[0]), "+f"(upper[1]), "+f"(lower[0]), "+f"(lower[1])
-      : "r"(a.x), "r"(a.y), "r"(b));
-}
-
-// The 16 x 16 operand whose rows the lanes point at.
-__device__ inline uint4 load_operand(const Half8* row) {
-  uint4 a;
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(a.x), "=r"(a.y), "=r"(a.z), "=r"(a.w)
-               : "r"(uint32_t(__cvta_generic_to_shared(row)))
-               : "memory");
-  return a;
-}
 
 // One chunk of a tile's channels.
 struct ChunkOperands {
@@ -65,8 +33,9 @@ struct ChunkOperands {
 template <int kWidth>
 __device__ ChunkOperands load_chunk(const Tile<kWidth>& tile, int chunk) {
   const uint32_t lane = threadIdx.x % kWarpSize;
-  const Half8* row = &tile[lane % kTileRows][chunk * kShapeChunk / 8 + lane / kTileRows];
-  return {load_operand(row), load_operand(row + 2)};
+  const uint32_t row =
+      shared_address(&tile[lane % kTileRows][chunk * kShapeChunk / 8 + lane / kTileRows]);
+  return {load_matrices<false>(row), load_matrices<false>(row + 2 * sizeof(Half8))};
 }
 
 // Panels go in twos: the first corrects the second, and then both correct the rest at once.
@@ -76,14 +45,26 @@ struct RoundedPanels {
 
   RoundedPanels() = default;
 
-  __device__ RoundedPanels(const Sums& first, Sums second, uint32_t weights, bool is_rounded) {
+  __device__ RoundedPanels(const Sums& first, Sums second, uint32_t weights) {
     const auto settle = [&](const Sums& sums, int panel, int row) {
       values[panel][row] = saturated_pair(sums.values[row][0], sums.values[row][1]);
-      return bits_of(ShapedCodec::rounding_error(values[panel][row])) & (is_rounded ? ~0u : 0);
+      return bits_of(ShapedCodec::rounding_error(values[panel][row]));
     };
     const uint2 early = {settle(first, 0, 0), settle(first, 0, 1)};
     add_product(second, early, weights);
     errors = {early.x, early.y, settle(second, 1, 0), settle(second, 1, 1)};
+  }
+
+  // For rows that stay in 16 bits, which have no error to feed back.
+  __device__ static RoundedPanels unrounded(const Sums& first, const Sums& second) {
+    const auto pair = [](const float (&sums)[2]) { return saturated_pair(sums[0], sums[1]); };
+    RoundedPanels panels;
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      panels.values[0][row] = pair(first.values[row]);
+      panels.values[1][row] = pair(second.values[row]);
+    }
+    return panels;
   }
 
   template <int kWidth>
@@ -97,10 +78,9 @@ struct RoundedPanels {
   }
 };
 
-// One warp shapes a whole tile in place.
+// One warp shapes a whole tile in place. Rows that are not rounded have no feedback.
 template <int kWidth>
-__device__ void shape_tile(Tile<kWidth>& tile, const uint4* mixing, const uint4* feedback,
-                           bool is_rounded) {
+__device__ void shape_tile(Tile<kWidth>& tile, const uint4* mixing, const uint4* feedback) {
   constexpr int kPanels = kWidth / kPanelWidth;
   const uint32_t lane = threadIdx.x % kWarpSize;
   Sums sums[kPanels] = {};
@@ -113,13 +93,21 @@ __device__ void shape_tile(Tile<kWidth>& tile, const uint4* mixing, const uint4*
     }
   }
 
+  if (!feedback) {
+    __syncwarp();
+#pragma unroll
+    for (int panel = 0; panel < kPanels; panel += 2) {
+      RoundedPanels::unrounded(sums[panel], sums[panel + 1]).template store<kWidth>(tile, panel);
+    }
+    return;
+  }
+
   const auto* near = reinterpret_cast<const uint32_t*>(feedback);
   const auto* far = reinterpret_cast<const uint2*>(near + kPanels / 2 * kWarpSize) + lane;
   RoundedPanels settled[kPanels / 2];
 #pragma unroll
   for (int panel = 0; panel < kPanels; panel += 2) {
-    settled[panel / 2] = {sums[panel], sums[panel + 1], near[panel / 2 * kWarpSize + lane],
-                          is_rounded};
+    settled[panel / 2] = {sums[panel], sums[panel + 1], near[panel / 2 * kWarpSize + lane]};
 #pragma unroll
     for (int later = 2; later < kPanels; ++later) {
       if (later < panel + 2) continue;

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "cache/kv_cache.h"
+#include "cache/recent_window.h"
 #include "common/launch_config.h"
 
 namespace kvq {
@@ -12,7 +13,6 @@ namespace kvq {
 constexpr int kKvThreads = 256;
 
 inline LaunchConfig kv_launch_config(const KvCacheParams& params, int width) {
-  constexpr int kMaxBlockZ = 64;
   const int64_t head_size = std::max(params.sides[0].head_size, params.sides[1].head_size);
   const int packs = std::clamp<int64_t>(head_size / width, 1, kKvThreads);
   const int head_groups = ceil_div(params.heads, kKvThreads / packs);
@@ -24,6 +24,23 @@ inline LaunchConfig kv_launch_config(const KvCacheParams& params, int width) {
   const int layers = ceil_div(token_groups, kMaxGridY);
   return {dim3(2 * head_groups, ceil_div(token_groups, layers), layers),
           dim3(packs, heads, tokens)};
+}
+
+// The block is (pack, head, K or V), and the grid (sequence, token, group of heads).
+inline LaunchConfig recent_launch_config(int sequences, int query_tokens, const RecentRing& ring) {
+  const int packs = ring.width / kKvPackWidth;
+  const int heads = std::min(ring.heads, kKvThreads / (2 * packs));
+  return {dim3(sequences, std::min(query_tokens, ring.tokens), ceil_div(ring.heads, heads)),
+          dim3(packs, heads, 2)};
+}
+
+constexpr int kHeadsInFlight = 4;  // of a thread that gathers a context
+
+inline LaunchConfig gather_launch_config(int tokens, int heads, int head_size) {
+  const int packs = head_size / kKvPackWidth;
+  const int height = std::min<int>(ceil_div(heads, kHeadsInFlight), kKvThreads / packs);
+  const int depth = std::min(kKvThreads / (packs * height), kMaxBlockZ);
+  return {dim3(ceil_div(tokens, depth), 2), dim3(packs, height, depth)};
 }
 
 }  // namespace kvq

@@ -104,6 +104,13 @@ function drawMap(layers, statuses, measure) {
   );
 }
 
+function describeAttention({ layers, recent_window: recent }) {
+  if (!recent) return "";
+  const share = recent.share === null ? "" : `, in ${(100 * recent.share).toFixed(1)}% of request steps so far`;
+  const window = recent.requests ? ` The last ${recent.tokens} tokens are read unrounded${share}.` : "";
+  return `It attends in ${layers.filter((layer) => layer.attended_by_kvq).length}.${window} `;
+}
+
 function summarise(status, layers) {
   if (!status.engine) return "A profile alone: no engine is attached, so there are no live figures.";
   const heads = layers.flatMap((layer) => [...layer.k, ...layer.v]);
@@ -111,7 +118,7 @@ function summarise(status, layers) {
   const written = status.layers.filter((layer) => layer.written_by_kvq).length;
   const tokens = whole.format(Math.max(0, ...layers.map((layer) => layer.tokens)));
   const queries = whole.format(layers.reduce((sum, layer) => sum + (layer.q_clipped ?? 0), 0));
-  return `kvq writes ${written} of ${status.layers.length} layers. ` +
+  return `kvq writes ${written} of ${status.layers.length} layers. ` + describeAttention(status) +
     `${tokens} tokens, ${total("clipped")} clipped values, ${total("non_finite")} non-finite.` +
     (layers.some(countsQuery) ? ` ${queries} clipped values of Q.` : "");
 }
@@ -119,7 +126,9 @@ function summarise(status, layers) {
 function notesOf(status) {
   const layersByNote = new Map();
   for (const layer of status.engine ? status.layers : []) {
-    for (const note of [...(layer.reason ? [`not written by kvq: ${layer.reason}`] : []), ...layer.notes]) {
+    const left = layer.reason ? `not written by kvq: ${layer.reason}`
+      : layer.attention_reason && `${status.engine}'s own attention: ${layer.attention_reason}`;
+    for (const note of [left, ...layer.notes].filter(Boolean)) {
       layersByNote.set(note, [...(layersByNote.get(note) ?? []), layer.index ?? layer.name]);
     }
   }

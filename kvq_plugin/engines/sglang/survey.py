@@ -63,6 +63,7 @@ def _facts(
         has_several_modules=len(modules) > 1,
         unhooked_because=writer.obstacle(pool),
         custom_attention=None if _is_plain(module) else type(module).__name__,
+        unread_because="kvq has no attention for SGLang",
         has_sinks_or_softcap=bool(module.logit_cap),  # Sinks show only in the call.
     )
 

@@ -9,12 +9,13 @@ from sglang.srt.distributed.communication_op import control_request_all_gather_o
 from sglang.srt.managers.io_struct import GetInternalStateReqOutput
 from sglang.srt.runtime_context import get_parallel
 
-from kvq_plugin.engines.settings import REMEDY, peers_profile, profile_path
+from kvq_plugin.engines.settings import REMEDY, attention_mode, peers_profile, profile_path
 from kvq_plugin.engines.sglang import REPORT_REQUEST, RESET_REQUEST, TESTED_VERSIONS, hooks
 from kvq_plugin.engines.sglang.peers import has_peers
 from kvq_plugin.engines.transfer import require_agreed_profile
 from kvq_plugin.formats.fp8 import FORMATS
 from kvq_plugin.runtime.announcement import announce
+from kvq_plugin.runtime.facts import WorkerFacts
 from kvq_plugin.runtime.worker import WorkerRuntime
 
 _runtime: WorkerRuntime | None = None
@@ -45,16 +46,20 @@ def start(stock: Callable[[Any], None], runner: Any) -> None:
         profile_path=profile_path(),
     )
     replicas = parallel.num_dp_ranks // parallel.attn_dp_size
+    stage = range(runner.layer_info.start_layer, runner.layer_info.end_layer)
+    worker = WorkerFacts(
+        config=_runtime.model_config,
+        max_model_len=config.context_len,
+        has_fp8=has_fp8,
+        stage=stage if parallel.pp_size > 1 else None,
+        attention=attention_mode(),
+    )
     _runtime.attach(
+        worker,
         survey.cached_layers(runner) if has_fp8 else [],
         torch.device(runner.device),
         workers=parallel.tp_size * parallel.pp_size * replicas,
         replica=f"{parallel.dp_rank or 0}/{parallel.attn_dp_rank}",
-        max_model_len=config.context_len,
-        has_fp8=has_fp8,
-        stage=range(runner.layer_info.start_layer, runner.layer_info.end_layer)
-        if parallel.pp_size > 1
-        else None,
     )
     announce(_runtime.state, hooks.logger, has_fp8=has_fp8, tested=TESTED_VERSIONS)
     if has_peers(runner.server_args):

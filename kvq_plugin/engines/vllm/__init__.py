@@ -3,6 +3,7 @@
 from kvq_plugin.engines.settings import is_disabled, peers_profile
 
 TESTED_VERSIONS = ("0.26", "0.35")
+ATTENDED_VERSIONS = ("0.35",)  # The window follows their model runner closely.
 REPORT_METHOD = "kvq_report"  # what the server calls on each worker
 
 # Named by path, so that vLLM imports only the backends that it considers.

@@ -1,15 +1,112 @@
-"""FLASH_ATTN with kvq's cache write."""
+"""FLASH_ATTN with kvq's cache write and, where the plan says so, kvq's attention."""
 
+from typing import Any
+
+from torch import Tensor
+from vllm.v1.attention.backends import flash_attn
 from vllm.v1.attention.backends.flash_attn import FlashAttentionBackend, FlashAttentionImpl
 
-from kvq_plugin.engines.vllm.writer import Fp8Writer
+from kvq_plugin.engines.vllm.metadata import KvqMetadataBuilder
+from kvq_plugin.engines.vllm.writer import FORWARD_PARAMETERS, Fp8Writer, logger, require_parameters
+from kvq_plugin.ops.attention.checks import PACK, has_aligned_rows
+from kvq_plugin.ops.attention.prefill import Call
+from kvq_plugin.runtime.reader import LayerReader, Softmax
+from kvq_plugin.shaping.op import write_shaped_kv
 
 
 class KvqFlashAttentionImpl(Fp8Writer, FlashAttentionImpl):
     stock_class = FlashAttentionImpl
+    kvq_reader: LayerReader
+
+    def start_attending(self, reader: LayerReader, cast_query: Any) -> None:
+        """`cast_query` is the layer's rounding of Q to FP8, which it no longer does itself."""
+        require_parameters(self.stock_class, FORWARD_PARAMETERS, "forward")
+        self.kvq_reader, self._cast_query = reader, cast_query
+        self.forward = self._attend
+
+    @property
+    def keys_seen(self) -> int | None:
+        """The sliding window, the query's own token included."""
+        earlier: int = self.sliding_window[0]
+        return earlier + 1 if earlier >= 0 else None
+
+    def _attend(
+        self,
+        layer: Any,
+        query: Tensor,
+        key: Tensor | None,
+        value: Tensor | None,
+        kv_cache: Tensor,
+        attn_metadata: Any,
+        output: Tensor,
+        output_scale: Tensor | None = None,
+        output_block_scale: Tensor | None = None,
+    ) -> Any:
+        batch = getattr(attn_metadata, "kvq_batch", None)
+        is_quantised = output_scale is not None or output_block_scale is not None
+        if batch is None or key is None or value is None or is_quantised:
+            call = (key, value, kv_cache, attn_metadata, output, output_scale, output_block_scale)
+            return self._attend_as_stock(layer, query, *call)
+
+        caches, scales = self._caches(kv_cache), (layer._k_scale, layer._v_scale)
+        if self.kvq_tables:
+            self.kvq_was_called = True
+            unrounded = key.new_empty(key.shape)
+            query = write_shaped_kv(
+                query, key, value, *caches, batch.slots, *scales, self.kvq_tables,
+                query_dtype=query.dtype, round_query=False, stats=self.kvq_stats,
+                key_copy=unrounded,
+            )  # fmt: skip
+            key = unrounded
+        query, key, value = (
+            x if has_aligned_rows(x, PACK) else x.contiguous() for x in (query, key, value)
+        )
+        softmax = Softmax(self.scale, self.keys_seen, self.logits_soft_cap or None, self.sinks)
+        self.kvq_reader.attend(
+            query, key, value, output, caches, scales, softmax, batch, self._prefill
+        )
+        return output
+
+    def _prefill(
+        self, query: Tensor, key: Tensor, value: Tensor, output: Tensor, call: Call
+    ) -> Tensor:
+        log_sum_exps: Tensor = flash_attn.flash_attn_varlen_func(
+            q=query,
+            k=key,
+            v=value,
+            out=output,
+            cu_seqlens_q=call.query_starts,
+            cu_seqlens_k=call.key_starts,
+            max_seqlen_q=call.most_queries,
+            max_seqlen_k=call.most_keys,
+            softmax_scale=self.scale,
+            causal=call.is_causal,
+            window_size=list(self.sliding_window),
+            softcap=self.logits_soft_cap,
+            s_aux=self.sinks if call.is_causal else None,
+            fa_version=self.vllm_flash_attn_version,
+            return_softmax_lse=True,
+        )[1]
+        return log_sum_exps
+
+    def _attend_as_stock(self, layer: Any, query: Tensor, *call: Any) -> Any:
+        """For the run that measures memory, and for what only a step shows, such as its mask."""
+        if call[3] is not None:
+            logger.warning_once(
+                "kvq leaves a step to vLLM's kernel: it is not plain causal attention."
+            )
+        if self.kvq_tables:
+            return self._shape_and_attend(layer, query, *call)
+        if self._cast_query is not None and call[3] is not None:
+            query = self._cast_query(query.flatten(1), layer._q_scale)[0].view(query.shape)
+        return self.stock_class.forward(self, layer, query, *call)
 
 
 class KvqFlashAttentionBackend(FlashAttentionBackend):
     @staticmethod
     def get_impl_cls() -> type[KvqFlashAttentionImpl]:
         return KvqFlashAttentionImpl
+
+    @staticmethod
+    def get_builder_cls() -> type[KvqMetadataBuilder]:
+        return KvqMetadataBuilder

@@ -7,6 +7,7 @@ from kvq_plugin.ops.cache.stats import WriteStats
 from kvq_plugin.profile.profile import LayerScales
 from kvq_plugin.runtime.engine_layer import EngineLayer
 from kvq_plugin.runtime.facts import LayerFacts
+from kvq_plugin.runtime.reader import LayerReader
 from kvq_plugin.shaping.tables import ShapingTables
 
 
@@ -15,6 +16,7 @@ class VllmLayer(EngineLayer):
         self.facts = facts
         self._module = module
         self._writer = module.impl
+        self._cast_query = getattr(module, "query_quant", None)
 
     def get_scales(self) -> LayerScales:
         scales = (getattr(self._module, f"_{side}_scale") for side in "kvq")
@@ -49,3 +51,7 @@ class VllmLayer(EngineLayer):
 
     def was_shaped(self) -> bool:
         return self.was_written()
+
+    def attend_with(self, reader: LayerReader) -> None:
+        self._writer.start_attending(reader, self._cast_query)
+        self._module.query_quant = None

@@ -3,10 +3,11 @@
 from typing import Any
 
 import torch
+import vllm
 from vllm.model_executor.layers.attention import Attention
 from vllm.platforms import current_platform
 
-from kvq_plugin.engines.vllm import BACKENDS, COMPOSITE_BACKENDS, mla
+from kvq_plugin.engines.vllm import ATTENDED_VERSIONS, BACKENDS, COMPOSITE_BACKENDS, mla
 from kvq_plugin.engines.vllm.writer import (
     CACHE_DTYPES,
     CACHELESS_ATTENTION,
@@ -17,6 +18,7 @@ from kvq_plugin.profile.identity import numbers_in
 from kvq_plugin.runtime.facts import BackendFacts, LayerFacts
 from kvq_plugin.runtime.sharding import HeadShard
 from kvq_plugin.shaping.channel_order import EngineChannels
+from kvq_plugin.version import is_among
 
 # These write and read by the layer's scales, as they would by a checkpoint's.
 _SCALING_BACKENDS = (
@@ -38,6 +40,14 @@ def cached_layers(vllm_config: Any) -> dict[str, Any]:
         and hasattr(layer, "impl")
         and getattr(layer, "attn_type", None) not in CACHELESS_ATTENTION
     }
+
+
+def decode_tokens(vllm_config: Any) -> int:
+    """The most tokens that a request has in a decode step."""
+    speculation = vllm_config.speculative_config
+    if speculation is None or speculation.num_speculative_tokens is None:
+        return 1
+    return int(1 + speculation.num_speculative_tokens)
 
 
 def facts_of(
@@ -75,6 +85,11 @@ def facts_of(
         and impl.supports_quant_query_input
         and layer.query_quant is None,
         has_sinks_or_softcap=bool(getattr(layer, "has_sink", False) or is_capped),
+        unread_because=_unread_because(layer, config),
+        extra_mask=_extra_mask(impl, config.model_config),
+        group=layer.num_heads // layer.num_kv_heads,
+        value_head_size=getattr(layer, "head_size_v", None),
+        sliding_window=getattr(impl, "keys_seen", None),
     )
 
 
@@ -119,3 +134,28 @@ def _unhooked_because(layer: Any) -> str | None:
     if not isinstance(layer.impl, Fp8Writer):
         return f"the model or another plugin chose {type(layer.impl).__name__}"
     return None
+
+
+def _unread_because(layer: Any, config: Any) -> str | None:
+    backend = layer.get_attn_backend()
+    if not is_among(vllm.__version__, ATTENDED_VERSIONS):
+        return f"kvq attends in vLLM {' and '.join(ATTENDED_VERSIONS)}, not {vllm.__version__}"
+    if backend.get_name() != "FLASH_ATTN" or getattr(layer.impl, "vllm_flash_attn_version", 0) != 3:
+        return "kvq attends only beside FlashAttention-3, which FLASH_ATTN runs on Hopper"
+    if f"{backend.__module__}.{backend.__name__}" != BACKENDS["FLASH_ATTN"]:
+        return f"{backend.__name__} rearranges each step"
+    if layer.impl.batch_invariant_enabled:
+        return "VLLM_BATCH_INVARIANT is set, and kvq's rounding depends on the batch"
+    if config.parallel_config.use_ubatching:
+        return "microbatching splits each step"
+    return None
+
+
+def _extra_mask(impl: Any, model: Any) -> str | None:
+    masks = {
+        "ALiBi": getattr(impl, "alibi_slopes", None) is not None,
+        "bidirectional spans": getattr(model, "is_mm_prefix_lm", False),
+        "a window that keeps the prompt": getattr(model, "rswa_window", None),
+        "a mask that changes by step": getattr(model, "is_diffusion", False),
+    }
+    return next((name for name, is_used in masks.items() if is_used), None)

@@ -11,17 +11,18 @@ from vllm.v1.worker.worker_base import WorkerBase
 
 from kvq_plugin.engines.channels import channels_of
 from kvq_plugin.engines.model_tree import Place, places_in
-from kvq_plugin.engines.settings import profile_path
+from kvq_plugin.engines.settings import attention_mode, profile_path, recent_tokens
 from kvq_plugin.engines.transfer import require_agreed_profile
-from kvq_plugin.engines.vllm import REPORT_METHOD, TESTED_VERSIONS
+from kvq_plugin.engines.vllm import REPORT_METHOD, TESTED_VERSIONS, window
 from kvq_plugin.engines.vllm.hooks import after
 from kvq_plugin.engines.vllm.layer import VllmLayer
 from kvq_plugin.engines.vllm.peers import has_peers
-from kvq_plugin.engines.vllm.survey import cached_layers, facts_of
+from kvq_plugin.engines.vllm.survey import cached_layers, decode_tokens, facts_of
 from kvq_plugin.engines.vllm.writer import logger
 from kvq_plugin.errors import InputError
 from kvq_plugin.profile.identity import numbers_in
 from kvq_plugin.runtime.announcement import announce
+from kvq_plugin.runtime.facts import WorkerFacts
 from kvq_plugin.runtime.sharding import HeadShard
 from kvq_plugin.runtime.worker import WorkerRuntime
 from kvq_plugin.shaping.channel_order import EngineChannels
@@ -32,11 +33,11 @@ def install_hooks() -> None:
     after(WorkerBase, "__init__", lambda worker, *_, **__: _Follower(worker))
 
 
-def _mark_compiled_graphs(vllm_config: Any, profile_digest: str) -> None:
-    """A shaped layer's graph lacks vLLM's cast of Q, so it must not share a compile cache entry."""
+def _mark_compiled_graphs(vllm_config: Any, name: str, value: str) -> None:
+    """Where kvq shapes or attends, the graph has no cast of Q, so it is cached apart."""
     if not isinstance(vllm_config.additional_config, dict):
-        raise InputError("a precise profile needs vLLM's additional_config to be a dict")
-    vllm_config.additional_config["kvq_shaping"] = profile_digest
+        raise InputError("kvq needs vLLM's additional_config to be a dict")
+    vllm_config.additional_config[name] = value
 
 
 class _Follower:
@@ -44,6 +45,7 @@ class _Follower:
         self._worker = worker
         self._config = worker.vllm_config
         self._weights_are_asleep = False
+        self._attention, self._recent_tokens = attention_mode(), recent_tokens()
         model = self._config.model_config
         self._runtime = WorkerRuntime(
             engine="vLLM",
@@ -53,7 +55,7 @@ class _Follower:
             profile_path=profile_path(),
         )
         if digest := self._runtime.shaping_digest:
-            _mark_compiled_graphs(self._config, digest)
+            _mark_compiled_graphs(self._config, "kvq_shaping", digest)
         setattr(worker, REPORT_METHOD, self._runtime.report)
         hooks: dict[str, Callable[..., None]] = {
             "load_model": self._loaded,
@@ -86,17 +88,35 @@ class _Follower:
         # Ranks that split a sequence between them each write different tokens.
         context_rank = self._rank() % parallel.decode_context_parallel_size
         self._runtime.attach(
+            self._facts(modules, has_fp8=has_fp8),
             layers,
             self._worker.device or torch.device("cpu"),
             workers=parallel.world_size_across_dp,
             replica=f"{parallel.data_parallel_index}/{context_rank}",
-            max_model_len=getattr(self._config.model_config, "max_model_len", 0),
-            has_fp8=has_fp8,
-            stage=self._stage(modules),
         )
+        if readers := self._runtime.readers:
+            attended = [
+                layer.name for layer in self._runtime.state.layers if not layer.stock_attention
+            ]
+            _mark_compiled_graphs(self._config, "kvq_attention", ",".join(attended))
+            window.follow(self._worker, readers, self._runtime.state)
         announce(self._runtime.state, logger, has_fp8=has_fp8, tested=TESTED_VERSIONS)
         if has_peers(self._config):
             require_agreed_profile(self._runtime, logger, has_fp8=has_fp8)
+
+    def _facts(self, modules: dict[str, Any], *, has_fp8: bool) -> WorkerFacts:
+        scheduler = self._config.scheduler_config
+        return WorkerFacts(
+            config=self._runtime.model_config,
+            max_model_len=getattr(self._config.model_config, "max_model_len", 0),
+            has_fp8=has_fp8,
+            stage=self._stage(modules),
+            attention=self._attention,
+            recent_tokens=self._recent_tokens,
+            max_requests=scheduler.max_num_seqs,
+            batch_tokens=scheduler.max_num_batched_tokens,
+            decode_tokens=decode_tokens(self._config),
+        )
 
     def _warmed_up(self, *_: Any, **__: Any) -> None:
         self._runtime.adopt_scales()  # vLLM 0.26 may have calculated some.

@@ -63,7 +63,7 @@ def require_parameters(
 
 
 class Fp8Writer:
-    """Mixed in before `stock_class`, whose attention it leaves as it is."""
+    """Mixed in before `stock_class`."""
 
     stock_class: ClassVar[Any]
     head_size: int

@@ -98,6 +98,12 @@ def check_transfer(*, outputs: tuple[str, str], **tensors: Tensor) -> None:
     (k_name, k), (v_name, v) = k_rows, v_rows
     if v.dtype != k.dtype:
         raise ValueError(f"{v_name} must have the dtype of {k_name}")
+    check_cache_pair(k_cache, v_cache)
+    for name in outputs:
+        require_no_overlap(tensors[name], name)
+
+
+def check_cache_pair(k_cache: Named, v_cache: Named) -> None:
     (k_name, k), (v_name, v) = k_cache, v_cache
     if format_of(k.dtype, k_name) != format_of(v.dtype, v_name):
         raise ValueError(f"{v_name} must have the FP8 format of {k_name}")
@@ -106,8 +112,6 @@ def check_transfer(*, outputs: tuple[str, str], **tensors: Tensor) -> None:
             f"{v_name} must have the slots and heads of {k_name}: "
             f"{list(v.shape)} against {list(k.shape)}"
         )
-    for name in outputs:
-        require_no_overlap(tensors[name], name)
 
 
 def _check_side(named_rows: Named, named_cache: Named, named_scale: Named, tokens: int) -> None:

@@ -1,0 +1,181 @@
+#include <torch/csrc/stable/library.h>
+#include <torch/csrc/stable/ops.h>
+
+#include <cmath>
+
+#include "bindings/paged_sequences.h"
+#include "bindings/run.h"
+#include "kernels/attention/decode_attention.h"
+#include "kernels/write/gather_context.h"
+#include "kernels/write/write_recent.h"
+
+namespace kvq {
+namespace {
+
+constexpr int64_t kMaxQueryRows = 4096;  // for each KV head of a sequence
+constexpr int kQueryPackWidth = 4;
+
+QueryRows describe_rows(const Named& rows, int width) {
+  require_aligned_rows(rows, width);
+  return {rows.tensor.data_ptr(), rows.tensor.stride(0), rows.tensor.stride(1)};
+}
+
+void require_like(const Named& rows, const Named& model, int64_t tokens, int64_t heads,
+                  int64_t head_size) {
+  require_one_gpu({model, rows});
+  const auto sizes = rows.tensor.sizes();
+  require(sizes.size() == 3 && sizes[0] == tokens && sizes[1] == heads && sizes[2] == head_size,
+          rows.name, " must be [", tokens, ", ", heads, ", ", head_size, "], not ",
+          ShapeOf{rows.tensor});
+  require(rows.tensor.scalar_type() == model.tensor.scalar_type(), rows.name,
+          " must have the dtype of ", model.name);
+}
+
+void decode_attention_op(Tensor query, Tensor output, Tensor key_cache, Tensor value_cache,
+                         Tensor block_table, Tensor seq_lens, Tensor k_scale, Tensor v_scale,
+                         int64_t query_tokens, double softmax_scale,
+                         std::optional<int64_t> sliding_window, std::optional<double> softcap,
+                         std::optional<Tensor> sinks, std::optional<Tensor> query_starts,
+                         std::optional<Tensor> recent, std::optional<Tensor> recent_spans) {
+  const Named named{"query", query};
+  const int device = require_one_gpu({named, {"key_cache", key_cache}});
+  AttentionParams params{};
+  const PagedSequences& kv = params.kv =
+      describe_sequences(key_cache, value_cache, block_table, k_scale, v_scale);
+  params.lengths = integers({"seq_lens", seq_lens}, {kv.sequences}, named);
+  params.float_type = float_type_of(query, "query");
+  require_head_rows(named);
+  const int64_t tokens = query.size(0), heads = query.size(1);
+  require(heads % kv.heads == 0 && query.size(2) == kv.sides[0].head_size,
+          "query must have a multiple of ", kv.heads, " heads of size ", kv.sides[0].head_size,
+          ", not ", heads, " of size ", query.size(2));
+  require(query_tokens >= 1 && query_tokens <= kMaxQueryRows / (heads / kv.heads),
+          "query must have from 1 to 4096 tokens times heads for each KV head of a sequence");
+  require(tokens <= kMaxCount && (query_starts || tokens == kv.sequences * query_tokens),
+          "query must have one entry for each of block_table's ", kv.sequences, " rows");
+  require_like({"output", output}, named, tokens, heads, kv.sides[1].head_size);
+  require_no_overlap(output, "output");
+  params.query = describe_rows(named, kQueryPackWidth);
+  params.output = describe_rows({"output", output}, kQueryPackWidth);
+  if (query_starts)
+    params.query_starts = integers({"query_starts", *query_starts}, {kv.sequences + 1}, named);
+  params.query_tokens = query_tokens;
+  params.total_query_tokens = tokens;
+  params.group = heads / kv.heads;
+
+  require(std::isfinite(softmax_scale), "softmax_scale must be finite, not ", softmax_scale);
+  require(sliding_window.value_or(1) >= 1, "sliding_window must be at least 1, not ",
+          sliding_window.value_or(1));
+  require(softcap.value_or(1) > 0 && std::isfinite(softcap.value_or(1)),
+          "softcap must be positive and finite, not ", softcap.value_or(1));
+  params.softmax_scale = softmax_scale;
+  params.sliding_window =
+      std::min<int64_t>(sliding_window.value_or(kNoSlidingWindow), kNoSlidingWindow);
+  params.softcap = softcap.value_or(0);
+  if (sinks) {
+    require_one_gpu({named, {"sinks", *sinks}});
+    params.sinks = {sinks->data_ptr(), float_type_of(*sinks, "sinks")};
+    require(sinks->dim() == 1 && sinks->size(0) == heads && sinks->is_contiguous(),
+            "sinks must be a contiguous vector of ", heads, " logits, not ", ShapeOf{*sinks});
+  }
+  require(recent.has_value() == recent_spans.has_value(),
+          "recent and recent_spans must be given together");
+  if (recent) {
+    params.recent = describe_ring(*recent, named, kv.heads,
+                                  std::max(kv.sides[0].head_size, kv.sides[1].head_size));
+    params.recent_spans =
+        integers<RecentSpan>({"recent_spans", *recent_spans}, {kv.sequences, 2}, named);
+  }
+  if (tokens == 0) return;
+
+  const torch::stable::accelerator::DeviceGuard guard(device);
+  const Tensor workspace = torch::stable::new_empty(
+      query, {attention_workspace_bytes(params, device)}, ScalarType::Byte);
+  params.workspace = workspace.data_ptr();
+  run(decode_attention, params, device);
+}
+
+// The rows of new K and V.
+FloatType describe_fresh(KvSide (&sides)[2], const Tensor& key, const Tensor& value) {
+  const Named both[] = {{"key", key}, {"value", value}};
+  for (int side = 0; side < 2; ++side) {
+    require_head_rows(both[side]);
+    const int64_t head_size = both[side].tensor.size(2);
+    require(head_size <= kMaxReadHeadSize && head_size % kKvPackWidth == 0, both[side].name,
+            " must have heads whose size is a multiple of 8, up to 256, not ",
+            ShapeOf{both[side].tensor});
+    require_like(both[side], both[0], key.size(0), key.size(1), head_size);
+    const QueryRows rows = describe_rows(both[side], kKvPackWidth);
+    sides[side].rows = rows.data;
+    sides[side].token_stride = rows.token_stride;
+    sides[side].head_stride = rows.head_stride;
+    sides[side].head_size = head_size;
+  }
+  return float_type_of(key, "key");
+}
+
+void write_recent_op(Tensor key, Tensor value, Tensor slots, Tensor k_scale, Tensor v_scale,
+                     Tensor query_starts, Tensor seq_lens, int64_t query_tokens, Tensor leases,
+                     Tensor recent, Tensor contents, Tensor recent_spans) {
+  const Named named{"key", key};
+  const int device =
+      require_one_gpu({named, {"slots", slots}, {"k_scale", k_scale}, {"v_scale", v_scale}});
+  RecentWriteParams params{};
+  params.float_type = describe_fresh(params.sides, key, value);
+  const Named scales[] = {{"k_scale", k_scale}, {"v_scale", v_scale}};
+  for (int side = 0; side < 2; ++side) {
+    params.sides[side].scale_stride = scale_stride(scales[side], key.size(1));
+    params.sides[side].scale = static_cast<const float*>(scales[side].tensor.data_ptr());
+  }
+  require(slots.scalar_type() == ScalarType::Long && slots.dim() == 1 && slots.is_contiguous(),
+          "slots must be a contiguous vector of int64");
+  require(query_tokens >= 1, "query_tokens must be at least 1, not ", query_tokens);
+  const int64_t sequences = seq_lens.numel();
+  params.slots = static_cast<const int64_t*>(slots.data_ptr());
+  params.tokens = std::min({slots.size(0), key.size(0), kMaxCount});
+  params.sequences = sequences;
+  params.query_tokens = std::min(query_tokens, kMaxCount);
+  params.lengths = integers({"seq_lens", seq_lens}, {sequences}, named);
+  params.query_starts = integers({"query_starts", query_starts}, {sequences + 1}, named);
+  params.leases = integers<RecentLease>({"leases", leases}, {sequences, 2}, named);
+  params.ring = describe_ring(recent, named, key.size(1), std::max(key.size(2), value.size(2)));
+  params.contents = integers<RecentContents>({"contents", contents}, {params.ring.rows, 3}, named);
+  params.spans = integers<RecentSpan>({"recent_spans", recent_spans}, {sequences, 2}, named);
+  run(write_recent, params, device);
+}
+
+void gather_context_op(Tensor key, Tensor value, Tensor key_cache, Tensor value_cache,
+                       Tensor block_table, Tensor k_scale, Tensor v_scale, Tensor pieces,
+                       Tensor starts, Tensor key_out, Tensor value_out) {
+  const Named named{"key", key};
+  const int device = require_one_gpu({named, {"key_cache", key_cache}});
+  GatherParams params{};
+  const PagedSequences& kv = params.kv =
+      describe_sequences(key_cache, value_cache, block_table, k_scale, v_scale);
+  params.float_type = describe_fresh(params.fresh, key, value);
+  params.fresh_tokens = std::min(key.size(0), kMaxCount);
+  params.piece_count = std::max<int64_t>(starts.numel() - 1, 1);
+  params.pieces = integers<ContextPiece>({"pieces", pieces}, {params.piece_count, 4}, named);
+  params.starts = integers({"starts", starts}, {params.piece_count + 1}, named);
+  require_head_rows({"key_out", key_out});
+  params.tokens = std::min(key_out.size(0), kMaxCount);
+  const Named fresh[] = {named, {"value", value}},
+              outputs[] = {{"key_out", key_out}, {"value_out", value_out}};
+  for (int side = 0; side < 2; ++side) {
+    require_like(fresh[side], named, key.size(0), kv.heads, kv.sides[side].head_size);
+    require_like(outputs[side], named, params.tokens, kv.heads, kv.sides[side].head_size);
+    require(outputs[side].tensor.is_contiguous(), outputs[side].name, " must be contiguous");
+    params.outputs[side] = describe_rows(outputs[side], kKvPackWidth).data;
+  }
+  run(gather_context, params, device);
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_IMPL(kvq, CUDA, library) {
+  library.impl("decode_attention", TORCH_BOX(&decode_attention_op));
+  library.impl("write_recent", TORCH_BOX(&write_recent_op));
+  library.impl("gather_context", TORCH_BOX(&gather_context_op));
+}
+
+}  // namespace kvq

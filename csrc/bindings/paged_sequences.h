@@ -1,0 +1,101 @@
+// Checks a cache that is read through a block table, and its recent window, and describes them.
+#pragma once
+
+#include "bindings/kv_transfer.h"
+#include "cache/paged_sequences.h"
+#include "cache/recent_window.h"
+
+namespace kvq {
+
+constexpr int64_t kMaxReadHeadSize = 256, kMaxSequenceLength = int64_t{1} << 30;
+
+// Each row must start at a multiple of `width` elements, and have no gaps.
+inline void require_aligned_rows(const Named& rows, int64_t width) {
+  const Tensor& tensor = rows.tensor;
+  const auto sizes = tensor.sizes(), strides = tensor.strides();
+  int64_t counts = reinterpret_cast<uintptr_t>(tensor.data_ptr()) / tensor.element_size();
+  for (size_t dim = 0; dim + 1 < sizes.size(); ++dim) counts |= sizes[dim] > 1 ? strides[dim] : 0;
+  require(tensor.numel() == 0 || (strides.back() == 1 && counts % width == 0), rows.name,
+          " must have contiguous channels, and each head must start at a multiple of ", width,
+          " elements");
+}
+
+// A contiguous int32 tensor of this shape.
+template <typename As = int32_t>
+As* integers(const Named& tensor, std::initializer_list<int64_t> shape, const Named& beside) {
+  require_one_gpu({beside, tensor});
+  const auto sizes = tensor.tensor.sizes();
+  std::string wanted;
+  const bool fits = tensor.tensor.scalar_type() == ScalarType::Int &&
+                    tensor.tensor.is_contiguous() &&
+                    std::equal(sizes.begin(), sizes.end(), shape.begin(), shape.end()) &&
+                    reinterpret_cast<uintptr_t>(tensor.tensor.data_ptr()) % alignof(As) == 0;
+  if (!fits) {
+    for (const int64_t size : shape) wanted += (wanted.empty() ? "" : ", ") + std::to_string(size);
+  }
+  require(fits, tensor.name, " must be contiguous int32 [", wanted, "], not ",
+          tensor.tensor.scalar_type(), " ", ShapeOf{tensor.tensor});
+  return static_cast<As*>(tensor.tensor.data_ptr());
+}
+
+inline CachedSide describe_cached_side(const Named& cache, const Named& scale) {
+  const auto sizes = cache.tensor.sizes();
+  require(sizes.size() == 3 || sizes.size() == 4, cache.name,
+          " must be [slots, heads, head_size] or [blocks, block_size, heads, head_size], not ",
+          ShapeOf{cache.tensor});
+  const int64_t heads = sizes[sizes.size() - 2], head_size = sizes.back();
+  require(heads > 0 && sizes[1] > 0 && head_size > 0 && head_size <= kMaxReadHeadSize &&
+              head_size % kKvPackWidth == 0,
+          cache.name, " must have heads whose size is a multiple of 8, up to 256, not ",
+          ShapeOf{cache.tensor});
+  require_aligned_rows(cache, kKvPackWidth);
+  return {describe_cache(cache.tensor), static_cast<const float*>(scale.tensor.data_ptr()),
+          int(scale_stride(scale, heads)), int(head_size)};
+}
+
+inline PagedSequences describe_sequences(const Tensor& key_cache, const Tensor& value_cache,
+                                         const Tensor& block_table, const Tensor& k_scale,
+                                         const Tensor& v_scale) {
+  require_one_gpu({{"key_cache", key_cache},
+                   {"value_cache", value_cache},
+                   {"block_table", block_table},
+                   {"k_scale", k_scale},
+                   {"v_scale", v_scale}});
+  PagedSequences kv{};
+  kv.sides[0] = describe_cached_side({"key_cache", key_cache}, {"k_scale", k_scale});
+  kv.sides[1] = describe_cached_side({"value_cache", value_cache}, {"v_scale", v_scale});
+  kv.fp8_type = common_format({"key_cache", key_cache}, {"value_cache", value_cache});
+  require_same_slots({"key_cache", key_cache}, {"value_cache", value_cache});
+  require(block_table.scalar_type() == ScalarType::Int && block_table.dim() == 2 &&
+              (block_table.stride(1) == 1 || block_table.size(1) <= 1),
+          "block_table must be int32 [batch, pages] with contiguous rows, not ",
+          block_table.scalar_type(), " ", ShapeOf{block_table});
+  const int64_t page_size = key_cache.dim() == 4 ? key_cache.size(1) : 1;
+  kv.heads = key_cache.size(key_cache.dim() - 2);
+  kv.block_table = static_cast<const int32_t*>(block_table.data_ptr());
+  kv.table_stride = block_table.stride(0);
+  kv.sequences = block_table.size(0);
+  kv.max_length = std::min(block_table.size(1) * page_size, kMaxSequenceLength);
+  kv.page_size = page_size;
+  kv.page_count = std::min(key_cache.size(0), kMaxCount);
+  return kv;
+}
+
+inline RecentRing describe_ring(const Tensor& ring, const Named& beside, int64_t heads,
+                                int64_t width) {
+  require_one_gpu({beside, {"recent", ring}});
+  const auto sizes = ring.sizes();
+  require(ring.scalar_type() == ScalarType::Byte && ring.is_contiguous() && sizes.size() == 6 &&
+              sizes[1] == heads && sizes[2] > 0 && sizes[2] <= 65535 && sizes[3] == 2 &&
+              sizes[4] == 2 && sizes[5] == width &&
+              reinterpret_cast<uintptr_t>(ring.data_ptr()) % kKvPackWidth == 0,
+          "recent must come from RecentWindow for these heads");
+  return {static_cast<char*>(ring.data_ptr()),
+          int(sizes[0]),
+          int(heads),
+          int(sizes[2]),
+          int(width),
+          FastDivisor(sizes[2])};
+}
+
+}  // namespace kvq

@@ -1,0 +1,124 @@
+// How decode attention divides its work.
+//
+// A stage is 64 cached tokens of one sequence, or 32 of its recent window. The stages of the whole
+// batch form one list, which is cut into equal ranges, so a ragged batch keeps every block equally
+// busy. A block streams one range for one KV head. The blocks of a range run side by side, and
+// between them read whole tokens, wherever the layout puts the heads.
+//
+// A sequence that lies in one range gets its output at once. One that is split leaves a partial
+// result in each range, and a second kernel combines those.
+#pragma once
+
+#include "common/launch_config.h"
+#include "kernels/attention/decode_attention.h"
+
+namespace kvq {
+
+constexpr int kAttentionWarps = 4, kAttentionThreads = kAttentionWarps * kWarpSize;
+constexpr int kTileTokens = 16;  // that a warp attends to at once
+constexpr int kStageTokens = kAttentionWarps * kTileTokens;
+constexpr int kRecentStageTokens = kStageTokens / 2;  // at two bytes a value
+
+// A query row is one query head of one token. More than a block's rows take further passes.
+constexpr int kWarpRows = 8, kBlockRows = kAttentionWarps * kWarpRows;
+
+constexpr int kCombineThreads = 128;
+
+// Heads are padded to one of three widths; 0 if none holds them.
+constexpr int attention_width(int64_t head_size) {
+  return head_size <= 64 ? 64 : head_size <= 128 ? 128 : head_size <= 256 ? 256 : 0;
+}
+
+constexpr __host__ __device__ int stage_bytes(int width) { return kStageTokens * 2 * width; }
+constexpr int pipeline_depth(int width) { return width <= 64 ? 4 : 3; }
+constexpr int attention_residency(int width) { return width <= 128 ? 4 : 2; }  // blocks on an SM
+
+// A sequence whose partial results are to be combined.
+struct alignas(16) Split {
+  int first_range, ranges;  // nothing to do unless there are several
+  int first_query, rows;
+};
+
+struct AttentionPlan {
+  AttentionParams work;
+  int first_sequence, sequences;  // of this launch
+  int width, passes, ranges;
+  int partial_rows;  // of a block
+  FastDivisor by_group;
+  bool has_whole_vectors;  // every row of the caches is made of aligned 16-byte pieces
+
+  // The workspace. A column is one pass of one KV head. A range leaves at most two partial results:
+  // of a sequence that began before it, and of one that goes on after it.
+  Split* splits;   // [columns, splits_per_column]
+  float* values;   // [columns, ranges, 2, partial_rows, width]
+  float2* totals;  // [columns, ranges, 2, partial_rows]: the largest logit, and the sum of weights
+  int splits_per_column;
+};
+
+struct AttentionLaunch {
+  AttentionPlan plan;
+  LaunchConfig attend, combine;
+  int64_t workspace_bytes;
+};
+
+inline bool has_whole_vectors(const AttentionParams& params) {
+  int64_t counts = reinterpret_cast<intptr_t>(params.recent.data);
+  for (const auto& [cache, scale, scale_stride, head_size] : params.kv.sides) {
+    counts |= reinterpret_cast<intptr_t>(cache.data) | cache.head_stride | cache.slot_stride |
+              cache.page_gap | head_size;
+  }
+  return counts % kVectorBytes == 0;
+}
+
+// For as many sequences from `first_sequence` on as one launch can take.
+inline AttentionLaunch plan_attention(const AttentionParams& params, int first_sequence,
+                                      const DeviceTraits& device) {
+  constexpr int kOtherSharedBytes = 1024;  // static arrays, and the same again for the driver
+  constexpr int kMaxSequences = 2048;
+  const PagedSequences& kv = params.kv;
+  AttentionPlan plan{params, first_sequence};
+  plan.width = attention_width(std::max(kv.sides[0].head_size, kv.sides[1].head_size));
+  plan.by_group = FastDivisor(params.group);
+  plan.has_whole_vectors = has_whole_vectors(params);
+  const int rows = params.query_tokens * params.group;
+  plan.passes = ceil_div(rows, kBlockRows);
+  plan.partial_rows = std::min(rows, kBlockRows);
+
+  // Each block lists where the sequences start, in shared memory and in 32 bits.
+  const int pipeline_bytes = pipeline_depth(plan.width) * stage_bytes(plan.width);
+  const int room = device.shared_bytes_per_block - kOtherSharedBytes;
+  const int most_stages = kv.max_length / kRecentStageTokens + 2;
+  plan.sequences =
+      std::min({kv.sequences - first_sequence, kMaxSequences,
+                (room - pipeline_bytes) / int(sizeof(int)) - 1, INT32_MAX / 2 / most_stages});
+  const int shared_bytes = pipeline_bytes + (plan.sequences + 1) * sizeof(int);
+
+  // One wave of blocks.
+  const int columns = kv.heads * plan.passes;
+  const int residency =
+      std::clamp(room / (shared_bytes + 2 * kOtherSharedBytes), 1, attention_residency(plan.width));
+  plan.ranges =
+      std::clamp(device.multiprocessors * residency / columns, 1, plan.sequences * most_stages);
+
+  plan.splits_per_column = std::min(plan.sequences, plan.ranges);
+  const int64_t splits = int64_t{columns} * plan.splits_per_column;
+  const int64_t partials = int64_t{columns} * plan.ranges * 2 * plan.partial_rows;
+  plan.splits = static_cast<Split*>(params.workspace);
+  plan.values = reinterpret_cast<float*>(plan.splits + splits);
+  plan.totals = reinterpret_cast<float2*>(plan.values + partials * plan.width);
+  const int64_t workspace_bytes =
+      splits * sizeof(Split) + partials * (plan.width + 2) * sizeof(float);
+
+  // Few splits have many partial results each, so they get more blocks.
+  const int64_t most_threads = plan.partial_rows * plan.width / 4 * kWarpSize;
+  const int blocks_per_split =
+      std::clamp<int64_t>(4 * device.multiprocessors / splits, 1, most_threads / kCombineThreads);
+  LaunchConfig combine{dim3(columns, plan.splits_per_column, blocks_per_split),
+                       dim3(kCombineThreads)};
+  combine.starts_early = device.has_clusters;
+  const LaunchConfig attend{dim3(columns, plan.ranges), dim3(kAttentionThreads), Residency::kBlock,
+                            size_t(shared_bytes), room};
+  return {plan, attend, combine, workspace_bytes};
+}
+
+}  // namespace kvq

@@ -1,0 +1,76 @@
+// Attention over some of a row's keys, in a form that merges with attention over others.
+#pragma once
+
+#include "common/dispatch.cuh"
+#include "common/matrix.cuh"
+#include "kernels/attention/schedule.cuh"
+
+namespace kvq {
+
+// Logits are in units of log 2. A row's maximum starts finite, so that no difference is NaN.
+constexpr float kNoLogit = -1e30f;
+
+__device__ inline float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// Where a query row's channel lies, in Q or in the output. `row` counts from the column's first.
+__device__ inline int64_t element_of(const AttentionPlan& plan, const Column& column,
+                                     const QueryRows& rows, int first_query, int row) {
+  const int token = plan.by_group.divide(uint32_t(column.first_row + row));
+  const int head = (column.head - token) * plan.work.group + column.first_row + row;
+  return (first_query + token) * rows.token_stride + head * rows.head_stride;
+}
+
+// Four channels of one row.
+struct Partial {
+  static constexpr int kChannels = 4;
+  float max = kNoLogit, sum = 0.0f;
+  float4 values = {};
+
+  __device__ void merge(const Partial& other) {
+    const float both = fmaxf(max, other.max);
+    const float ours = fast_exp2(max - both), theirs = fast_exp2(other.max - both);
+    const auto mix = [=](float a, float b) { return a * ours + b * theirs; };
+    const float4 &a = values, &b = other.values;
+    *this = {
+        both, mix(sum, other.sum), {mix(a.x, b.x), mix(a.y, b.y), mix(a.z, b.z), mix(a.w, b.w)}};
+  }
+
+  // A range's first or second place in the workspace.
+  __device__ static int64_t index_of(const AttentionPlan& plan, int range, bool is_second,
+                                     int row) {
+    return ((int64_t{blockIdx.x} * plan.ranges + range) * 2 + is_second) * plan.partial_rows + row;
+  }
+
+  __device__ void save(const AttentionPlan& plan, int64_t index, int channel) const {
+    *reinterpret_cast<float4*>(plan.values + index * plan.width + channel) = values;
+    if (channel == 0) plan.totals[index] = {max, sum};
+  }
+
+  __device__ static Partial load(const AttentionPlan& plan, int64_t index, int channel) {
+    const float2 totals = __ldcg(plan.totals + index);
+    return {totals.x, totals.y,
+            __ldcg(reinterpret_cast<float4*>(plan.values + index * plan.width + channel))};
+  }
+
+  // A row that saw no key gives zeros.
+  __device__ void write_output(const AttentionPlan& plan, const Column& column, int first_query,
+                               int row, int channel) const {
+    const AttentionParams& work = plan.work;
+    const CachedSide& side = work.kv.sides[1];
+    if (channel >= side.head_size) return;
+    const float factor =
+        sum == 0.0f ? 0.0f : __fdividef(__ldg(side.scale + column.head * side.scale_stride), sum);
+    Pack<float, kChannels> x;
+    x.set(0, float4{values.x * factor, values.y * factor, values.z * factor, values.w * factor});
+    const int64_t element = element_of(plan, column, work.output, first_query, row) + channel;
+    dispatch(work.float_type, [&](auto real) {
+      using T = decltype(real);
+      store_pack(static_cast<T*>(work.output.data) + element, round_floats<T>(x));
+    });
+  }
+};
+
+}  // namespace kvq

@@ -1,0 +1,208 @@
+// One warp's online softmax, for eight query rows.
+//
+// The keys are the tall operand of each product and the query rows the narrow one, so up to eight
+// rows cost the same as one. Lane 4r + t holds the results of rows 2t and 2t + 1.
+#pragma once
+
+#include "common/reduce.cuh"
+#include "kernels/attention/operands.cuh"
+#include "kernels/attention/partial.cuh"
+
+namespace kvq {
+
+// Where the warps of a block leave their results for each other. It takes the place of a stage.
+template <int kWidth>
+struct WarpResults {
+  float values[kAttentionWarps][kWarpRows][kWidth];
+
+  // Rows are shifted against each other, to spread a warp's stores over the banks.
+  __device__ float* at(int warp, int row, int channel) {
+    return &values[warp][row][channel ^ row / 2 * 8];
+  }
+};
+
+template <int kWidth>
+class WarpAttention {
+  static constexpr int kChunks = TileLayout<kWidth>::kChunks;
+  static constexpr float kLog2E = 1.44269504f;
+  // Weights are scaled to the top of fp16's range, so that a long tail of small ones survives.
+  static constexpr float kWeightExponent = 14.0f;
+
+ public:
+  // `first_row` counts from the column's first. Exactly one warp of a row `takes_sink`.
+  __device__ WarpAttention(const AttentionPlan& plan, const Column& column,
+                           const Sequence& sequence, int first_row, bool takes_sink)
+      : softcap_(plan.work.softcap * kLog2E), sliding_window_(plan.work.sliding_window) {
+    const AttentionParams& work = plan.work;
+    const CachedSide& keys = work.kv.sides[0];
+    const float scale =
+        __ldg(keys.scale + column.head * keys.scale_stride) * work.softmax_scale * kLog2E;
+    const float query_scale = load_query(plan, column, sequence, first_row + lane() / 4);
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int own = lane() % 4 * 2 + i, row = column.first_row + first_row + own;
+      const int token = plan.by_group.divide(uint32_t(row));
+      logit_scale_[i] = scale * __shfl_sync(~0u, query_scale, 4 * own);
+      position_[i] = sequence.length - sequence.query_tokens + token;
+      max_[i] = kNoLogit;
+      sum_[i] = 0.0f;
+      if (work.sinks.data && takes_sink) {
+        const float sink =
+            load_scale(work.sinks, (column.head - token) * work.group + row) * kLog2E;
+        max_[i] = fmaxf(sink, kNoLogit);
+        sum_[i] = lane() < 4 ? weight_of(sink, i) : 0.0f;
+      }
+    }
+  }
+
+  // The tile holds positions from `start` on. Those from `end` on do not exist.
+  template <typename Tile>
+  __device__ void attend(const Tile& tile, int start, int end) {
+    Sums logits = logits_of(tile, start, end);
+    raise_maxima(logits);
+    uint32_t weights[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float first = weight_of(logits.values[half][0], 0),
+                  second = weight_of(logits.values[half][1], 1);
+      sum_[0] += first;
+      sum_[1] += second;
+      weights[half] = transposed(bits_of(__floats2half2_rn(first, second)));
+    }
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; chunk += 2) {
+      const OperandPair values = tile.template load<true>(kChunks + chunk);
+      add_product(output_[chunk], values.operands[0], {weights[0], weights[1]});
+      add_product(output_[chunk + 1], values.operands[1], {weights[0], weights[1]});
+    }
+  }
+
+  __device__ void store(WarpResults<kWidth>& results, float2 (&totals)[kWarpRows]) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int row = lane() % 4 * 2 + i;
+#pragma unroll
+      for (int distance = 4; distance < kWarpSize; distance *= 2)
+        sum_[i] += __shfl_xor_sync(~0u, sum_[i], distance);
+      if (lane() < 4) totals[row] = {max_[i], sum_[i]};
+#pragma unroll
+      for (int chunk = 0; chunk < kChunks; ++chunk) {
+        float* pair = results.at(threadIdx.x / kWarpSize, row, chunk * 16 + lane() / 4 * 2);
+        *reinterpret_cast<float2*>(pair) = {output_[chunk].values[0][i],
+                                            output_[chunk].values[1][i]};
+      }
+    }
+  }
+
+ private:
+  __device__ static int lane() { return threadIdx.x % kWarpSize; }
+
+  __device__ float weight_of(float logit, int i) const {
+    return fast_exp2(logit - max_[i] + kWeightExponent);
+  }
+
+  // Scales the row by a power of two into fp16's range, which bf16 can leave. Returns the inverse.
+  __device__ float load_query(const AttentionPlan& plan, const Column& column,
+                              const Sequence& sequence, int row) {
+    const AttentionParams& work = plan.work;
+    const int channel = lane() % 4 * 4,
+              channels = row < sequence.rows ? work.kv.sides[0].head_size : 0;
+    const int64_t element =
+        element_of(plan, column, work.query, sequence.first_query, row) + channel;
+    return dispatch(work.float_type, [&](auto real) {
+      using T = decltype(real);
+      Pack<T, 4> packs[kChunks] = {};
+#pragma unroll
+      for (int chunk = 0; chunk < kChunks; ++chunk) {
+        if (chunk * 16 + channel < channels)
+          packs[chunk] =
+              load_pack<4>(static_cast<const T*>(work.query.data) + element + chunk * 16);
+      }
+      FiniteMax<T> amax;
+#pragma unroll
+      for (int chunk = 0; chunk < kChunks; ++chunk) amax.add(packs[chunk]);
+      float peak = fmaxf(amax.value(), 0x1p-100f);
+      peak = fmaxf(peak, __shfl_xor_sync(~0u, peak, 1));
+      peak = fmaxf(peak, __shfl_xor_sync(~0u, peak, 2));
+
+      const uint32_t inverse = (__float_as_uint(peak) & 0x7f800000) - (13 << 23);
+      const float factor = __uint_as_float((254 << 23) - inverse);
+#pragma unroll
+      for (int chunk = 0; chunk < kChunks; ++chunk) {
+        const auto pair = [&](int i) {
+          return bits_of(__floats2half2_rn(packs[chunk].as_float(i) * factor,
+                                           packs[chunk].as_float(i + 1) * factor));
+        };
+        query_[chunk] = {pair(0), pair(2)};
+      }
+      return __uint_as_float(inverse);
+    });
+  }
+
+  // [tokens r and r + 8, rows 2t and 2t + 1]; -Inf where a row does not see a token.
+  template <typename Tile>
+  __device__ Sums logits_of(const Tile& tile, int start, int end) const {
+    Sums even{}, odd{};
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; chunk += 2) {
+      const OperandPair keys = tile.template load<false>(chunk);
+      add_product(even, keys.operands[0], query_[chunk]);
+      add_product(odd, keys.operands[1], query_[chunk + 1]);
+    }
+    Sums logits;
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      logits.values[j / 2][j % 2] =
+          (even.values[j / 2][j % 2] + odd.values[j / 2][j % 2]) * logit_scale_[j % 2];
+    }
+    if (softcap_ != 0.0f) {
+#pragma unroll
+      for (int j = 0; j < 4; ++j) logits.values[j / 2][j % 2] = capped(logits.values[j / 2][j % 2]);
+    }
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      const int position = start + j / 2 * 8 + lane() / 4;
+      const bool is_seen =
+          (position < end) & (uint32_t(position_[j % 2] - position) < sliding_window_);
+      if (!is_seen) logits.values[j / 2][j % 2] = -INFINITY;
+    }
+    return logits;
+  }
+
+  // The hardware's tanh is good to 2^-11, which a cap of 50 would turn into 2% of a weight.
+  __device__ float capped(float logit) const {
+    const float growth = fast_exp2(__fdividef(2.0f * kLog2E * logit, softcap_));
+    return softcap_ - __fdividef(2.0f * softcap_, growth + 1.0f);
+  }
+
+  // After the first few tiles a maximum seldom moves, and one vote is all that this costs.
+  __device__ void raise_maxima(const Sums& logits) {
+    const auto& [upper, lower] = logits.values;
+    float top[2] = {fmaxf(upper[0], lower[0]), fmaxf(upper[1], lower[1])};
+    if (!__any_sync(~0u, (top[0] > max_[0]) | (top[1] > max_[1]))) return;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+#pragma unroll
+      for (int distance = 4; distance < kWarpSize; distance *= 2)
+        top[i] = fmaxf(top[i], __shfl_xor_sync(~0u, top[i], distance));
+      top[i] = fmaxf(top[i], max_[i]);
+      const float shrink = fast_exp2(max_[i] - top[i]);
+      max_[i] = top[i];
+      sum_[i] *= shrink;
+#pragma unroll
+      for (int chunk = 0; chunk < kChunks; ++chunk) {
+        output_[chunk].values[0][i] *= shrink;
+        output_[chunk].values[1][i] *= shrink;
+      }
+    }
+  }
+
+  const float softcap_;
+  const uint32_t sliding_window_;
+  uint2 query_[kChunks];
+  Sums output_[kChunks] = {};  // [channels 2r and 2r + 1 of a chunk, rows]
+  float logit_scale_[2], max_[2], sum_[2];
+  int position_[2];
+};
+
+}  // namespace kvq

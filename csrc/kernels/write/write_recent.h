@@ -1,0 +1,34 @@
+// Puts each request's new tokens into its recent window, and says which of its entries are valid.
+#pragma once
+
+#include "cache/kv_cache.h"
+#include "cache/recent_window.h"
+
+namespace kvq {
+
+// The row that a sequence of the batch has, or -1. A ticket is never given out twice.
+struct alignas(8) RecentLease {
+  int32_t row, ticket;
+};
+
+// Whose tokens a row holds, and at which positions.
+struct RecentContents {
+  int32_t ticket, start, end;
+};
+
+struct RecentWriteParams {
+  KvSide sides[2];  // their rows and scales alone
+  FloatType float_type;
+  int tokens;
+  const int64_t* slots;         // [tokens]; negative for padding
+  int sequences, query_tokens;  // the most that a sequence has
+  const int32_t *query_starts, *lengths;
+  const RecentLease* leases;  // [sequences]
+  RecentRing ring;
+  RecentContents* contents;  // [rows]
+  RecentSpan* spans;         // [sequences], the result
+};
+
+cudaError_t write_recent(const RecentWriteParams& params, DeviceStream stream);
+
+}  // namespace kvq

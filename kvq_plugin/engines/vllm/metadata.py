@@ -1,0 +1,77 @@
+"""Adds kvq's description of each step to FLASH_ATTN's metadata."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from vllm.v1.attention.backend import AttentionCGSupport
+from vllm.v1.attention.backends.flash_attn import FlashAttentionMetadataBuilder
+from vllm.v1.attention.backends.utils import split_decodes_and_prefills
+
+from kvq_plugin.engines.vllm.survey import decode_tokens
+from kvq_plugin.runtime.batch import Batch, chunks_from, longest_decode
+
+
+class KvqMetadataBuilder(FlashAttentionMetadataBuilder):
+    """It is the stock builder for a group of layers in which kvq does not attend."""
+
+    def __init__(
+        self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: Any
+    ) -> None:
+        super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+        attended = _attended(vllm_config, layer_names)
+        self._longest_decode = 0
+        if attended:
+            group = max(impl.num_queries_per_kv for impl in attended)
+            self._longest_decode = longest_decode(group, decode_tokens(vllm_config))
+            self.supports_update_block_table = False
+        if len(attended) == len(layer_names):
+            self.aot_schedule = False  # It plans the stock kernel's launch.
+
+    @classmethod
+    def get_cudagraph_support(cls, vllm_config: Any, kv_cache_spec: Any) -> Any:
+        """Prefill is planned on the host, so only decode steps fit in a full graph."""
+        if _attended(vllm_config, vllm_config.compilation_config.static_forward_context):
+            return AttentionCGSupport.UNIFORM_BATCH
+        return super().get_cudagraph_support(vllm_config, kv_cache_spec)
+
+    @classmethod
+    def get_varlen_cudagraph_max_query_len(cls, vllm_config: Any, kv_cache_spec: Any) -> int | None:
+        support = cls.get_cudagraph_support(vllm_config, kv_cache_spec)
+        is_ours = support != super().get_cudagraph_support(vllm_config, kv_cache_spec)
+        return decode_tokens(vllm_config) if is_ours else None
+
+    def build(
+        self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False
+    ) -> Any:
+        metadata = super().build(common_prefix_len, common_attn_metadata, fast_build)
+        if self._longest_decode and common_attn_metadata.causal is True:
+            metadata.kvq_batch = self._batch(common_attn_metadata)
+        return metadata
+
+    def _batch(self, step: Any) -> Batch:
+        decodes, prefills, _, _ = split_decodes_and_prefills(step, self._longest_decode)
+        chunks = []
+        if prefills:
+            # The host's lengths are exact for every request that is not verifying a draft.
+            lengths = (
+                step.seq_lens
+                if step.seq_lens_cpu_upper_bound is None
+                else step.seq_lens_cpu_upper_bound
+            )
+            chunks = chunks_from(decodes, step.query_start_loc_cpu.tolist(), lengths.tolist())
+        return Batch(
+            block_table=step.block_table_tensor,
+            seq_lens=step.seq_lens,
+            query_starts=step.query_start_loc,
+            slots=step.slot_mapping,
+            query_tokens=max(step.max_query_len, 1),
+            decodes=decodes,
+            decode_tokens=max(min(step.max_query_len, self._longest_decode), 1),
+            chunks=chunks,
+        )
+
+
+def _attended(vllm_config: Any, names: Iterable[str]) -> list[Any]:
+    layers = vllm_config.compilation_config.static_forward_context
+    impls = (getattr(layers.get(name), "impl", None) for name in names)
+    return [impl for impl in impls if hasattr(impl, "kvq_reader")]

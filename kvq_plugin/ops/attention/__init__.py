@@ -1,0 +1,1 @@
+"""Attention over a quantised cache: decoding, the recent window and prefill."""

@@ -1,0 +1,51 @@
+"""One step's requests, as attention needs them. The layers of a cache group share this."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from torch import Tensor
+
+from kvq_plugin.ops.attention.decode import FAST_QUERY_ROWS
+from kvq_plugin.ops.attention.prefill import Call, Chunk, plan_calls
+
+
+@dataclass(frozen=True, kw_only=True)
+class Batch:
+    """The sequences that are decoded come first, and those that are prefilled follow."""
+
+    block_table: Tensor
+    seq_lens: Tensor
+    query_starts: Tensor
+    slots: Tensor
+    query_tokens: int  # the most that any sequence has
+    decodes: int
+    decode_tokens: int  # the most that a decoded sequence has
+    chunks: Sequence[Chunk] = ()
+    _calls: dict[int | None, list[Call]] = field(default_factory=dict)
+
+    @cached_property
+    def decoded(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The block table, lengths and query starts of the decoded sequences."""
+        count = self.decodes
+        return self.block_table[:count], self.seq_lens[:count], self.query_starts[: count + 1]
+
+    def prefill_calls(self, capacity: int, sliding_window: int | None) -> list[Call]:
+        if sliding_window not in self._calls:
+            device = self.seq_lens.device
+            self._calls[sliding_window] = plan_calls(self.chunks, capacity, sliding_window, device)
+        return self._calls[sliding_window]
+
+
+def longest_decode(group: int, decode_tokens: int) -> int:
+    """The most new tokens that go to the decode kernel. A short chunk is faster there too."""
+    return max(decode_tokens, min(FAST_QUERY_ROWS // group, 8))
+
+
+def chunks_from(first: int, query_starts: Sequence[int], seq_lens: Sequence[int]) -> list[Chunk]:
+    """Of the sequences from `first` on, by the host's copy of the batch. Padding has no tokens."""
+    return [
+        Chunk(index, max(seq_lens[index] - tokens, 0), query_starts[index], tokens)
+        for index in range(first, len(query_starts) - 1)
+        if (tokens := query_starts[index + 1] - query_starts[index])
+    ]

@@ -1,0 +1,61 @@
+"""One layer's attention over its FP8 cache, in any engine."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from kvq_plugin.ops.attention.prefill import Kernel, prefill_attention
+from kvq_plugin.ops.attention.window import RecentWindow
+from kvq_plugin.runtime.batch import Batch
+
+
+class Softmax(NamedTuple):
+    scale: float
+    sliding_window: int | None  # the keys that a query sees, its own included
+    cap: float | None
+    sinks: Tensor | None
+
+
+@dataclass
+class LayerReader:
+    workspace: Tensor  # for prefill; all layers share it
+    workspace_tokens: int
+    # Both come later, once the engine knows how large its cache is.
+    window: RecentWindow | None = None
+    leases: Tensor | None = None
+
+    def attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        output: Tensor,
+        caches: tuple[Tensor, Tensor],
+        scales: tuple[Tensor, Tensor],
+        softmax: Softmax,
+        batch: Batch,
+        prefill_kernel: Kernel,
+    ) -> None:
+        """`key` and `value` are the step's new tokens, unrounded. The cache has them already."""
+        ring = spans = None
+        if self.window and self.leases is not None:
+            ring, leases = self.window.ring, self.leases[: len(batch.seq_lens)]
+            spans = torch.empty_like(leases)
+            torch.ops.kvq.write_recent.default(
+                key, value, batch.slots, *scales, batch.query_starts, batch.seq_lens,
+                batch.query_tokens, leases, ring, self.window.contents, spans,
+            )  # fmt: skip
+        if batch.decodes:
+            block_table, seq_lens, query_starts = batch.decoded
+            torch.ops.kvq.decode_attention.default(
+                query, output, *caches, block_table, seq_lens, *scales, batch.decode_tokens,
+                *softmax, query_starts, ring, None if spans is None else spans[: batch.decodes],
+            )  # fmt: skip
+        if batch.chunks:
+            calls = batch.prefill_calls(self.workspace_tokens, softmax.sliding_window)
+            cached = (*caches, batch.block_table, *scales)
+            prefill_attention(
+                query, key, value, output, cached, calls, self.workspace, prefill_kernel
+            )

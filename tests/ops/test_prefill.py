@@ -1,0 +1,67 @@
+import pytest
+import torch
+
+from kvq_plugin.ops.attention.prefill import Chunk, plan_calls
+from support.attention import LAYOUTS, random_batch
+from support.serving import Layer
+from support.tensors import GPU_FORMATS, assert_same_bytes, spiky
+
+CPU = torch.device("cpu")
+
+
+@pytest.mark.parametrize("capacity", [45, 100, 1000])
+@pytest.mark.parametrize(
+    "options", [{}, {"sliding_window": 12}, {"cap": 3.0, "sinks": True}], ids=str
+)
+def test_new_tokens_are_exact_and_cached_ones_dequantised_in_any_workspace(
+    device, capacity, options
+):
+    if "sinks" in options:
+        options = options | {"sinks": torch.randn(6, device=device) + 3}
+    layer = Layer(device, capacity=capacity, **options)
+    for place, (name, cached) in enumerate({"a": 0, "b": 7, "c": 230, "d": 0, "e": 50}.items()):
+        layer.start(name, place, cached)
+    layer.step(a=9, b=11, c=20, d=30, e=1)
+    layer.step(a=30, b=1, c=10, d=9, e=2)
+
+
+def test_prompts_with_no_cached_prefix_are_one_call_and_no_copy():
+    (call,) = plan_calls([Chunk(2, 0, 5, 100), Chunk(3, 0, 105, 50)], 200, None, CPU)
+    assert (call.pieces, call.queries, call.key_starts.tolist()) == (
+        None,
+        slice(5, 155),
+        [0, 100, 150],
+    )
+
+
+def test_no_call_exceeds_the_workspace_and_a_sliding_window_gathers_only_itself():
+    chunks = [Chunk(0, 10_000, 0, 100), Chunk(1, 50, 100, 100)]
+    assert [call.keys for call in plan_calls(chunks, 4000, None, CPU)] == [4000, 4000, 2100, 150]
+    assert [call.keys for call in plan_calls(chunks, 4000, 128, CPU)] == [227 + 150]
+    with pytest.raises(ValueError, match="a workspace of 200 tokens cannot hold 227"):
+        plan_calls(chunks, 200, 128, CPU)
+
+
+@pytest.mark.gpu
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("fp8", GPU_FORMATS)
+@pytest.mark.parametrize(
+    ("layout", "heads", "size"), zip(LAYOUTS, (8, 1, 3, 40), (128, 8, 80, 256), strict=True)
+)
+def test_the_gather_equals_its_reference(layout, heads, size, fp8):
+    batch = random_batch(
+        [100, 0, 37], heads=heads, size=size, layout=layout, fp8=fp8, per_head=True
+    )
+    new = spiky((30, 3, heads, size), torch.bfloat16)
+    (call,) = plan_calls(
+        [Chunk(0, 100, 1, 9), Chunk(1, 0, 10, 15), Chunk(2, 37, 25, 5)], 999, 60, CPU
+    )
+    results = []
+    for device in ("cpu", "cuda"):
+        on, outputs = batch.to(device), new.new_ones((2, call.keys, heads, size), device=device)
+        tables = (call.pieces.to(device), call.key_starts.to(device))
+        torch.ops.kvq.gather_context(
+            *new.to(device).unbind(1)[1:], *on.caches, on.table, *on.scales, *tables, *outputs
+        )
+        results.append(outputs)
+    assert_same_bytes(*results)

@@ -1,0 +1,178 @@
+"""Steps requests through one layer's reader, and keeps what each step should have computed."""
+
+from dataclasses import dataclass, field
+
+import torch
+
+import kvq_plugin as kvq
+from kvq_plugin.ops.attention.window import RecentWindow
+from kvq_plugin.runtime.batch import Batch, chunks_from
+from kvq_plugin.runtime.leases import Leases
+from kvq_plugin.runtime.reader import LayerReader, Softmax
+from support.attention import assert_close, empty_caches, exact_attention
+from support.tensors import E4M3
+
+PAGE, PAGES_A_REQUEST, MOST_REQUESTS, LONGEST_DECODE = 4, 100, 6, 8
+
+
+def plain_kernel(softmax):
+    """What an engine's prefill kernel computes."""
+
+    def run(query, key, value, output, call):
+        totals, ends = [], (call.query_starts.tolist(), call.key_starts.tolist())
+        assert call.most_keys == max(call.key_starts.diff())
+        assert call.most_queries == max(call.query_starts.diff())
+        for index in range(len(ends[0]) - 1):
+            rows, columns = (slice(*one[index : index + 2]) for one in ends)
+            q = query[rows].float().transpose(0, 1)
+            k, v = (
+                x[columns].float().transpose(0, 1).repeat_interleave(len(q) // x.shape[1], 0)
+                for x in (key, value)
+            )
+            logits = q @ k.mT * softmax.scale
+            logits = softmax.cap * (logits / softmax.cap).tanh() if softmax.cap else logits
+            if call.is_causal:
+                positions = torch.arange(k.shape[1], device=q.device)
+                back = positions[-q.shape[1] :, None] - positions
+                logits[:, (back < 0) | (back >= (softmax.sliding_window or 10**9))] = -torch.inf
+            totals.append(logits.logsumexp(-1))
+            if call.is_causal and softmax.sinks is not None:
+                totals[-1] = totals[-1].logaddexp(softmax.sinks[:, None])
+            output[rows] = ((logits - totals[-1][..., None]).exp() @ v).transpose(0, 1)
+        return torch.cat(totals, dim=1)
+
+    return run
+
+
+@dataclass
+class Request:
+    pages: torch.Tensor
+    rows: torch.Tensor  # [K or V, tokens, heads, size], unrounded
+    written: set = field(default_factory=set)  # the positions that its window should hold
+
+
+class Layer:
+    def __init__(
+        self,
+        device,
+        *,
+        window=8,
+        rows=MOST_REQUESTS,
+        capacity=1000,
+        heads=2,
+        size=32,
+        dtype=torch.float16,
+        fp8=E4M3,
+        kernel=plain_kernel,
+        **softmax,
+    ):
+        self.device, self.window, self.shape, self.dtype = (
+            torch.device(device),
+            window,
+            (heads, size),
+            dtype,
+        )
+        self.softmax = Softmax(
+            **{"scale": 0.2, "sliding_window": None, "cap": None, "sinks": None} | softmax
+        )
+        self.kernel = kernel(self.softmax)
+        self.caches = empty_caches(
+            MOST_REQUESTS * PAGES_A_REQUEST, PAGE, heads, [size, size], "vllm", fp8, device
+        )
+        self.scales = [
+            2.0 ** -torch.arange(first, first + heads, device=device) for first in (0, 2)
+        ]
+        self.leases = Leases(rows, MOST_REQUESTS, self.device)
+        (recent,) = RecentWindow.for_layers(rows, window, [self.shape], device)
+        recent.ring.fill_(0xFF)  # NaN
+        workspace = torch.empty(2, capacity * heads * size * 2, dtype=torch.uint8, device=device)
+        self.reader = LayerReader(workspace, capacity, recent, self.leases.table)
+        self.requests = {}
+
+    def start(self, name, place=0, cached=0):
+        """`cached` tokens arrive in its pages with no step, as from a prefix hit or a connector."""
+        self.leases.release(name)
+        pages = torch.arange(PAGES_A_REQUEST, device=self.device).flip(0) * MOST_REQUESTS + place
+        self.requests[name] = Request(pages.int(), self._random(2, 0))
+        self.load(name, cached)
+
+    def finish(self, name):
+        self.leases.release(name)
+        del self.requests[name]
+
+    def load(self, name, tokens):
+        self._append(self.requests[name], tokens)
+        if tokens:
+            self.requests[name].written.clear()
+
+    def rewind(self, name, tokens):
+        request = self.requests[name]
+        request.rows = request.rows[:, : request.rows.shape[1] - tokens]
+        request.written &= set(range(request.rows.shape[1]))
+
+    def step(self, *, is_dummy=False, **tokens):
+        """Checks the step, and returns how many tokens each request's window holds."""
+        names = sorted(tokens, key=tokens.get)
+        requests, counts = [self.requests[name] for name in names], sorted(tokens.values())
+        self.leases.assign(names)
+        slots = torch.cat([self._append(*pair) for pair in zip(requests, counts, strict=True)])
+        new = torch.cat(
+            [one.rows[:, -count:] for one, count in zip(requests, counts, strict=True)], dim=1
+        )
+        lengths, starts = (
+            [one.rows.shape[1] for one in requests],
+            [0, *torch.tensor(counts).cumsum(0).tolist()],
+        )
+        decodes = sum(count <= LONGEST_DECODE for count in counts)
+        batch = Batch(
+            block_table=torch.stack([one.pages for one in requests]),
+            seq_lens=slots.new_tensor(lengths).int(),
+            query_starts=slots.new_tensor(starts).int(),
+            slots=slots.fill_(-1) if is_dummy else slots,
+            query_tokens=max(counts),
+            decodes=decodes,
+            decode_tokens=LONGEST_DECODE,
+            chunks=chunks_from(decodes, starts, lengths),
+        )
+        query = self._random(3, starts[-1]).transpose(0, 1).flatten(1, 2) * 2
+        output = torch.full_like(query, torch.nan)
+        self.reader.attend(
+            query, *new, output, self.caches, self.scales, self.softmax, batch, self.kernel
+        )
+
+        unrounded = {}
+        for index, (request, length, count) in enumerate(
+            zip(requests, lengths, counts, strict=True)
+        ):
+            new_positions = set(range(length - count, length))
+            has_window = self.leases.table[index, 0] >= 0 and not is_dummy
+            if has_window:
+                request.written = {
+                    one for one in request.written | new_positions if one >= length - self.window
+                }
+            exact = new_positions if index >= decodes else request.written if has_window else set()
+            rows = slice(*starts[index : index + 2])
+            self._check(request, sorted(exact), query[rows], output[rows])
+            unrounded[names[index]] = len(request.written) * has_window
+        return {name: int(count) for name, count in unrounded.items()}
+
+    def _check(self, request, exact, query, output):
+        slots = self._slots(request, 0, request.rows.shape[1])
+        seen = torch.stack(kvq.read_kv(*self.caches, slots, *self.scales, torch.float32))
+        seen[:, exact] = request.rows[:, exact].float()
+        tolerance = 0.002 if self.dtype == torch.float16 else 0.01
+        assert_close(output, exact_attention(query, *seen, *self.softmax), tolerance)
+
+    def _random(self, count, tokens):
+        return torch.randn(count, tokens, *self.shape, device=self.device).to(self.dtype)
+
+    def _slots(self, request, start, end):
+        positions = torch.arange(start, end, device=self.device)
+        return request.pages.long()[positions // PAGE] * PAGE + positions % PAGE
+
+    def _append(self, request, tokens):
+        new, length = self._random(2, tokens), request.rows.shape[1]
+        request.rows = torch.cat([request.rows, new], dim=1)
+        slots = self._slots(request, length, length + tokens)
+        kvq.write_kv(*new, *self.caches, slots, *self.scales)
+        return slots
