@@ -53,8 +53,7 @@ void append_paged_kv_op(Tensor key, Tensor value, Tensor key_cache, Tensor value
       .starts = table_column({"kv_indptr", kv_indptr}, key_cache),
       .page_count = uint32_t(kv_indices.numel()),
       .sequence_count = uint32_t(kv_indptr.numel() - 1),
-      .page_size = uint32_t(key_cache.size(1)),
-      .by_page_size = FastDivisor(key_cache.size(1)),
+      .page_size = FastDivisor<>(key_cache.size(1)),
   };
   require(positions.numel() == params.tokens, "positions must be as long as batch_indices");
   require(kv_indptr.numel() > 0, "kv_indptr must not be empty");

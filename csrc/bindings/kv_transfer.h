@@ -42,7 +42,7 @@ inline PagedCache<int64_t> describe_cache(const Tensor& cache) {
       .head_stride = strides[sizes.size() - 2],
       .slot_stride = strides[paged ? 1 : 0],
       .page_gap = paged ? strides[0] - sizes[1] * strides[1] : 0,
-      .page_size = FastDivisor(paged ? sizes[1] : 1),
+      .page_size = FastDivisor<int64_t>(paged ? sizes[1] : 1),
   };
 }
 

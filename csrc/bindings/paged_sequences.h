@@ -76,7 +76,7 @@ inline PagedSequences describe_sequences(const Tensor& key_cache, const Tensor& 
   kv.table_stride = block_table.stride(0);
   kv.sequences = block_table.size(0);
   kv.max_length = std::min(block_table.size(1) * page_size, kMaxSequenceLength);
-  kv.page_size = page_size;
+  kv.page_size = FastDivisor<>(std::min(page_size, kMaxSequenceLength));
   kv.page_count = std::min(key_cache.size(0), kMaxCount);
   return kv;
 }
@@ -95,7 +95,7 @@ inline RecentRing describe_ring(const Tensor& ring, const Named& beside, int64_t
           int(heads),
           int(sizes[2]),
           int(width),
-          FastDivisor(sizes[2])};
+          FastDivisor<>(sizes[2])};
 }
 
 }  // namespace kvq

@@ -11,11 +11,11 @@ __device__ inline int64_t look_up(const PageTable& table, uint32_t token) {
                 position = __ldg(table.positions + token);
   if ((sequence | position) < 0) return -1;
   if (sequence >= table.sequence_count) return INT64_MAX;
-  const uint32_t page = table.by_page_size.divide(uint32_t(position));
+  const uint32_t page = table.page_size.divide(position);
   const int64_t index = int64_t{__ldg(table.starts + sequence)} + page;
   const int64_t end = min(int64_t{__ldg(table.starts + sequence + 1)}, int64_t{table.page_count});
   if (index < 0 || index >= end) return INT64_MAX;
-  return (int64_t{__ldg(table.pages + index)} - page) * table.page_size + position;
+  return (int64_t{__ldg(table.pages + index)} - page) * table.page_size.divisor() + position;
 }
 
 __device__ inline int64_t load_listed_entry(const SlotMap& slots, uint32_t token) {

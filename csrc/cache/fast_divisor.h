@@ -1,34 +1,48 @@
 // Division by a number that the host knows, as a multiplication.
 #pragma once
 
+#include <type_traits>
+
 #include "common/types.h"
 
 namespace kvq {
 
-// n / d is the high word of (n + 1) * floor((2^64 - 1) / d), as long as (n + 1) * d <= 2^64.
-// Rounding the reciprocal down lets d be 1.
+// Exact for any dividend that is not negative. Index is int32_t or int64_t.
+//
+// With b bits in a word and 2^s >= d, n / d is n * ceil(2^(b - 1 + s) / d) >> (b - 1 + s).
+template <typename Index = int32_t>
 class FastDivisor {
+  using Word = std::make_unsigned_t<Index>;
+  static constexpr int kBits = 8 * sizeof(Word);
+
  public:
   FastDivisor() = default;
 
-  constexpr explicit FastDivisor(uint64_t divisor) : reciprocal_(UINT64_MAX / divisor) {}
-
-  // For n < 2^32 - 1, in two multiplications.
-  __host__ __device__ uint32_t divide(uint32_t n) const {
-    const uint64_t next = n + 1;
-    return (next * uint32_t(reciprocal_ >> 32) + (next * uint32_t(reciprocal_) >> 32)) >> 32;
+  explicit FastDivisor(Index divisor) : divisor_(divisor) {
+    shift_ = divisor > 1 ? 64 - __builtin_clzll(divisor - 1) : 0;
+    multiplier_ = ((__uint128_t{1} << (kBits - 1 + shift_)) - 1) / divisor + 1;
   }
 
-  __host__ __device__ uint64_t divide(uint64_t n) const {
+  __host__ __device__ Index divisor() const { return divisor_; }
+
+  __host__ __device__ Index divide(Index n) const {
 #ifdef __CUDA_ARCH__
-    return __umul64hi(n + 1, reciprocal_);
+    if constexpr (kBits == 32) {
+      return __umulhi(2 * Word(n), multiplier_) >> shift_;
+    } else {
+      return __umul64hi(2 * Word(n), multiplier_) >> shift_;
+    }
 #else
-    return __uint128_t{n + 1} * reciprocal_ >> 64;
+    return __uint128_t{2 * Word(n)} * multiplier_ >> kBits >> shift_;
 #endif
   }
 
+  __host__ __device__ Index remainder(Index n) const { return n - divide(n) * divisor_; }
+
  private:
-  uint64_t reciprocal_;
+  Word multiplier_;
+  int shift_;
+  Index divisor_;
 };
 
 }  // namespace kvq

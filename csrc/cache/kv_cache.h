@@ -25,8 +25,8 @@ struct KvSide {
 struct PageTable {
   const int32_t *sequences, *positions;  // [tokens]; null where slots are given directly
   const int32_t *pages, *starts;
-  uint32_t page_count, sequence_count, page_size;
-  FastDivisor by_page_size;
+  uint32_t page_count, sequence_count;
+  FastDivisor<> page_size;
 };
 
 // Token t uses slot entries[t] * multiplier + offset.

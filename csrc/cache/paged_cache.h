@@ -1,8 +1,6 @@
 // The one view of a paged cache, through which every kernel writes and reads it.
 #pragma once
 
-#include <type_traits>
-
 #include "cache/fast_divisor.h"
 
 namespace kvq {
@@ -18,14 +16,14 @@ struct PagedCache {
   int64_t head_stride;  // spans the whole cache where heads are outermost
   Index slot_stride;    // between neighbours in a page
   Index page_gap;       // a page's stride less page_size * slot_stride
-  FastDivisor page_size;
+  FastDivisor<Index> page_size;
 
   __host__ __device__ int64_t offset(Index slot, Index page, uint32_t head) const {
     return head * head_stride + int64_t{slot} * slot_stride + int64_t{page} * page_gap;
   }
 
   __host__ __device__ int64_t offset(Index slot, uint32_t head) const {
-    return offset(slot, page_size.divide(std::make_unsigned_t<Index>(slot)), head);
+    return offset(slot, page_size.divide(slot), head);
   }
 };
 
@@ -34,12 +32,12 @@ class Narrowing {
  public:
   int32_t operator()(int64_t value) {
     fits_ &= value == static_cast<int32_t>(value);
-    return static_cast<int32_t>(value);
+    return fits_ ? value : 1;
   }
 
   PagedCache<int32_t> operator()(const PagedCache<int64_t>& cache) {
     return {cache.data, cache.head_stride, (*this)(cache.slot_stride), (*this)(cache.page_gap),
-            cache.page_size};
+            FastDivisor<>((*this)(cache.page_size.divisor()))};
   }
 
   bool fits() const { return fits_; }

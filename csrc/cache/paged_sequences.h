@@ -20,7 +20,8 @@ struct PagedSequences {
   int64_t table_stride;
   int sequences;
   int max_length;  // the tokens that a row of the table can name
-  uint32_t page_size, page_count;
+  uint32_t page_count;
+  FastDivisor<> page_size;
 };
 
 // Where a token lies. A page outside the cache reads as zeros.
@@ -31,15 +32,15 @@ struct TokenPlace {
 #ifdef __CUDACC__
 // `position` must be under max_length.
 __device__ inline TokenPlace place_of(const PagedSequences& kv, int sequence, uint32_t position) {
-  const uint32_t index = kv.sides[0].cache.page_size.divide(position);
+  const uint32_t index = kv.page_size.divide(position);
   const uint32_t page = __ldg(kv.block_table + sequence * kv.table_stride + index);
-  return {page, position - index * kv.page_size};
+  return {page, position - index * kv.page_size.divisor()};
 }
 
 // Null for a page outside the cache.
 __device__ inline const char* codes_at(const PagedSequences& kv, const PagedCache<int64_t>& cache,
                                        TokenPlace place, uint32_t head) {
-  const int64_t slot = int64_t{place.page} * kv.page_size + place.within;
+  const int64_t slot = int64_t{place.page} * uint32_t(kv.page_size.divisor()) + place.within;
   return place.page < kv.page_count ? cache.data + cache.offset(slot, place.page, head) : nullptr;
 }
 #endif

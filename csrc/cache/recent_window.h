@@ -15,10 +15,10 @@ struct alignas(8) RecentSpan {
 struct RecentRing {
   char* data;  // null for no window
   int rows, heads, tokens, width;
-  FastDivisor by_tokens;
+  FastDivisor<> by_tokens;
 
   __host__ __device__ char* plane(int row, int head, uint32_t position, int byte, int side) const {
-    const uint32_t entry = position - by_tokens.divide(position) * tokens;
+    const uint32_t entry = by_tokens.remainder(position);
     return data + (((int64_t{row} * heads + head) * tokens + entry) * 4 + byte * 2 + side) * width;
   }
 };

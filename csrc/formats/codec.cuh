@@ -26,10 +26,12 @@ struct Fp8Codec {
   __device__ static uint2 widen(uint32_t codes) {
     if constexpr (kIsE4M3<Fp8>) {
 #if __CUDA_ARCH__ >= 890
-      const auto pair = [](uint16_t two) {
-        return bits_of(__nv_cvt_fp8x2_to_halfraw2(two, __NV_E4M3));
-      };
-      return {pair(codes), pair(codes >> 16)};
+      uint2 pairs;
+      asm("{.reg .b16 low, high; mov.b32 {low, high}, %2;"
+          "cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high;}"
+          : "=r"(pairs.x), "=r"(pairs.y)
+          : "r"(codes));
+      return pairs;
 #else
       // Shifted into place, a code is an fp16 value 256 times too small. Only NaN's carries.
       const auto pair = [](uint32_t high_bytes) {

@@ -24,11 +24,9 @@ void report(int64_t* out, const LaunchConfig& config, Numbers... numbers) {
 
 extern "C" {
 
-uint64_t divide_32(uint64_t n, uint64_t divisor) {
-  return FastDivisor(divisor).divide(uint32_t(n));
-}
+uint64_t divide_32(uint64_t n, uint64_t divisor) { return FastDivisor<int32_t>(divisor).divide(n); }
 
-uint64_t divide_64(uint64_t n, uint64_t divisor) { return FastDivisor(divisor).divide(n); }
+uint64_t divide_64(uint64_t n, uint64_t divisor) { return FastDivisor<int64_t>(divisor).divide(n); }
 
 void write_plan(int64_t* out, const DeviceTraits*, int64_t tokens, int64_t heads, int64_t size) {
   KvCacheParams params{};

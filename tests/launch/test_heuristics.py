@@ -18,9 +18,9 @@ def quotient(function, n, divisor):
     return function(ctypes.c_uint64(n), ctypes.c_uint64(divisor))
 
 
-@given(sizes(2**31), sizes(2**32 - 2))
-@example(1, 2**32 - 2)
-@example(2**31, 2**31)
+@given(sizes(2**31 - 1), sizes(2**31 - 1))
+@example(1, 2**31 - 1)
+@example(2**30 + 1, 2**31 - 1)
 def test_fast_division_is_exact_on_both_sides_of_a_multiple(heuristics, divisor, n):
     multiple = n // divisor * divisor
     for one in (0, n, multiple, max(multiple - 1, 0)):
@@ -88,7 +88,9 @@ def test_attention_is_one_wave_with_a_bounded_workspace(
     attend, combine = (plan("attention", batch, heads, rows, size, length, one) for one in (0, 1))
     sequences, workspace_bytes, starts_early, *_ = attend.rest
     columns, ranges, _ = attend.grid
-    assert columns == combine.grid[0] == heads * -(-rows // 32)
+    assert (
+        columns == combine.grid[0] == heads * -(-rows // (64 if rows > 8 and size <= 128 else 32))
+    )
     assert ranges == 1 or columns * ranges <= 4 * card.multiprocessors
     assert 1 <= sequences <= batch
     assert sequences * (length // 32 + 2) < 2**31

@@ -31,8 +31,9 @@ def test_each_layout_and_page_size(device, layout, page_size):
 
 @pytest.mark.sanitizer
 @pytest.mark.parametrize(("group", "tokens"), [(1, 1), (7, 1), (12, 1), (71, 1), (3, 8), (8, 9)])
-def test_any_group_and_speculative_tokens(device, group, tokens):
-    batch = random_batch(RAGGED, group=group, tokens=tokens, size=64, device=device)
+@pytest.mark.parametrize("size", [64, 128, 256])
+def test_any_group_and_speculative_tokens(device, size, group, tokens):
+    batch = random_batch(RAGGED, group=group, tokens=tokens, size=size, device=device)
     check(batch)
     check(batch, sliding_window=40, softcap=5.0, sinks=torch.randn(2 * group, device=device) * 3)
 

@@ -28,7 +28,8 @@ __device__ inline void combine_split(const AttentionPlan& plan, const Split& spl
     Partial result;
 #pragma unroll 1
     for (int start = thread & (lanes - 1); start < ranges; start += lanes * kPartialsInFlight) {
-      Partial parts[kPartialsInFlight];
+      Partial parts[kPartialsInFlight + 1];
+      parts[kPartialsInFlight] = result;
 #pragma unroll
       for (int i = 0; i < kPartialsInFlight; ++i) {
         const int part = start + i * lanes;
@@ -36,12 +37,12 @@ __device__ inline void combine_split(const AttentionPlan& plan, const Split& spl
         parts[i] = Partial::load(
             plan, Partial::index_of(plan, split.first_range + part, part == 0, row), channel);
       }
-#pragma unroll
-      for (const Partial& part : parts) result.merge(part);
+      result = Partial::merged(parts);
     }
 #pragma unroll 1
-    for (int distance = 1; distance < lanes; distance *= 2)
-      result.merge(from_lane(result, distance));
+    for (int distance = 1; distance < lanes; distance *= 2) {
+      result = Partial::merged({result, from_lane(result, distance)});
+    }
     if (thread < threads && (thread & (lanes - 1)) == 0)
       result.write_output(plan, column, split.first_query, row, channel);
   }

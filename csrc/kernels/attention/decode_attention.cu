@@ -1,28 +1,28 @@
 #include "common/launch.cuh"
 #include "formats/codec.cuh"
 #include "kernels/attention/combine.cuh"
-#include "kernels/attention/warp_attention.cuh"
+#include "kernels/attention/row_set.cuh"
 
 namespace kvq {
 namespace {
 
-// With up to 8 rows, each warp takes one of a stage's tiles. With more, the warps form 2 or 4
-// teams, each with 8 rows of its own, and a team shares out all the tiles.
+// If one warp can serve all rows, each takes one of a stage's tiles. Otherwise the warps form 2 or
+// 4 teams with rows of their own, and each team shares out all the tiles.
 struct WarpRole {
   int teams, first_row, first_tile, tile_stride;
 
-  __device__ explicit WarpRole(int rows) {
-    const int bits = (rows > kWarpRows) + (rows > 2 * kWarpRows), warp = threadIdx.x / kWarpSize;
+  __device__ WarpRole(int rows, int warp_rows) {
+    const int bits = (rows > warp_rows) + (rows > 2 * warp_rows), warp = threadIdx.x / kWarpSize;
     teams = 1 << bits;
-    first_row = (warp & (teams - 1)) * kWarpRows;
+    first_row = (warp & (teams - 1)) * warp_rows;
     first_tile = warp >> bits;
     tile_stride = kAttentionWarps >> bits;
   }
 };
 
-template <int kWidth, typename Codec>
-__device__ void attend_to_stage(WarpAttention<kWidth>& attention, const Stage& stage,
-                                uint32_t address, const WarpRole& role) {
+template <typename Codec, int kWidth, int kSets>
+__device__ void attend_to_stage(const AttentionParams& work, RowSet<kWidth> (&sets)[kSets],
+                                const Stage& stage, uint32_t address, const WarpRole& role) {
   constexpr int kTileBytes = TileLayout<kWidth>::kBytes;
   const int tokens =
       min(stage.end - stage.start, stage.is_recent ? kRecentStageTokens : kStageTokens);
@@ -30,48 +30,56 @@ __device__ void attend_to_stage(WarpAttention<kWidth>& attention, const Stage& s
   for (int tile = role.first_tile; tile * kTileTokens < tokens; tile += role.tile_stride) {
     const int start = stage.start + tile * kTileTokens;
     if (stage.is_recent) {
-      attention.attend(RecentTile<kWidth>{address + 2 * tile * kTileBytes}, start, stage.end);
+      attend_to_tile(work, sets, RecentTile<kWidth>{address + 2 * tile * kTileBytes}, start,
+                     stage.end);
     } else {
-      attention.attend(CachedTile<kWidth, Codec>{address + tile * kTileBytes}, start, stage.end);
+      attend_to_tile(work, sets, CachedTile<kWidth, Codec>{address + tile * kTileBytes}, start,
+                     stage.end);
     }
   }
 }
 
 // Merges the warps' results, and gives each row's to `emit`. `spent_stage` is the one just read.
-template <int kWidth, typename Emit>
-__device__ void merge_warps(WarpAttention<kWidth>& attention, void* spent_stage, int rows,
-                            const WarpRole& role, Emit emit) {
+template <int kWidth, int kSets, typename Emit>
+__device__ void merge_warps(RowSet<kWidth> (&sets)[kSets], void* spent_stage, int rows, int teams,
+                            Emit emit) {
   static_assert(sizeof(WarpResults<kWidth>) <= stage_bytes(kWidth));
   constexpr int kItemsPerRow = kWidth / Partial::kChannels;
-  __shared__ float2 totals[kAttentionWarps][kWarpRows];
+  __shared__ float2 totals[kAttentionWarps][kSetRows];
   auto& results = *static_cast<WarpResults<kWidth>*>(spent_stage);
-  __syncthreads();
-  attention.store(results, totals[threadIdx.x / kWarpSize]);
-  __syncthreads();
-#pragma unroll 1
-  for (uint32_t item = threadIdx.x; item < rows * kItemsPerRow; item += kAttentionThreads) {
-    const int row = item / kItemsPerRow, channel = item % kItemsPerRow * Partial::kChannels;
-    Partial result;
 #pragma unroll
-    for (int i = 0; i < kAttentionWarps; ++i) {
-      const int warp = row / kWarpRows + i * role.teams;
-      if (warp >= kAttentionWarps) break;
-      const float2 total = totals[warp][row % kWarpRows];
-      result.merge({total.x, total.y,
-                    *reinterpret_cast<float4*>(results.at(warp, row % kWarpRows, channel))});
+  for (int set = 0; set < kSets; ++set) {
+    __syncthreads();
+    sets[set].store(results, totals[threadIdx.x / kWarpSize]);
+    __syncthreads();
+#pragma unroll 1
+    for (uint32_t item = threadIdx.x;; item += kAttentionThreads) {
+      const int team = item / kItemsPerRow / kSetRows, own = item / kItemsPerRow % kSetRows;
+      const int row = (team * kSets + set) * kSetRows + own,
+                channel = item % kItemsPerRow * Partial::kChannels;
+      if (row >= rows) break;
+      Partial parts[kAttentionWarps];
+#pragma unroll
+      for (int i = 0; i < kAttentionWarps; ++i) {
+        const int warp = team + i * teams;
+        if (warp >= kAttentionWarps) continue;
+        parts[i] = {totals[warp][own].x, totals[warp][own].y,
+                    *reinterpret_cast<float4*>(results.at(warp, own, channel))};
+      }
+      emit(Partial::merged(parts), row, channel);
     }
-    emit(result, row, channel);
   }
 }
 
-template <int kWidth, typename Codec, int kDepth = pipeline_depth(kWidth)>
-__global__ void __launch_bounds__(kAttentionThreads, attention_residency(kWidth))
+template <typename Codec, int kWidth, int kSets>
+__global__ void __launch_bounds__(kAttentionThreads, attention_residency(kWidth, kSets))
     attend_kernel(const __grid_constant__ AttentionPlan plan) {
   constexpr int kStageBytes = stage_bytes(kWidth);
   extern __shared__ __align__(128) char stages[];
   let_next_kernel_start();
   const Column column(plan);
-  const Schedule schedule(plan, column, reinterpret_cast<int*>(stages + kDepth * kStageBytes));
+  const Schedule schedule(plan, column,
+                          reinterpret_cast<int*>(stages + kPipelineDepth * kStageBytes));
   // The last range is the shortest.
   if (blockIdx.y == gridDim.y - 1) schedule.list_splits();
   if (schedule.begin() >= schedule.end()) return;
@@ -79,32 +87,36 @@ __global__ void __launch_bounds__(kAttentionThreads, attention_residency(kWidth)
   Cursor cursor(schedule, schedule.begin());
   StageLoader<kWidth> loader(plan, schedule, cursor, column.head);
 #pragma unroll 1
-  for (int ahead = 0; ahead < kDepth - 1; ++ahead)
+  for (int ahead = 0; ahead < kPipelineDepth - 1; ++ahead)
     loader.fetch(shared_address(stages) + ahead * kStageBytes);
 
   // The next fetch goes into the buffer that was read last.
-  int current = 0, spent = kDepth - 1;
+  int current = 0, spent = kPipelineDepth - 1;
   for (bool has_more = true; has_more;) {
     const int first_query = cursor.sequence.first_query, rows = cursor.sequence.rows;
     const bool has_start = cursor.stage == cursor.sequence_start;
     const bool has_end = cursor.sequence_end <= schedule.end();
-    const WarpRole role(rows);
-    WarpAttention<kWidth> attention(plan, column, cursor.sequence, role.first_row,
-                                    has_start && role.first_tile == 0);
+    const WarpRole role(rows, kSets * kSetRows);
+    RowSet<kWidth> sets[kSets];
+#pragma unroll
+    for (int set = 0; set < kSets; ++set) {
+      sets[set].start(plan, column, cursor.sequence, role.first_row + set * kSetRows,
+                      has_start && role.first_tile == 0);
+    }
     do {
-      wait_for_stages<kDepth - 2>();
+      wait_for_stages<kPipelineDepth - 2>();
       __syncthreads();
       loader.fetch(shared_address(stages) + spent * kStageBytes);
       if (role.first_row < rows) {
-        attend_to_stage<kWidth, Codec>(attention, cursor.positions(),
-                                       shared_address(stages) + current * kStageBytes, role);
+        attend_to_stage<Codec>(plan.work, sets, cursor.positions(),
+                               shared_address(stages) + current * kStageBytes, role);
       }
       spent = current;
-      current = current + 1 < kDepth ? current + 1 : 0;
+      current = current + 1 < kPipelineDepth ? current + 1 : 0;
       has_more = cursor.advance(schedule);
     } while (has_more && cursor.stage != cursor.sequence_start);
 
-    merge_warps(attention, stages + spent * kStageBytes, rows, role,
+    merge_warps(sets, stages + spent * kStageBytes, rows, role.teams,
                 [&](const Partial& result, int row, int channel) {
                   if (has_start && has_end)
                     return result.write_output(plan, column, first_query, row, channel);
@@ -121,12 +133,17 @@ __global__ void __launch_bounds__(kCombineThreads)
 }
 
 template <typename Codec>
+auto kernel_for(int width, int sets) {
+  if (width == 64) return sets == 1 ? attend_kernel<Codec, 64, 1> : attend_kernel<Codec, 64, 2>;
+  if (width == 128) return sets == 1 ? attend_kernel<Codec, 128, 1> : attend_kernel<Codec, 128, 2>;
+  return attend_kernel<Codec, 256, 1>;
+}
+
+template <typename Codec>
 cudaError_t launch_attention(const AttentionLaunch& chosen, DeviceStream stream) {
   const AttentionPlan& plan = chosen.plan;
-  const auto kernel = plan.width == 64    ? attend_kernel<64, Codec>
-                      : plan.width == 128 ? attend_kernel<128, Codec>
-                                          : attend_kernel<256, Codec>;
-  const cudaError_t status = launch(kernel, chosen.attend, plan, stream);
+  const cudaError_t status =
+      launch(kernel_for<Codec>(plan.width, plan.sets), chosen.attend, plan, stream);
   if (status != cudaSuccess || plan.ranges == 1) return status;
   return launch(combine_kernel, chosen.combine, plan, stream);
 }

@@ -19,8 +19,10 @@ constexpr int kTileTokens = 16;  // that a warp attends to at once
 constexpr int kStageTokens = kAttentionWarps * kTileTokens;
 constexpr int kRecentStageTokens = kStageTokens / 2;  // at two bytes a value
 
-// A query row is one query head of one token. More than a block's rows take further passes.
-constexpr int kWarpRows = 8, kBlockRows = kAttentionWarps * kWarpRows;
+// A query row is one query head of one token. A warp serves one or two sets of rows, and rows
+// beyond what a block serves take further passes over the cache.
+constexpr int kSetRows = 8;
+constexpr int row_sets(int width, int rows) { return rows > kSetRows && width <= 128 ? 2 : 1; }
 
 constexpr int kCombineThreads = 128;
 
@@ -30,8 +32,12 @@ constexpr int attention_width(int64_t head_size) {
 }
 
 constexpr __host__ __device__ int stage_bytes(int width) { return kStageTokens * 2 * width; }
-constexpr int pipeline_depth(int width) { return width <= 64 ? 4 : 3; }
-constexpr int attention_residency(int width) { return width <= 128 ? 4 : 2; }  // blocks on an SM
+constexpr int kPipelineDepth = 3;  // in stages
+
+// The blocks on an SM that registers and shared memory allow.
+constexpr int attention_residency(int width, int sets) {
+  return width * sets <= 64 ? 4 : width * sets <= 128 ? 3 : 2;
+}
 
 // A sequence whose partial results are to be combined.
 struct alignas(16) Split {
@@ -42,16 +48,16 @@ struct alignas(16) Split {
 struct AttentionPlan {
   AttentionParams work;
   int first_sequence, sequences;  // of this launch
-  int width, passes, ranges;
-  int partial_rows;  // of a block
-  FastDivisor by_group;
+  int width, sets, passes, ranges;
+  int block_rows;  // the most that a block serves
+  FastDivisor<> by_group;
   bool has_whole_vectors;  // every row of the caches is made of aligned 16-byte pieces
 
   // The workspace. A column is one pass of one KV head. A range leaves at most two partial results:
   // of a sequence that began before it, and of one that goes on after it.
   Split* splits;   // [columns, splits_per_column]
-  float* values;   // [columns, ranges, 2, partial_rows, width]
-  float2* totals;  // [columns, ranges, 2, partial_rows]: the largest logit, and the sum of weights
+  float* values;   // [columns, ranges, 2, block_rows, width]
+  float2* totals;  // [columns, ranges, 2, block_rows]: the largest logit, and the sum of weights
   int splits_per_column;
 };
 
@@ -78,14 +84,15 @@ inline AttentionLaunch plan_attention(const AttentionParams& params, int first_s
   const PagedSequences& kv = params.kv;
   AttentionPlan plan{params, first_sequence};
   plan.width = attention_width(std::max(kv.sides[0].head_size, kv.sides[1].head_size));
-  plan.by_group = FastDivisor(params.group);
+  plan.by_group = FastDivisor<>(params.group);
   plan.has_whole_vectors = has_whole_vectors(params);
   const int rows = params.query_tokens * params.group;
-  plan.passes = ceil_div(rows, kBlockRows);
-  plan.partial_rows = std::min(rows, kBlockRows);
+  plan.sets = row_sets(plan.width, rows);
+  plan.block_rows = std::min(rows, kAttentionWarps * plan.sets * kSetRows);
+  plan.passes = ceil_div(rows, plan.block_rows);
 
   // Each block lists where the sequences start, in shared memory and in 32 bits.
-  const int pipeline_bytes = pipeline_depth(plan.width) * stage_bytes(plan.width);
+  const int pipeline_bytes = kPipelineDepth * stage_bytes(plan.width);
   const int room = device.shared_bytes_per_block - kOtherSharedBytes;
   const int most_stages = kv.max_length / kRecentStageTokens + 2;
   plan.sequences =
@@ -93,16 +100,20 @@ inline AttentionLaunch plan_attention(const AttentionParams& params, int first_s
                 (room - pipeline_bytes) / int(sizeof(int)) - 1, INT32_MAX / 2 / most_stages});
   const int shared_bytes = pipeline_bytes + (plan.sequences + 1) * sizeof(int);
 
-  // One wave of blocks.
+  // One wave of blocks. Two stages of 16 KiB in flight on an SM reach the bandwidth, and each
+  // further block means more partial results. It pays where it hides the turn from one sequence to
+  // the next.
   const int columns = kv.heads * plan.passes;
-  const int residency =
-      std::clamp(room / (shared_bytes + 2 * kOtherSharedBytes), 1, attention_residency(plan.width));
+  const bool has_many_turns = int64_t{columns} * plan.sequences >= 4 * device.multiprocessors;
+  const int wanted =
+      std::min(256 / plan.width + has_many_turns, attention_residency(plan.width, plan.sets));
+  const int residency = std::clamp(room / (shared_bytes + 2 * kOtherSharedBytes), 1, wanted);
   plan.ranges =
       std::clamp(device.multiprocessors * residency / columns, 1, plan.sequences * most_stages);
 
   plan.splits_per_column = std::min(plan.sequences, plan.ranges);
   const int64_t splits = int64_t{columns} * plan.splits_per_column;
-  const int64_t partials = int64_t{columns} * plan.ranges * 2 * plan.partial_rows;
+  const int64_t partials = int64_t{columns} * plan.ranges * 2 * plan.block_rows;
   plan.splits = static_cast<Split*>(params.workspace);
   plan.values = reinterpret_cast<float*>(plan.splits + splits);
   plan.totals = reinterpret_cast<float2*>(plan.values + partials * plan.width);
@@ -110,7 +121,7 @@ inline AttentionLaunch plan_attention(const AttentionParams& params, int first_s
       splits * sizeof(Split) + partials * (plan.width + 2) * sizeof(float);
 
   // Few splits have many partial results each, so they get more blocks.
-  const int64_t most_threads = plan.partial_rows * plan.width / 4 * kWarpSize;
+  const int64_t most_threads = plan.block_rows * plan.width / 4 * kWarpSize;
   const int blocks_per_split =
       std::clamp<int64_t>(4 * device.multiprocessors / splits, 1, most_threads / kCombineThreads);
   LaunchConfig combine{dim3(columns, plan.splits_per_column, blocks_per_split),

@@ -20,12 +20,16 @@ struct TileLayout {
   }
 };
 
-// Copies `count` bytes, which is kBytes or 0, and zeroes the rest.
+// Copies kBytes, or writes as many zeros. The cache is read once a step, so it should leave L2
+// first.
 template <int kBytes>
-__device__ void copy_async(uint32_t shared, const char* global, int count) {
+__device__ void copy_async(uint32_t shared, const char* global, bool exists) {
+  const int count = exists ? kBytes : 0;
   if constexpr (kBytes == kVectorBytes) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared), "l"(global),
-                 "r"(count)
+    uint64_t policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(shared),
+                 "l"(global), "r"(count), "l"(policy)
                  : "memory");
   } else {
     asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(shared), "l"(global),
@@ -40,25 +44,29 @@ __device__ void wait_for_stages() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
-// Lane 2t + s finds the row of token t, in K or V, and hands it to the lanes that copy it.
+// A group of neighbouring lanes copies one row, K or V of a token, in each round. The group's lane
+// i finds the row of round i, and hands it to the others.
 template <int kWidth>
 class StageLoader {
   using Tile = TileLayout<kWidth>;
+  static constexpr int kRounds = Tile::kChunks, kTokensPerRound = kTileTokens / kRounds;
 
  public:
   __device__ StageLoader(const AttentionPlan& plan, const Schedule& schedule, const Cursor& start,
                          int head)
-      : plan_(plan), schedule_(schedule), cursor_(start), head_(head) {
-    const int size = plan.work.kv.sides[lane() / Tile::kChunks % 2].head_size;
-    chunk_bytes_ = size - lane() % Tile::kChunks * kVectorBytes;
+      : plan_(plan),
+        schedule_(schedule),
+        cursor_(start),
+        head_(head),
+        cache_(plan.work.kv.sides[side()].cache),
+        chunk_bytes_(plan.work.kv.sides[side()].head_size - chunk() * kVectorBytes) {
     look_up();
   }
 
   // Starts on the next stage. Past the last, it only counts one.
   __device__ void fetch(uint32_t stage_address) {
     if (has_next_) {
-      const PagedSequences& kv = plan_.work.kv;
-      const char* row = recent_ ? recent_ : codes_at(kv, kv.sides[lane() % 2].cache, place_, head_);
+      const char* row = recent_ ? recent_ : codes_at(plan_.work.kv, cache_, place_, head_);
       const uint32_t tile = stage_address + warp() * Tile::kBytes;
       plan_.has_whole_vectors ? copy<kVectorBytes>(tile, row) : copy<kVectorBytes / 2>(tile, row);
       if ((has_next_ = cursor_.advance(schedule_))) look_up();
@@ -67,39 +75,47 @@ class StageLoader {
   }
 
  private:
-  __device__ static int lane() { return threadIdx.x % kWarpSize; }
-  __device__ static int warp() { return threadIdx.x / kWarpSize; }
+  __device__ static uint32_t warp() { return threadIdx.x / kWarpSize; }
+  __device__ static uint32_t chunk() { return threadIdx.x % Tile::kChunks; }
+  __device__ static uint32_t side() { return threadIdx.x / Tile::kChunks % 2; }
+  __device__ static uint32_t token_in_round() {
+    return threadIdx.x / (2 * Tile::kChunks) % kTokensPerRound;
+  }
 
   // One stage ahead, so that no copy waits for the block table.
   __device__ void look_up() {
     const Stage stage = cursor_.positions();
+    const int token = chunk() * kTokensPerRound + token_in_round();
     const int position =
-        stage.start + (stage.is_recent ? warp() / 2 : warp()) * kTileTokens + lane() / 2;
+        stage.start + (stage.is_recent ? warp() / 2 : warp()) * kTileTokens + token;
     place_ = {UINT32_MAX, 0};
     recent_ = nullptr;
     if (position >= stage.end) return;
     if (stage.is_recent) {
-      recent_ = plan_.work.recent.plane(cursor_.sequence.recent_row, head_, position, warp() % 2,
-                                        lane() % 2);
+      recent_ =
+          plan_.work.recent.plane(cursor_.sequence.recent_row, head_, position, warp() % 2, side());
     } else {
       place_ = place_of(plan_.work.kv, plan_.first_sequence + cursor_.index, position);
     }
   }
 
   template <int kPiece>
-  __device__ void copy(uint32_t tile, const char* own_row) const {
-    constexpr int kUnroll = kPiece == kVectorBytes ? Tile::kChunks : 1;
+  __device__ void copy(uint32_t tile, const char* found_row) const {
+    constexpr int kUnroll = kPiece == kVectorBytes ? kRounds : 1;
+    const uint32_t rounds_with_rows =
+        __ballot_sync(~0u, found_row != nullptr) >> (threadIdx.x % kWarpSize - chunk());
+    const uint32_t first = Tile::offset(token_in_round(), side() * Tile::kChunks + chunk());
 #pragma unroll kUnroll
-    for (int round = 0; round < Tile::kChunks; ++round) {
-      const uint32_t chunk = round * kWarpSize + lane();
-      const auto* row =
-          reinterpret_cast<const char*>(__shfl_sync(~0u, uint64_t(own_row), chunk / Tile::kChunks));
-      const uint32_t to =
-          tile + Tile::offset(chunk / (2 * Tile::kChunks), chunk % (2 * Tile::kChunks));
-      const char* from = row + lane() % Tile::kChunks * kVectorBytes;
+    for (int round = 0; round < kRounds; ++round) {
+      const auto* row = reinterpret_cast<const char*>(
+          __shfl_sync(~0u, uint64_t(found_row), round, Tile::kChunks));
+      // The round's share of the token's number has no bit in common with this lane's.
+      const uint32_t to = tile + (first ^ Tile::offset(round * kTokensPerRound % 8, 0)) +
+                          round * kTokensPerRound / 8 * Tile::offset(8, 0);
 #pragma unroll
       for (int at = 0; at < kVectorBytes; at += kPiece) {
-        copy_async<kPiece>(to + at, from + at, row && at < chunk_bytes_ ? kPiece : 0);
+        const bool exists = (at < chunk_bytes_ ? rounds_with_rows : 0) >> round & 1;
+        copy_async<kPiece>(to + at, row + chunk() * kVectorBytes + at, exists);
       }
     }
   }
@@ -108,7 +124,8 @@ class StageLoader {
   const Schedule& schedule_;
   Cursor cursor_;
   const int head_;
-  int chunk_bytes_;  // from this lane's chunk to the end of the head
+  const PagedCache<int64_t> cache_;  // of this lane's side
+  const int chunk_bytes_;            // from this lane's chunk to the end of the head
   bool has_next_ = true;
   TokenPlace place_;
   const char* recent_;

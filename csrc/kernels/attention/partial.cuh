@@ -18,7 +18,7 @@ __device__ inline float fast_exp2(float x) {
 // Where a query row's channel lies, in Q or in the output. `row` counts from the column's first.
 __device__ inline int64_t element_of(const AttentionPlan& plan, const Column& column,
                                      const QueryRows& rows, int first_query, int row) {
-  const int token = plan.by_group.divide(uint32_t(column.first_row + row));
+  const int token = plan.by_group.divide(column.first_row + row);
   const int head = (column.head - token) * plan.work.group + column.first_row + row;
   return (first_query + token) * rows.token_stride + head * rows.head_stride;
 }
@@ -29,19 +29,25 @@ struct Partial {
   float max = kNoLogit, sum = 0.0f;
   float4 values = {};
 
-  __device__ void merge(const Partial& other) {
-    const float both = fmaxf(max, other.max);
-    const float ours = fast_exp2(max - both), theirs = fast_exp2(other.max - both);
-    const auto mix = [=](float a, float b) { return a * ours + b * theirs; };
-    const float4 &a = values, &b = other.values;
-    *this = {
-        both, mix(sum, other.sum), {mix(a.x, b.x), mix(a.y, b.y), mix(a.z, b.z), mix(a.w, b.w)}};
+  template <int kCount>
+  __device__ static Partial merged(const Partial (&parts)[kCount]) {
+    Partial all;
+#pragma unroll
+    for (const Partial& part : parts) all.max = fmaxf(all.max, part.max);
+#pragma unroll
+    for (const Partial& part : parts) {
+      const float share = fast_exp2(part.max - all.max);
+      const float4 &x = part.values, &y = all.values;
+      all.sum += part.sum * share;
+      all.values = {y.x + x.x * share, y.y + x.y * share, y.z + x.z * share, y.w + x.w * share};
+    }
+    return all;
   }
 
   // A range's first or second place in the workspace.
   __device__ static int64_t index_of(const AttentionPlan& plan, int range, bool is_second,
                                      int row) {
-    return ((int64_t{blockIdx.x} * plan.ranges + range) * 2 + is_second) * plan.partial_rows + row;
+    return ((int64_t{blockIdx.x} * plan.ranges + range) * 2 + is_second) * plan.block_rows + row;
   }
 
   __device__ void save(const AttentionPlan& plan, int64_t index, int channel) const {

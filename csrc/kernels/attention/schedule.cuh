@@ -12,7 +12,7 @@ struct Column {
 
   __device__ explicit Column(const AttentionPlan& plan)
       : head(plan.passes == 1 ? blockIdx.x : blockIdx.x / plan.passes),
-        first_row((blockIdx.x - head * plan.passes) * kBlockRows) {}
+        first_row((blockIdx.x - head * plan.passes) * plan.block_rows) {}
 };
 
 // Positions [first, recent_start) are read from the cache, and [recent_start, length) from the
@@ -38,7 +38,7 @@ struct Sequence {
       first_query = max(__ldg(work.query_starts + index), 0);
       query_tokens = min(max(end - first_query, 0), query_tokens);
     }
-    rows = min(query_tokens * work.group - column.first_row, kBlockRows);
+    rows = min(query_tokens * work.group - column.first_row, plan.block_rows);
 
     length = min(max(length, 0), work.kv.max_length);
     first = max(max(length - query_tokens + 1, 0) - work.sliding_window, 0);

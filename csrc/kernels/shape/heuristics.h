@@ -18,9 +18,9 @@ constexpr int prefill_residency(int width) { return width <= 128 ? 2 : 1; }  // 
 struct ShapePlan {
   ShapeParams work;
   uint32_t rows_per_block, query_blocks, key_blocks, shaping_blocks, values_per_block;
-  FastDivisor by_group;  // Q's
-  bool is_packed;        // every row is 16-bit, and splits into whole aligned packs
-  bool stages_tables;    // shared memory has room for them
+  FastDivisor<> by_group;  // Q's
+  bool is_packed;          // every row is 16-bit, and splits into whole aligned packs
+  bool stages_tables;      // shared memory has room for them
 };
 
 struct ShapeLaunch {
@@ -81,7 +81,7 @@ inline ShapeLaunch plan_shaping(const ShapeParams& params, const DeviceTraits& d
   const int width = shape_width(kv.sides[0].head_size);
   const int64_t rows = kv.tokens * (params.sides[0].group + key_passes(params));
   ShapePlan plan{params};
-  plan.by_group = FastDivisor(params.sides[0].group);
+  plan.by_group = FastDivisor<>(params.sides[0].group);
   plan.is_packed = is_packed(params);
 
   // The decode kernel fetches its tables for each tile, which pays only while the tiles are few.

@@ -1,6 +1,7 @@
 """Adds kvq's description of each step to FLASH_ATTN's metadata."""
 
 from collections.abc import Iterable
+from itertools import pairwise
 from typing import Any
 
 from vllm.v1.attention.backend import AttentionCGSupport
@@ -19,10 +20,10 @@ class KvqMetadataBuilder(FlashAttentionMetadataBuilder):
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         attended = _attended(vllm_config, layer_names)
-        self._longest_decode = 0
+        self._decode_tokens, self._longest_decode = decode_tokens(vllm_config), 0
         if attended:
             group = max(impl.num_queries_per_kv for impl in attended)
-            self._longest_decode = longest_decode(group, decode_tokens(vllm_config))
+            self._longest_decode = longest_decode(group, self._decode_tokens)
             self.supports_update_block_table = False
         if len(attended) == len(layer_names):
             self.aot_schedule = False  # It plans the stock kernel's launch.
@@ -50,15 +51,15 @@ class KvqMetadataBuilder(FlashAttentionMetadataBuilder):
 
     def _batch(self, step: Any) -> Batch:
         decodes, prefills, _, _ = split_decodes_and_prefills(step, self._longest_decode)
-        chunks = []
+        chunks, most_tokens = [], step.max_query_len
         if prefills:
             # The host's lengths are exact for every request that is not verifying a draft.
-            lengths = (
-                step.seq_lens
-                if step.seq_lens_cpu_upper_bound is None
-                else step.seq_lens_cpu_upper_bound
+            on_host, starts = step.seq_lens_cpu_upper_bound, step.query_start_loc_cpu.tolist()
+            chunks = chunks_from(
+                decodes, starts, (step.seq_lens if on_host is None else on_host).tolist()
             )
-            chunks = chunks_from(decodes, step.query_start_loc_cpu.tolist(), lengths.tolist())
+            decoded = (end - start for start, end in pairwise(starts[: decodes + 1]))
+            most_tokens = max([self._decode_tokens, *decoded])
         return Batch(
             block_table=step.block_table_tensor,
             seq_lens=step.seq_lens,
@@ -66,7 +67,7 @@ class KvqMetadataBuilder(FlashAttentionMetadataBuilder):
             slots=step.slot_mapping,
             query_tokens=max(step.max_query_len, 1),
             decodes=decodes,
-            decode_tokens=max(min(step.max_query_len, self._longest_decode), 1),
+            decode_tokens=max(most_tokens, 1),
             chunks=chunks,
         )
 

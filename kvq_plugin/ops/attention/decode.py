@@ -8,7 +8,8 @@ from kvq_plugin.ops.cache.checks import check_cache_dims
 from kvq_plugin.ops.checks import typed_as
 from kvq_plugin.ops.registry import define_op
 
-# A query row is one query head of one token. Beyond this many a KV head, the cache is read again.
+# A query row is one query head of one token. Beyond this many a KV head, arithmetic
+# limits the kernel, not memory.
 FAST_QUERY_ROWS = 32
 
 define_op(

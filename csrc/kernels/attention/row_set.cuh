@@ -1,4 +1,4 @@
-// One warp's online softmax, for eight query rows.
+// One warp's online softmax, for a set of eight query rows.
 //
 // The keys are the tall operand of each product and the query rows the narrow one, so up to eight
 // rows cost the same as one. Lane 4r + t holds the results of rows 2t and 2t + 1.
@@ -13,7 +13,7 @@ namespace kvq {
 // Where the warps of a block leave their results for each other. It takes the place of a stage.
 template <int kWidth>
 struct WarpResults {
-  float values[kAttentionWarps][kWarpRows][kWidth];
+  float values[kAttentionWarps][kSetRows][kWidth];
 
   // Rows are shifted against each other, to spread a warp's stores over the banks.
   __device__ float* at(int warp, int row, int channel) {
@@ -22,7 +22,7 @@ struct WarpResults {
 };
 
 template <int kWidth>
-class WarpAttention {
+class RowSet {
   static constexpr int kChunks = TileLayout<kWidth>::kChunks;
   static constexpr float kLog2E = 1.44269504f;
   // Weights are scaled to the top of fp16's range, so that a long tail of small ones survives.
@@ -30,9 +30,8 @@ class WarpAttention {
 
  public:
   // `first_row` counts from the column's first. Exactly one warp of a row `takes_sink`.
-  __device__ WarpAttention(const AttentionPlan& plan, const Column& column,
-                           const Sequence& sequence, int first_row, bool takes_sink)
-      : softcap_(plan.work.softcap * kLog2E), sliding_window_(plan.work.sliding_window) {
+  __device__ void start(const AttentionPlan& plan, const Column& column, const Sequence& sequence,
+                        int first_row, bool takes_sink) {
     const AttentionParams& work = plan.work;
     const CachedSide& keys = work.kv.sides[0];
     const float scale =
@@ -41,7 +40,7 @@ class WarpAttention {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int own = lane() % 4 * 2 + i, row = column.first_row + first_row + own;
-      const int token = plan.by_group.divide(uint32_t(row));
+      const int token = plan.by_group.divide(row);
       logit_scale_[i] = scale * __shfl_sync(~0u, query_scale, 4 * own);
       position_[i] = sequence.length - sequence.query_tokens + token;
       max_[i] = kNoLogit;
@@ -55,29 +54,32 @@ class WarpAttention {
     }
   }
 
-  // The tile holds positions from `start` on. Those from `end` on do not exist.
-  template <typename Tile>
-  __device__ void attend(const Tile& tile, int start, int end) {
-    Sums logits = logits_of(tile, start, end);
-    raise_maxima(logits);
-    uint32_t weights[2];
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const float first = weight_of(logits.values[half][0], 0),
-                  second = weight_of(logits.values[half][1], 1);
-      sum_[0] += first;
-      sum_[1] += second;
-      weights[half] = transposed(bits_of(__floats2half2_rn(first, second)));
-    }
-#pragma unroll
-    for (int chunk = 0; chunk < kChunks; chunk += 2) {
-      const OperandPair values = tile.template load<true>(kChunks + chunk);
-      add_product(output_[chunk], values.operands[0], {weights[0], weights[1]});
-      add_product(output_[chunk + 1], values.operands[1], {weights[0], weights[1]});
-    }
+  __device__ void add_logits(Sums (&logits)[2], const OperandPair& keys, int chunk) const {
+    add_product(logits[0], keys.operands[0], query_[chunk]);
+    add_product(logits[1], keys.operands[1], query_[chunk + 1]);
   }
 
-  __device__ void store(WarpResults<kWidth>& results, float2 (&totals)[kWarpRows]) {
+  // The weights of a tile's tokens, as the operand that multiplies V. The tile holds positions from
+  // `start` on, and those from `end` on do not exist.
+  __device__ uint2 weigh(const AttentionParams& work, const Sums (&products)[2], int start,
+                         int end) {
+    const Sums logits = logits_of(work, products, start, end);
+    raise_maxima(logits);
+    const auto weights = [&](const float (&pair)[2]) {
+      const float first = weight_of(pair[0], 0), second = weight_of(pair[1], 1);
+      sum_[0] += first;
+      sum_[1] += second;
+      return transposed(bits_of(__floats2half2_rn(first, second)));
+    };
+    return {weights(logits.values[0]), weights(logits.values[1])};
+  }
+
+  __device__ void add_values(const OperandPair& values, int chunk, uint2 weights) {
+    add_product(output_[chunk], values.operands[0], weights);
+    add_product(output_[chunk + 1], values.operands[1], weights);
+  }
+
+  __device__ void store(WarpResults<kWidth>& results, float2 (&totals)[kSetRows]) {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int row = lane() % 4 * 2 + i;
@@ -140,39 +142,34 @@ class WarpAttention {
   }
 
   // [tokens r and r + 8, rows 2t and 2t + 1]; -Inf where a row does not see a token.
-  template <typename Tile>
-  __device__ Sums logits_of(const Tile& tile, int start, int end) const {
-    Sums even{}, odd{};
-#pragma unroll
-    for (int chunk = 0; chunk < kChunks; chunk += 2) {
-      const OperandPair keys = tile.template load<false>(chunk);
-      add_product(even, keys.operands[0], query_[chunk]);
-      add_product(odd, keys.operands[1], query_[chunk + 1]);
-    }
+  __device__ Sums logits_of(const AttentionParams& work, const Sums (&products)[2], int start,
+                            int end) const {
+    const auto& [even, odd] = products;
     Sums logits;
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
       logits.values[j / 2][j % 2] =
           (even.values[j / 2][j % 2] + odd.values[j / 2][j % 2]) * logit_scale_[j % 2];
     }
-    if (softcap_ != 0.0f) {
+    if (work.softcap != 0.0f) {
 #pragma unroll
-      for (int j = 0; j < 4; ++j) logits.values[j / 2][j % 2] = capped(logits.values[j / 2][j % 2]);
+      for (int j = 0; j < 4; ++j)
+        logits.values[j / 2][j % 2] = capped(logits.values[j / 2][j % 2], work.softcap * kLog2E);
     }
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
       const int position = start + j / 2 * 8 + lane() / 4;
-      const bool is_seen =
-          (position < end) & (uint32_t(position_[j % 2] - position) < sliding_window_);
+      const bool is_seen = (position < end) &
+                           (uint32_t(position_[j % 2] - position) < uint32_t(work.sliding_window));
       if (!is_seen) logits.values[j / 2][j % 2] = -INFINITY;
     }
     return logits;
   }
 
   // The hardware's tanh is good to 2^-11, which a cap of 50 would turn into 2% of a weight.
-  __device__ float capped(float logit) const {
-    const float growth = fast_exp2(__fdividef(2.0f * kLog2E * logit, softcap_));
-    return softcap_ - __fdividef(2.0f * softcap_, growth + 1.0f);
+  __device__ static float capped(float logit, float cap) {
+    const float growth = fast_exp2(__fdividef(2.0f * kLog2E * logit, cap));
+    return cap - __fdividef(2.0f * cap, growth + 1.0f);
   }
 
   // After the first few tiles a maximum seldom moves, and one vote is all that this costs.
@@ -197,12 +194,34 @@ class WarpAttention {
     }
   }
 
-  const float softcap_;
-  const uint32_t sliding_window_;
   uint2 query_[kChunks];
   Sums output_[kChunks] = {};  // [channels 2r and 2r + 1 of a chunk, rows]
   float logit_scale_[2], max_[2], sum_[2];
   int position_[2];
 };
+
+// The sets share each operand, since decoding it costs more than the product.
+template <int kWidth, int kSets, typename Tile>
+__device__ void attend_to_tile(const AttentionParams& work, RowSet<kWidth> (&sets)[kSets],
+                               const Tile& tile, int start, int end) {
+  constexpr int kChunks = TileLayout<kWidth>::kChunks;
+  Sums products[kSets][2] = {};  // Two chains of products overlap.
+#pragma unroll
+  for (int chunk = 0; chunk < kChunks; chunk += 2) {
+    const OperandPair keys = tile.template load<false>(chunk);
+#pragma unroll
+    for (int set = 0; set < kSets; ++set) sets[set].add_logits(products[set], keys, chunk);
+  }
+  uint2 weights[kSets];
+#pragma unroll
+  for (int set = 0; set < kSets; ++set)
+    weights[set] = sets[set].weigh(work, products[set], start, end);
+#pragma unroll
+  for (int chunk = 0; chunk < kChunks; chunk += 2) {
+    const OperandPair values = tile.template load<true>(kChunks + chunk);
+#pragma unroll
+    for (int set = 0; set < kSets; ++set) sets[set].add_values(values, chunk, weights[set]);
+  }
+}
 
 }  // namespace kvq
