@@ -1,4 +1,5 @@
 """Each layer's attention error under stock FP8 and a profile, at several places in the context.
+Both have Q in FP8 and no recent window, which would hide the error of distant keys.
 
 Usage: attention_error.py MODEL PROFILE START...
 
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor
 
 from kvq_plugin import load_profile
-from kvq_plugin.evaluate.fp8_attention import Fp8Attention
+from kvq_plugin.evaluate.fp8_attention import Fp8Attention, Reading
 from kvq_plugin.profile.profile import Profile
 from kvq_plugin.sources import text
 from kvq_plugin.sources.huggingface.model import LoadedModel, load_model
@@ -24,7 +25,7 @@ TOKENS = 1024
 
 def errors_at(model: LoadedModel, profile: Profile, start: int) -> dict[str, list[float]]:
     taps = {
-        name: Fp8Attention(scales, fp8_query=True, by_layer=True)
+        name: Fp8Attention(scales, Reading(fp8_query=True), by_layer=True)
         for name, scales in (("stock", None), ("profile", profile))
     }
 

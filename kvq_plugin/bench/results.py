@@ -47,6 +47,7 @@ class Throughput:
 
     scenario: str
     tokens_per_second: dict[str, list[float]]
+    required: float | None = None  # of every other contender, over vLLM's own
 
 
 @dataclass

@@ -15,6 +15,7 @@ from kvq_plugin.bench import (
     serving,
     sglang_pool,
     shape,
+    steps,
     write,
 )
 from kvq_plugin.bench.peers import Peers, load_peers
@@ -44,6 +45,7 @@ PEER_SUITES: dict[str, Callable[[], Iterator[Measurement]]] = {
     "mla": mla.measure,
 }
 SERVING_SUITES = {
+    "steps": steps.measure,
     "serving": serving.measure,
     "precise": serving.measure_precise,
     "compiled": serving.measure_compiled,

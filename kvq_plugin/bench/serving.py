@@ -90,7 +90,7 @@ def _measure(
         _write_model(model)
         environment = {
             "KVQ_DISABLE": "0",
-            "KVQ_PROFILE": _write_profile(model) if is_precise else "",
+            "KVQ_PROFILE": write_profile(model, LLAMA_8B) if is_precise else "",
         }
         flags = [*ENGINE_FLAGS, f"--compilation-config={json.dumps(compilation)}"]
         command = [sys.executable, "-m", "kvq_plugin", "serve", model, *flags]
@@ -109,8 +109,7 @@ def _measure(
             return [_measure_scenario(servers, scenario) for scenario in SCENARIOS]
 
 
-def _write_profile(folder: Path) -> str:
-    config = LLAMA_8B
+def write_profile(folder: Path, config: Mapping[str, Any]) -> str:
     layers, length = range(config["num_hidden_layers"]), config["max_position_embeddings"]
     head_size = config["hidden_size"] // config["num_attention_heads"]
     profile = Profile(

@@ -40,6 +40,13 @@ def judge(results: Results) -> list[Verdict]:
             verdicts.append(Verdict(target, case, measured, required, met))
     for run in results.serving:
         rates = {name: statistics.median(found) for name, found in run.tokens_per_second.items()}
+        if run.required:
+            for name in (name for name in rates if name != VLLM):
+                gain, target = rates[name] / rates[VLLM], f"{name} over stock FP8: {run.scenario}"
+                verdicts.append(
+                    Verdict(target, run.scenario, gain, run.required, gain >= run.required)
+                )
+            continue
         for target, contender, baseline in _SERVING_TARGETS:
             if contender in rates:
                 kept = rates[contender] / rates[baseline]

@@ -31,20 +31,21 @@ class Suite(str, Enum):
     SGLANG = "sglang"
     APPEND = "append"
     MLA = "mla"
+    STEPS = "steps"
     SERVING = "serving"
     PRECISE = "precise"
     COMPILED = "compiled"
 
 
-_WITH_SERVERS = (Suite.SERVING, Suite.PRECISE, Suite.COMPILED)
+_WITH_SERVERS = (Suite.STEPS, Suite.SERVING, Suite.PRECISE, Suite.COMPILED)
 
 
 def bench(
     suite: Annotated[
         list[Suite] | None,
         typer.Option(
-            help="Repeat for several. By default all but serving, precise and compiled, which "
-            "start two vLLM engines and need 60 GB of GPU memory."
+            help="Repeat for several. By default all but steps, serving, precise and compiled, "
+            "which start several vLLM engines and need an 80 GB card."
         ),
     ] = None,
     output: Annotated[
@@ -88,7 +89,7 @@ def _check_ready(suites: list[Suite], output: Path) -> None:
         raise InputError(obstacle)
     if set(suites) & set(_WITH_SERVERS) and not installed_version("vllm"):
         raise InputError(
-            "the serving, precise and compiled suites need vLLM, which is not installed"
+            "the steps, serving, precise and compiled suites need vLLM, which is not installed"
         )
     with about_file(output):
         output.mkdir(parents=True, exist_ok=True)

@@ -32,6 +32,12 @@ def calibrate(
     device: options.Device = "auto",
     trust_remote_code: options.TrustRemoteCode = False,
     dtype: options.Dtype = "auto",
+    attention: Annotated[
+        str | None,
+        typer.Option(
+            help="Whose attention precise fits for: kvq (the default), or stock, which rounds Q."
+        ),
+    ] = None,
 ) -> None:
     """Measure a model's K, V and Q, and save a profile that fits them to FP8."""
     from kvq_plugin.fit.recipes import RECIPES, recipe_named
@@ -50,7 +56,7 @@ def calibrate(
             raise InputError(f"--recipe must be {names} or a recipe file, not {recipe!r}")
         with about_file(Path(recipe)):
             fields = validated(Settings, read_json(Path(recipe))).model_dump()
-    flags = {"per": per, "headroom": headroom}
+    flags = {"per": per, "headroom": headroom, "attention": attention}
     fields |= {name: value for name, value in flags.items() if value is not None}
     settings = validated(Settings, fields)
     text = text or texts.CALIBRATION_TEXT

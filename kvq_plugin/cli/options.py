@@ -1,5 +1,6 @@
 """Arguments that several commands share."""
 
+from enum import Enum
 from pathlib import Path
 from typing import Annotated
 
@@ -24,3 +25,8 @@ TrustRemoteCode = Annotated[
     bool, typer.Option("--trust-remote-code", help="Run the model's own Python code.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+class Attention(str, Enum):
+    KVQ = "kvq"
+    STOCK = "stock"

@@ -10,39 +10,52 @@ from kvq_plugin.cli.output import print_table, progress_bar, warn
 from kvq_plugin.cli.overwrite import require_replaceable
 from kvq_plugin.errors import InputError, about_file
 from kvq_plugin.files import write_atomically
+from kvq_plugin.ops.attention import window
 from kvq_plugin.version import installed_version
 
 
 def verify(
     model: options.Model,
-    profile: Annotated[Path, typer.Option(help="The profile to compare with stock FP8.")],
+    profile: Annotated[Path | None, typer.Option(help="A profile to measure as well.")] = None,
     text: options.Text = None,
     length: Annotated[int, typer.Option(min=2, help="Tokens in a sequence.")] = 512,
     tokens: Annotated[int, typer.Option(min=128, help="Stop after about this many.")] = 4096,
     fp8_query: Annotated[
-        bool, typer.Option(help="Round Q to FP8 too, as FlashAttention-3 has it.")
+        bool, typer.Option(help="Stock attention rounds Q to FP8, as FlashAttention-3 does.")
     ] = True,
     as_json: options.Json = False,
     report: Annotated[Path | None, typer.Option(help="Write an HTML page with plots.")] = None,
     device: options.Device = "auto",
     trust_remote_code: options.TrustRemoteCode = False,
     dtype: options.Dtype = "auto",
+    attention: Annotated[
+        options.Attention, typer.Option(case_sensitive=False, help="Whose attention will serve.")
+    ] = options.Attention.KVQ,
+    recent_tokens: Annotated[
+        int,
+        typer.Option(
+            min=0, max=window.MAX_TOKENS, envvar="KVQ_RECENT_TOKENS", help="The recent window."
+        ),
+    ] = window.DEFAULT_TOKENS,
+    recall: Annotated[bool, typer.Option(help="Also test copying codes from far back.")] = True,
 ) -> None:
-    """Measure what FP8 costs a model, as the engines ship it and with a profile.
+    """Measure what FP8 costs a model: as the engines ship it, with kvq, and with a profile.
 
-    Exits with 1 if the profile is worse than stock beyond the noise, and only then.
+    Exits with 1 if the profile is worse than no profile beyond the noise, and only then.
     """
     from kvq_plugin.profile.load import load_profile
     from kvq_plugin.sources import text as texts
 
-    scales = load_profile(profile)
+    if attention == options.Attention.STOCK and not profile:
+        raise InputError("--attention stock leaves nothing to compare; give a --profile")
+    scales = load_profile(profile) if profile else None
     text = text or texts.VERIFICATION_TEXT
     texts.check(text)
     if report:
-        require_replaceable(report, profile, text)
+        require_replaceable(report, *filter(None, (profile, text)))
         if not installed_version("matplotlib"):
             raise InputError("--report needs matplotlib; install it with `pip install matplotlib`")
-    if scales.recipe.text_sha256 == texts.digest(text):
+    if scales and scales.recipe.text_sha256 == texts.digest(text):
         warn("the profile was calibrated on this text, which flatters it")
 
     from kvq_plugin.evaluate import report as reporting
@@ -59,6 +72,9 @@ def verify(
             text,
             length=length,
             max_tokens=tokens,
+            attention=attention.value,
+            recent_tokens=recent_tokens,
+            tests_recall=recall,
             fp8_query=fp8_query,
             by_layer=report is not None,
             on_progress=advance,
@@ -73,4 +89,4 @@ def verify(
     if report:
         with about_file(report):
             write_atomically(report, reporting.page(result).encode())
-    raise typer.Exit(int(result.verdict == "worse"))
+    raise typer.Exit(int(scales is not None and result.verdict == "worse"))

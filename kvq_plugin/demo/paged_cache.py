@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from kvq_plugin.evaluate.fp8_attention import Fp8Layer
+from kvq_plugin.evaluate.fp8_attention import Fp8Layer, Reading
 from kvq_plugin.formats.fp8 import PROFILE_FORMAT
 from kvq_plugin.profile.profile import Profile
 from kvq_plugin.sources.protocol import Attend
@@ -28,10 +28,11 @@ class PlainCache:
 
 
 class PagedFp8Cache:
-    """Keeps K and V only as FP8 bytes, in shuffled pages. Without a profile, it is stock FP8."""
+    """Keeps K and V as FP8 bytes in shuffled pages, and the recent window beside them."""
 
-    def __init__(self, profile: Profile | None, max_tokens: int) -> None:
-        self._profile = profile
+    def __init__(self, profile: Profile | None, reading: Reading, max_tokens: int) -> None:
+        self._profile, self._reading = profile, reading
+        self._recent: dict[int, Tensor] = {}
         pages = torch.randperm(math.ceil(max_tokens / BLOCK_SIZE))
         self._slots = pages[:, None] * BLOCK_SIZE + torch.arange(BLOCK_SIZE)
         self._layers: dict[int, tuple[Fp8Layer, Tensor]] = {}
@@ -41,11 +42,23 @@ class PagedFp8Cache:
         if layer not in self._layers:
             shape = (2, *self._slots.shape, k.shape[1], k.shape[3])
             pages = k.new_empty(shape, dtype=PROFILE_FORMAT.dtype)
-            self._layers[layer] = Fp8Layer.of(self._profile, layer, k), pages
+            self._layers[layer] = (
+                Fp8Layer.of(self._profile, layer, k, fp8_query=self._reading.fp8_query),
+                pages,
+            )
         fp8, pages = self._layers[layer]
         length = self._lengths[layer] = self._lengths.get(layer, 0) + k.shape[2]
         slots = self._slots.ravel()[:length].to(k.device)
-        return attend(*fp8.through_cache(q, k, v, pages[0], pages[1], slots))
+        seen = fp8.through_cache(q, k, v, pages[0], pages[1], slots)
+        if not (window := self._reading.recent_tokens):
+            return attend(seen.q, seen.k, seen.v)
+        new = torch.stack([seen.unrounded_k, seen.unrounded_v])
+        recent = torch.cat([self._recent.get(layer, new[..., :0, :]), new], dim=-2)
+        self._recent[layer] = recent[..., -window:, :]
+        # A prompt attends to itself as it is.
+        unrounded = recent[..., -max(window, k.shape[2]) :, :]
+        seen.k[:, :, -unrounded.shape[-2] :], seen.v[:, :, -unrounded.shape[-2] :] = unrounded
+        return attend(seen.q, seen.k, seen.v)
 
     def bytes_per_token(self) -> int:
         return sum(pages.nbytes for _, pages in self._layers.values()) // self._slots.numel()

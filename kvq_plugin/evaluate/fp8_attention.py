@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections import defaultdict
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,6 +18,31 @@ from kvq_plugin.shaping.transform import Shaping
 from kvq_plugin.sources.protocol import Attend
 
 _STOCK = LayerScales(torch.ones(1), torch.ones(1))
+
+
+class Reading(NamedTuple):
+    """How attention reads the cache."""
+
+    fp8_query: bool
+    recent_tokens: int = 0  # that each query reads unrounded
+
+
+class Seen(NamedTuple):
+    """Each is [1, heads, tokens, head_size]."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    unrounded_k: Tensor  # shaped, if K is
+    unrounded_v: Tensor
+
+    def attended(self, attend: Attend, recent_tokens: int) -> Tensor:
+        if not recent_tokens:
+            return attend(self.q, self.k, self.v)
+        assert attend.with_recent
+        return attend.with_recent(
+            self.q, self.k, self.v, self.unrounded_k, self.unrounded_v, recent_tokens
+        )
 
 
 class Fp8Layer:
@@ -53,7 +79,7 @@ class Fp8Layer:
         shaping = profile.shaping_of(layer, heads, head_size) if layer in profile.shaping else None
         return cls(scales, shaping, k, fp8_query=fp8_query)
 
-    def rounded(self, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
+    def rounded(self, q: Tensor, k: Tensor, v: Tensor) -> Seen:
         """For a whole sequence."""
         caches = [
             torch.empty_like(
@@ -68,31 +94,35 @@ class Fp8Layer:
 
     def through_cache(
         self, q: Tensor, k: Tensor, v: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor
-    ) -> list[Tensor]:
-        """The new tokens take the last of the sequence's `slots`. K and V come back whole."""
+    ) -> Seen:
+        """The new tokens take the last of the sequence's `slots`. The cache is read whole."""
         # [1, heads, tokens, head_size] -> [tokens, heads, head_size]
         query, key, value = (x[0].transpose(0, 1).to(k.dtype) for x in (q, k, v))
         scales = (self._k_scale, self._v_scale)
         write = (key, value, key_cache, value_cache, slots[-len(key) :], *scales)
+        unrounded = key
         if self._tables:
+            unrounded = torch.empty_like(key)
             query = write_shaped_kv(
                 query, *write, self._tables,
                 query_dtype=key.dtype, round_query=self._fp8_query, stats=self.stats,
+                key_copy=unrounded,
             )  # fmt: skip
         else:
             write_kv(*write, stats=self.stats)
             if self._fp8_query:
                 query = dequantize(*quantize(query, self._q_scale), query.dtype)
-        found = (query, *read_kv(key_cache, value_cache, slots, *scales, k.dtype))
-        return [
-            x.transpose(0, 1)[None].to(like.dtype) for x, like in zip(found, (q, k, v), strict=True)
-        ]
+        found = (query, *read_kv(key_cache, value_cache, slots, *scales, k.dtype), unrounded, value)
+        pairs = zip(found, (q, k, v, k, v), strict=True)
+        return Seen(*(x.transpose(0, 1)[None].to(like.dtype) for x, like in pairs))
 
 
 class Fp8Attention:
-    def __init__(self, profile: Profile | None, *, fp8_query: bool, by_layer: bool) -> None:
+    def __init__(
+        self, profile: Profile | None, reading: Reading, *, by_layer: bool = False
+    ) -> None:
         self._profile = profile
-        self._fp8_query = fp8_query
+        self._reading = reading
         self._by_layer = by_layer
         self._squares: dict[int, Tensor] = defaultdict(lambda: torch.zeros(2, dtype=torch.float64))
         self.layers: dict[int, Fp8Layer] = {}
@@ -100,9 +130,13 @@ class Fp8Attention:
     def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, attend: Attend) -> Tensor:
         if layer not in self.layers:
             self.layers[layer] = Fp8Layer.of(
-                self._profile, layer, k, shares_with=attend.shares_with, fp8_query=self._fp8_query
+                self._profile,
+                layer,
+                k,
+                shares_with=attend.shares_with,
+                fp8_query=self._reading.fp8_query,
             )
-        output = attend(*self.layers[layer].rounded(q, k, v))
+        output = self.layers[layer].rounded(q, k, v).attended(attend, self._reading.recent_tokens)
         if self._by_layer:
             exact = attend(q, k, v).float()
             squares = torch.stack([(output - exact).square().sum(), exact.square().sum()])

@@ -5,14 +5,16 @@ import html
 import io
 from collections.abc import Iterable, Mapping, Sequence
 
-from kvq_plugin.evaluate.verify import VARIANTS, Verification
+from kvq_plugin.evaluate.verify import UNQUANTISED, Verification
 
-HEADER = ("Cache", "KL (nats)", "Top-1 agreement", "Perplexity", "Clipped values")
-_LABELS = {"stock": "Stock FP8", "profile": "With the profile"}
+HEADER = ("Cache", "KL (nats)", "Recall KL", "Top-1 agreement", "Perplexity", "Clipped values")
+LABELS = {"stock": "Stock FP8", "kvq": "kvq, flag alone", "profile": "With the profile"}
+COLOURS = {"stock": "#d55e00", "kvq": "#56b4e9", "profile": "#0072b2"}
+_NAMES = {"stock": "stock FP8", "kvq": "the flag alone", "profile": "the profile"}
 _VERDICTS = {
-    "better": "The profile is better than stock FP8.",
-    "same": "The profile and stock FP8 are the same within the noise.",
-    "worse": "The profile is worse than stock FP8.",
+    "better": "{} is better than {}.",
+    "same": "{} and {} are the same within the noise.",
+    "worse": "{} is worse than {}.",
 }
 _STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; max-width: 52rem; margin: 2rem auto; padding: 0 1rem }
@@ -23,26 +25,46 @@ table { border-collapse: collapse } img { max-width: 100% } h1 { overflow-wrap: 
 
 
 def rows(result: Verification) -> Sequence[Sequence[str]]:
-    return [("Unquantised", "0", "100%", f"{result.perplexity['unquantised']:.3f}", "0")] + [
+    recall = result.recall
+    return [
         (
-            _LABELS[name],
+            "Unquantised",
+            "0",
+            "0" if recall else "",
+            "100%",
+            f"{result.perplexity[UNQUANTISED]:.3f}",
+            "0",
+        )
+    ] + [
+        (
+            LABELS[name],
             f"{result.kl[name]:.5f}",
+            f"{recall.kl[name]:.5f}" if recall else "",
             f"{result.top1[name]:.2%}",
             f"{result.perplexity[name]:.3f}",
             f"{result.clipped[name]:,}",
         )
-        for name in VARIANTS
+        for name in result.kl
     ]
 
 
 def summary(result: Verification) -> str:
-    return (
-        f"{_VERDICTS[result.verdict]} KL gaps under {result.noise:.5f} are noise. "
-        f"{result.tokens:,} tokens in sequences of up to {result.length:,}, "
-        f"with Q {'in FP8' if result.fp8_query else 'unquantised'}. "
-        f"KL is against the model in {result.dtype}"
-        f"{'' if result.dtype == 'float32' else ', whose own rounding adds to both figures'}."
-    )
+    *_, baseline, judged = (_NAMES[name] for name in result.kl)
+    sentences = [
+        _VERDICTS[result.verdict].format(judged.capitalize(), baseline),
+        f"KL gaps under {result.noise:.5f} are noise.",
+        f"{result.tokens:,} tokens in sequences of up to {result.length:,}.",
+        f"Stock attention has Q {'in FP8' if result.fp8_query else 'unquantised'}.",
+    ]
+    if result.attention == "kvq":
+        sentences.append(f"kvq's reads each token's last {result.recent_tokens} unrounded.")
+    if recall := result.recall:
+        sentences.append(
+            f"Recall is copying codes within {recall.tokens:,} tokens; "
+            f"the unquantised model gets {recall.correct[UNQUANTISED]:.0%} of their digits right."
+        )
+    rounding = "" if result.dtype == "float32" else ", whose own rounding adds to every figure"
+    return " ".join([*sentences, f"KL is against the model in {result.dtype}{rounding}."])
 
 
 def page(result: Verification) -> str:
@@ -69,8 +91,8 @@ def _plot(x: Sequence[int], lines: Mapping[str, Sequence[float]], across: str, u
 
     figure = Figure(figsize=(8, 3), layout="constrained")
     axes = figure.add_subplot(xlabel=across, ylabel=up)
-    for name, colour in zip(VARIANTS, ("#d55e00", "#0072b2"), strict=True):
-        axes.plot(x, lines[name], ".-", label=_LABELS[name], color=colour)
+    for name, y in lines.items():
+        axes.plot(x, y, ".-", label=LABELS[name], color=COLOURS[name])
     axes.set_ylim(bottom=0)
     axes.legend(frameon=False)
     picture = io.BytesIO()

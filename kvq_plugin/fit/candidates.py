@@ -16,14 +16,14 @@ SHRINKAGE, DAMPING = 0.02, 0.003
 UNSEEN_SPREAD = 0.03
 
 
-def candidates(moments: Moments, *, may_offset: bool) -> list[Shaping]:
+def candidates(moments: Moments, *, may_offset: bool, rounds_query: bool = True) -> list[Shaping]:
     """The full shaping first, then fewer steps. The last rounds as scales alone do.
 
     Their ranges are not set yet. A head whose fit fails has no matrices in any of them.
     """
     mean = moments.key_mean * may_offset
     key = moments.key - mean[:, :, None] * mean[:, None]
-    fitted = _fitted(moments.query, key, moments.key_spread, mean)
+    fitted = _fitted(moments.query, key, moments.key_spread, mean, rounds_query)
     unmixed = _unmixed(moments.query, key, mean)
     full = by_head([fitted, unmixed], (~fitted.is_invertible()).long())
     if not may_offset:
@@ -43,23 +43,27 @@ def by_head(shapings: Sequence[Shaping], choices: Tensor) -> Shaping:
     return dataclasses.replace(shapings[0], **tables)
 
 
-def _fitted(query: Tensor, key: Tensor, key_spread: Tensor, offset: Tensor) -> Shaping:
+def _fitted(
+    query: Tensor, key: Tensor, key_spread: Tensor, offset: Tensor, rounds_query: bool
+) -> Shaping:
     gain = (_floored(_diagonal(query)) / _floored(_diagonal(key))) ** 0.25
     factors = gain[:, :, None] * gain[:, None]
     smoothed = (query / factors, key * factors, (key_spread + UNSEEN_SPREAD * key) * factors)
-    problem = solver.Problem(*map(_regularised, smoothed))
+    query, key, key_spread = map(_regularised, smoothed)
+    problem = solver.Problem(query, key, key_spread if rounds_query else None)
 
     start = solver.starting_matrix(key.shape[-1]).to(key).expand_as(key)
     mixing = solver.minimise(problem, start)
-    query_size, key_size, _ = map(_diagonal, problem.mixed(mixing))
+    query_size, key_size = map(_diagonal, problem.mixed(mixing)[:2])
     # Rounded before it is inverted, so that only one side's rounding parts the two.
     mixing = (mixing * (query_size / key_size)[..., None] ** 0.25).half().double()
-    mixed = problem.mixed(mixing)
+    # Q gets its feedback either way, for an engine that keeps its own attention.
+    costs = [mixing @ key_spread @ mixing.mT, problem.mixed(mixing).query]
     return Shaping(
         offset=offset.float(),
         gain=torch.stack([1 / gain, gain], dim=1).float(),
         mixing=torch.stack([torch.linalg.inv_ex(mixing).inverse.mT, mixing], dim=1).half(),
-        feedback=solver.feedback(torch.stack([mixed.key_spread, mixed.query], dim=1)).half(),
+        feedback=solver.feedback(torch.stack(costs, dim=1)).half(),
         key_scale=torch.ones(1, device=key.device),
     )
 

@@ -50,9 +50,10 @@ class _Fit:
         self._model.run(tap, sample.tokens, sample.positions)
         self.maxima.require_finite()
 
-    def solve(self, layer: int, headroom: float) -> None:
-        found = candidates(self.moments.pop(layer).means(), may_offset=self._may_offset[layer])
-        self.trials[layer] = Trial(found, headroom)
+    def solve(self, layer: int, settings: Settings) -> None:
+        moments, rounds_query = self.moments.pop(layer).means(), settings.attention == "stock"
+        found = candidates(moments, may_offset=self._may_offset[layer], rounds_query=rounds_query)
+        self.trials[layer] = Trial(found, settings.headroom, rounds_query=rounds_query)
 
     def try_on(self, sample: Sample) -> None:
         def tap(layer: int, q: Tensor, k: Tensor, v: Tensor, attend: Attend) -> Tensor:
@@ -96,7 +97,7 @@ def calibrate(
     for sample in corpus.samples(held_out=False, on_progress=stage(0)):
         fit.survey(sample)
     for done, layer in enumerate(layers := sorted(fit.moments), start=1):
-        fit.solve(layer, settings.headroom)
+        fit.solve(layer, settings)
         stage(1)(done / len(layers))
     for sample in corpus.samples(held_out=True, on_progress=stage(2)):
         fit.try_on(sample)

@@ -2,7 +2,7 @@
 
 FP8's error in a channel is proportional to that channel's size. What the error costs is the part of
 it that feedback cannot cancel in later channels, which a Cholesky factor gives. The predicted error
-is the sum of size times cost over the channels of K and of Q.
+is the sum of size times cost over the channels of K, and of Q if that is rounded too.
 
 It is minimised by L-BFGS. A step multiplies the matrix by `I + A`, and the Hessian's diagonal
 scales the gradient, so there is no learning rate, and neither the head size nor the units of Q and
@@ -27,13 +27,13 @@ class Problem(NamedTuple):
 
     query: Tensor  # Q's size, and the cost of an error in K
     key: Tensor  # K's size
-    key_spread: Tensor  # the cost of an error in Q
+    key_spread: Tensor | None  # the cost of an error in Q; None where Q is not rounded
 
     def mixed(self, mixing: Tensor) -> "Problem":
         """Once K is multiplied by `mixing`, and Q by its inverse transpose."""
         inverse = torch.linalg.inv_ex(mixing).inverse
-        key, key_spread = (mixing @ one @ mixing.mT for one in self[1:])
-        return Problem(inverse.mT @ self.query @ inverse, key, key_spread)
+        spread = None if self.key_spread is None else mixing @ self.key_spread @ mixing.mT
+        return Problem(inverse.mT @ self.query @ inverse, mixing @ self.key @ mixing.mT, spread)
 
 
 class _Point(NamedTuple):
@@ -53,7 +53,8 @@ def starting_matrix(size: int) -> Tensor:
 def minimise(problem: Problem, start: Tensor, iterations: int = ITERATIONS) -> Tensor:
     """No head's result has a larger predicted error than its `start`."""
     # The start evens out the moments, so fp32 is enough from there on.
-    problem = Problem(*(one.float() for one in problem.mixed(start)))
+    query, key, spread = problem.mixed(start)
+    problem = Problem(query.float(), key.float(), None if spread is None else spread.float())
     mixing = torch.eye(start.shape[-1]).to(problem.key).expand_as(start)
     point = _evaluate(problem)
     length = torch.ones_like(point.error)
@@ -91,6 +92,8 @@ def feedback(cost: Tensor) -> Tensor:
 
 def _evaluate(problem: Problem) -> _Point:
     key = _side(size=problem.key, cost=problem.query)
+    if problem.key_spread is None:
+        return _Point(key.error, key.gradient / key.error, key.curvature / key.error)
     query = _side(size=problem.query, cost=problem.key_spread)
     # Where K moves by A, Q moves by -Aᵀ.
     error = key.error + query.error

@@ -28,7 +28,10 @@ class Placement(IntEnum):
 class Trial:
     """The last candidate stands for scales alone, which the others must beat."""
 
-    def __init__(self, candidates: list[Shaping], headroom: float) -> None:
+    def __init__(
+        self, candidates: list[Shaping], headroom: float, *, rounds_query: bool = True
+    ) -> None:
+        self._rounds_query = rounds_query
         self._candidates, self._headroom = candidates, headroom * EXTRA_HEADROOM
         heads, device = candidates[0].heads, candidates[0].offset.device
         self._peaks = torch.zeros(len(candidates), heads, 2, device=device)
@@ -39,7 +42,9 @@ class Trial:
         exact = attend(q, k, v).float()
         for index, shaping in enumerate(self._candidates):
             self._peaks[index] = self._peaks[index].maximum(_peaks(shaping, q, k))
-            rounded = _rounded(self._in_range(shaping, self._peaks[index]), q, k)
+            rounded = _rounded(
+                self._in_range(shaping, self._peaks[index]), q, k, self._rounds_query
+            )
             errors = (attend(*rounded, v) - exact).square().sum((0, 1, 3))
             self._errors[index, :, placement] += errors.view(shaping.heads, -1).sum(1)
 
@@ -64,9 +69,11 @@ class Trial:
         )
 
 
-def _rounded(shaping: Shaping, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+def _rounded(shaping: Shaping, q: Tensor, k: Tensor, rounds_query: bool) -> tuple[Tensor, Tensor]:
     query, key = (x[0].transpose(0, 1).to(k.dtype) for x in (q, k))
-    query, key = shape_qk(query, key, shaping.key_scale, ShapingTables.of(shaping, k.device))
+    query, key = shape_qk(
+        query, key, shaping.key_scale, ShapingTables.of(shaping, k.device), round_query=rounds_query
+    )
     return query.transpose(0, 1)[None].to(q.dtype), key.transpose(0, 1)[None]
 
 

@@ -20,6 +20,9 @@ class Attend:
     window: int | None
     ignores_a_common_shift: bool  # of a query's logits; a cap or a sink does not
     shares_with: int | None = None  # the earlier layer whose K and V these are
+    # Given Q, K and V, other K and V, and a count: each query reads that many of its last tokens
+    # from the others. None where the source cannot do that.
+    with_recent: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, int], Tensor] | None = None
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """From [1, heads, tokens, head_size] to [1, tokens, heads, head_size].

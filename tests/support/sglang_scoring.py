@@ -4,7 +4,7 @@ import json
 
 import torch
 
-from kvq_plugin.evaluate.fp8_attention import Fp8Attention
+from kvq_plugin.evaluate.fp8_attention import Fp8Attention, Reading
 from kvq_plugin.sources.huggingface.model import load_model
 from kvq_plugin.sources.text import VERIFICATION_TEXT
 
@@ -37,7 +37,7 @@ def score_after_a_cached_prefix(server, key=None):
 @torch.no_grad()
 def simulate(model, scored, *, stock_fp8=False):
     loaded = load_model(str(model))
-    fp8 = Fp8Attention(None, fp8_query=False, by_layer=False)
+    fp8 = Fp8Attention(None, Reading(fp8_query=False))
     with loaded.tapped(fp8 if stock_fp8 else lambda _, q, k, v, attend: attend(q, k, v)):
         logits = loaded.network(loaded.inputs(TOKENS + scored[-NEW:]), use_cache=False).logits
     return (

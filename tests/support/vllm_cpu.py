@@ -1,5 +1,8 @@
 """Real vLLM attention layers and workers, built on the CPU, where its kernels cannot run."""
 
+from contextlib import nullcontext
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -66,6 +69,22 @@ class Worker(WorkerBase):
     def __init__(self, config, layers=None):
         super().__init__(config, local_rank=0, rank=0, distributed_init_method="")
         self._layers = layers
+        # vLLM's runner needs a GPU. The tests there cover kvq's hooks into the real one.
+        states = SimpleNamespace(
+            add_request=lambda req_id: None, remove_request=lambda req_id: None
+        )
+        self.model_runner = SimpleNamespace(
+            req_states=states, prepare_attn=lambda input_batch: None
+        )
+
+    def determine_available_memory(self):
+        return self.available_bytes
+
+    def initialize_from_config(self, kv_cache_config):
+        pass
+
+    def _maybe_get_memory_pool_context(self, tag):
+        return nullcontext()
 
     def get_model(self):
         everything = self.vllm_config.compilation_config.static_forward_context.values()

@@ -1,17 +1,21 @@
 """Runs real vLLM with real weights, by default with its own compilation and graphs.
 
-KVQ_TEST_MODEL and KVQ_TEST_CHAT_MODEL name local copies of pythia-14m and SmolLM2-135M-Instruct.
+KVQ_TEST_MODEL, KVQ_TEST_BASE_MODEL and KVQ_TEST_CHAT_MODEL name local copies of pythia-14m,
+SmolLM2-135M and SmolLM2-135M-Instruct.
 """
 
 import json
 import os
+import statistics
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 import torch
+import transformers
 
 from support import vllm_probe
 
@@ -22,6 +26,8 @@ MARKS = [
 ]
 MODEL = os.environ.get("KVQ_TEST_MODEL", "EleutherAI/pythia-14m")
 CHAT_MODEL = os.environ.get("KVQ_TEST_CHAT_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
+BASE_MODEL = os.environ.get("KVQ_TEST_BASE_MODEL", "HuggingFaceTB/SmolLM2-135M")
+STOCK = {"KVQ_DISABLE": "1"}
 LAYERS = 6
 TAKEOVER = f"FP8 KV cache of {LAYERS} of {LAYERS} layers"
 ENGINE = {
@@ -42,8 +48,11 @@ def run_engine(folder, name, environment, arguments):
     # A compiled graph is not shared between the two engines.
     environment = {**os.environ, "VLLM_DISABLE_COMPILE_CACHE": "1", **environment}
     with log.open("w") as file:
-        command = [sys.executable, vllm_probe.__file__, output, json.dumps(arguments)]
-        run = subprocess.run(command, env=environment, stdout=file, stderr=file, timeout=900)
+        command = [sys.executable, "-m", vllm_probe.__name__, output, json.dumps(arguments)]
+        tests = Path(vllm_probe.__file__).parents[1]
+        run = subprocess.run(
+            command, cwd=tests, env=environment, stdout=file, stderr=file, timeout=900
+        )
     assert run.returncode == 0, log.read_text()[-6000:]
     return {**torch.load(output), "log": log.read_text()}
 
@@ -51,7 +60,7 @@ def run_engine(folder, name, environment, arguments):
 def run_both(folder, *, profile=None, stock_only=None, **arguments):
     """Stock vLLM's run and kvq's, after checking who wrote each cache."""
     arguments = {"uneven_scales": profile is None, "compilation_config": UNCOMPILED, **arguments}
-    environment = {"KVQ_DISABLE": "0", "KVQ_PROFILE": str(profile or "")}
+    environment = {"KVQ_DISABLE": "0", "KVQ_ATTENTION": "stock", "KVQ_PROFILE": str(profile or "")}
     with ThreadPoolExecutor() as pool:
         stock = pool.submit(
             run_engine, folder, "stock", {"KVQ_DISABLE": "1"}, arguments | (stock_only or {})
@@ -65,6 +74,36 @@ def run_both(folder, *, profile=None, stock_only=None, **arguments):
     assert ours["graph_launches"] > 0
     assert all(cache.count_nonzero() > 30_000 for cache in ours["caches"])
     return stock, ours
+
+
+def tokens_of(model, text, count):
+    return transformers.AutoTokenizer.from_pretrained(model)(text).input_ids[:count]
+
+
+def gap(first, second):
+    """The mean distance between two runs' log-probabilities, in nats."""
+    pairs = zip(first["log_probs"], second["log_probs"], strict=True)
+    return statistics.mean(abs(a - b) for a, b in pairs)
+
+
+@torch.inference_mode()
+def exact_log_probs(model, tokens, attention=None):
+    network = transformers.AutoModelForCausalLM.from_pretrained(
+        model, dtype=torch.float32, attn_implementation=attention
+    )
+    return (
+        network.cuda()(torch.tensor([tokens], device="cuda")).logits[0, :-1].log_softmax(-1).cpu()
+    )
+
+
+def kl_from(exact, run):
+    """Over the run's top tokens, and all the others as one."""
+    sides = (exact.gather(1, run["top_tokens"]), run["top_log_probs"])
+    p, q = (
+        torch.cat([x, (1 - x.sum(1, keepdim=True)).clamp_min(1e-6)], dim=1)
+        for x in (one.double().exp() for one in sides)
+    )
+    return float((p * (p / q).log()).sum(1).mean())
 
 
 def differing_bytes(stock, ours):

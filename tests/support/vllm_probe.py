@@ -1,8 +1,8 @@
 """Generates in a real vLLM engine, and saves its tokens, its cache and the kernels that ran.
 
 Usage: vllm_probe.py OUTPUT ENGINE_ARGUMENTS_AS_JSON
-Among the arguments, "uneven_scales" and "score" are the probe's own.
-With sleep mode on, it sleeps instead.
+Among the arguments, "uneven_scales", "score" and "audit" are the probe's own.
+The last two are a text and a piece length. Otherwise, with sleep mode on, it sleeps instead.
 """
 
 import json
@@ -11,6 +11,7 @@ import sys
 
 import torch
 
+TOP = 20
 PROMPTS = [
     "The lighthouse keeper counted the ships each night, and",
     "def fibonacci(n):\n    ",
@@ -59,37 +60,89 @@ def sleep_and_reload(engine, layers):
     yield scales_of(layers), generate(engine, 24)
 
 
-def log_probs_of(engine, tokens):
+def decode_along(engine, text, piece):
+    """Decodes every token of the text after the first, in requests of `piece` tokens that each have
+    all earlier ones as their prompt. Prompt log-probabilities would not show the cache."""
     from vllm import SamplingParams
 
-    (reply,) = engine.generate(
-        {"prompt_token_ids": tokens}, SamplingParams(max_tokens=1, prompt_logprobs=0)
+    starts = range(1, len(text), piece)
+    replies = engine.generate(
+        [{"prompt_token_ids": text[:start]} for start in starts],
+        [
+            SamplingParams(
+                max_tokens=piece,
+                logprobs=TOP,
+                trace_decode_token_ids=text[start:][:piece],
+                detokenize=False,
+            )
+            for start in starts
+        ],
     )
-    return [
-        found[token].logprob
-        for token, found in zip(tokens[1:], reply.prompt_logprobs[1:], strict=True)
+    found = [one for reply in replies for one in reply.outputs[0].logprobs]
+    tops = [
+        sorted(((value.logprob, token) for token, value in one.items()), reverse=True)[:TOP]
+        for one in found
     ]
-
-
-def score(engine):
-    """Log-probabilities of unseen text, and of a reply both as decoded and as a prompt."""
-    from vllm import SamplingParams
-
-    from kvq_plugin.sources.text import VERIFICATION_TEXT
-
-    text = engine.get_tokenizer().encode(VERIFICATION_TEXT.read_text())
-    scores = log_probs_of(engine, text[:2047]) + log_probs_of(engine, text[2047:4094])
-    sampling = SamplingParams(max_tokens=64, ignore_eos=True, logprobs=0, seed=0)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        (reply,) = engine.generate({"prompt_token_ids": text[:300]}, sampling)
-    tokens, found = list(reply.outputs[0].token_ids), reply.outputs[0].logprobs
-    decoded = [one[token].logprob for token, one in zip(tokens, found, strict=True)]
     return {
-        "prompt_log_probs": scores,
-        "decoding": (decoded, log_probs_of(engine, text[:300] + tokens)[-len(tokens) :]),
-        "cached_tokens": reply.num_cached_tokens,
-        "graph_launches": sum("cudaGraphLaunch" in event.name for event in profile.events()),
+        "log_probs": [one[token].logprob for token, one in zip(text[1:], found, strict=True)],
+        "top_log_probs": torch.tensor(tops)[..., 0],
+        "top_tokens": torch.tensor(tops)[..., 1].long(),
+        "cached_tokens": sum(reply.num_cached_tokens for reply in replies),
     }
+
+
+def kernel_counts(run):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        result = run()
+    names = [event.name for event in profile.events()]
+    return result, {
+        "kvq_writes": sum("kvq::" in name for name in names),
+        "kvq_reads": sum("attend_kernel" in name for name in names),
+        "stock_writes": sum("_and_cache" in name for name in names),
+        "graph_launches": sum("cudaGraphLaunch" in name for name in names),
+    }
+
+
+def score(engine, text, piece):
+    first = decode_along(engine, text, piece)
+    _, counts = kernel_counts(lambda: generate(engine, 4))
+    return {**first, **counts, "again": decode_along(engine, text, piece)}
+
+
+def audited(engine, layers, text, piece):
+    """The same text in each state that could leave a stale entry."""
+    from support.window_audit import Audit
+
+    (worker,) = engine.collective_rpc(lambda worker: worker)
+    audit, stages = Audit(worker, layers[-1]), {}
+
+    def run(name, tokens):
+        stages[name] = {**decode_along(engine, tokens, piece), **audit.take()}
+
+    run("fresh", text)
+    run("prefix hits", text)
+    engine.reset_prefix_cache()
+    run("after a reset", text)
+    if engine.llm_engine.model_config.enable_sleep_mode:
+        engine.sleep(level=1)
+        engine.wake_up()
+        run("after sleep", text)
+    status = worker.kvq_report()
+    audit.is_sabotaged = True
+    generate(engine, 8)
+    return {
+        "stages": stages,
+        "report": status,
+        "metrics": counters_of(engine),
+        "sabotaged": audit.take(),
+    }
+
+
+def counters_of(engine):
+    counters = {}
+    for metric in engine.get_metrics():
+        counters[metric.name] = counters.get(metric.name, 0) + getattr(metric, "value", 0)
+    return counters
 
 
 def main(output, arguments):
@@ -101,29 +154,27 @@ def main(output, arguments):
     if arguments.pop("uneven_scales"):
         use_uneven_scales(Attention)
         use_uneven_scales(MLAAttention)
-    scores = arguments.pop("score", False)
-    engine = LLM(**arguments)
-    layers = engine.llm_engine.vllm_config.compilation_config.static_forward_context.values()
+    scored, audit = arguments.pop("score", None), arguments.pop("audit", None)
+    engine = LLM(**arguments, enable_trace_replay=True) if scored or audit else LLM(**arguments)
+    layers = list(engine.llm_engine.vllm_config.compilation_config.static_forward_context.values())
+    if audit:
+        return torch.save(audited(engine, layers, *audit), output)
     if arguments.get("enable_sleep_mode"):
         return torch.save({"stages": list(sleep_and_reload(engine, layers))}, output)
-    if scores:
+    if scored:
         cache_bytes = [layer.kv_cache.nbytes for layer in layers]
-        return torch.save({**score(engine), "cache_bytes": cache_bytes}, output)
+        return torch.save({**score(engine, *scored), "cache_bytes": cache_bytes}, output)
     for layer in layers:
         layer.kv_cache.zero_()
     generate(engine, 1)
     first_layer_prompts = next(iter(layers)).kv_cache.view(torch.uint8).cpu()
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        tokens = generate(engine, 24)
-    names = [event.name for event in profile.events()]
+    tokens, counts = kernel_counts(lambda: generate(engine, 24))
     result = {
         "tokens": tokens,
         "scales": scales_of(layers),
         "caches": [layer.kv_cache.view(torch.uint8).cpu() for layer in layers],
         "first_layer_prompts": first_layer_prompts,
-        "kvq_writes": sum("kvq::" in name for name in names),
-        "stock_writes": sum("_and_cache" in name for name in names),
-        "graph_launches": sum("cudaGraphLaunch" in name for name in names),
+        **counts,
     }
     return torch.save(result, output)
 

@@ -55,6 +55,24 @@ def tapped(network: Any, tap: Tap) -> Iterator[None]:
             ]
             return torch.cat(outputs, dim=1)
 
+        def with_recent(
+            q: Tensor, k: Tensor, v: Tensor, k_recent: Tensor, v_recent: Tensor, tokens: int
+        ) -> Tensor:
+            # The recent keys follow the others, and the mask shows each position in one of the two.
+            outputs = []
+            for index, part in enumerate(q.split(QUERIES_AT_ONCE, dim=2)):
+                first = index * QUERIES_AT_ONCE
+                end = k.shape[2] - q.shape[2] + first + part.shape[2]
+                recent = slice(max(end - part.shape[2] - tokens + 1, 0), end)
+                keys, values = (
+                    torch.cat([old[:, :, :end], new[:, :, recent]], dim=2)
+                    for old, new in ((k, k_recent), (v, v_recent))
+                )
+                outputs.append(
+                    attend(part, keys, values, _split_mask(mask, part, first, recent, tokens))
+                )
+            return torch.cat(outputs, dim=1)
+
         layer = _layer_index(module, names[module])
         writer = writers.setdefault(k, layer)
         level_matters = (kw.get("softcap"), kw.get("s_aux"), getattr(module, "sinks", None))
@@ -64,6 +82,7 @@ def tapped(network: Any, tap: Tap) -> Iterator[None]:
             window=kw.get("sliding_window"),
             ignores_a_common_shift=all(one is None for one in level_matters),
             shares_with=None if writer == layer else writer,
+            with_recent=with_recent,
         )
         return tap(layer, q, k, v, facts), None
 
@@ -82,6 +101,26 @@ def tapped(network: Any, tap: Tap) -> Iterator[None]:
         yield
     finally:
         network.set_attn_implementation(_for_text(network, own))
+
+
+def _split_mask(mask: Any, queries: Tensor, first: int, recent: slice, tokens: int) -> Tensor:
+    """The additive mask of queries from `first` on, over all keys and then the `recent` ones."""
+    count, positions = queries.shape[2], torch.arange(recent.stop, device=queries.device)
+    back = positions[-count:, None] - positions
+    if mask is None:
+        own = (back >= 0)[None, None]
+    else:
+        rows = (
+            mask.rows(first, count)
+            if isinstance(mask, _LazyMask)
+            else mask[:, :, first:][:, :, :count]
+        )
+        own = rows[..., : recent.stop].to(queries.device)
+    hidden = torch.finfo(queries.dtype).min
+    if own.dtype == torch.bool:
+        own = queries.new_zeros(own.shape).masked_fill_(~own, hidden)
+    near = own.masked_fill(back >= tokens, hidden)[..., recent]
+    return torch.cat([own.masked_fill(back < tokens, hidden), near], dim=-1)
 
 
 def _for_text(network: Any, implementation: str) -> str | dict[str, str]:

@@ -7,6 +7,13 @@ from kvq_plugin.profile.native import save_profile
 from support.models import make_profile, save_model
 
 
+@pytest.fixture(autouse=True)
+def _stock_attention(request, monkeypatch):
+    """On the CPU, most tests are of the write, and compare it with stock vLLM's."""
+    if not request.node.get_closest_marker("gpu"):
+        monkeypatch.setenv("KVQ_ATTENTION", "stock")
+
+
 @pytest.fixture
 def kvq_log():
     """What kvq logs. vLLM's loggers do not reach the root logger, where caplog listens."""

@@ -9,20 +9,30 @@ from importlib.util import find_spec
 import pytest
 
 from kvq_plugin.bench.server import running
+from kvq_plugin.sources.text import VERIFICATION_TEXT
 from support.commands import KVQ, succeed
 from support.models import save_model_with_key_offsets
 from support.reordered_models import save_llama4
-from support.vllm_gpu import CHAT_MODEL, FLAGS, LAYERS, MARKS, MODEL, run_engine
+from support.vllm_gpu import (
+    CHAT_MODEL,
+    FLAGS,
+    LAYERS,
+    MARKS,
+    MODEL,
+    STOCK,
+    gap,
+    run_engine,
+    tokens_of,
+)
 
 pytestmark = MARKS
 
-STOCK = {"KVQ_DISABLE": "1"}
 SCORING = {
     "uneven_scales": False,
-    "score": True,
     "max_model_len": 2048,
+    "max_num_seqs": 16,
     "max_num_batched_tokens": 512,
-    "kv_cache_memory_bytes": 2**26,
+    "kv_cache_memory_bytes": 2**29,
     "enable_prefix_caching": True,
 }
 
@@ -38,15 +48,19 @@ def with_key_offsets(folder, **overrides):
 
 
 def perplexity(run):
-    return math.exp(-statistics.mean(run["prompt_log_probs"]))
+    return math.exp(-statistics.mean(run["log_probs"]))
 
 
-def gap(first, second):
-    return statistics.mean(abs(a - b) for a, b in zip(first, second, strict=True))
+def scoring(model):
+    return {
+        **SCORING,
+        "model": str(model),
+        "score": [tokens_of(model, VERIFICATION_TEXT.read_text(), 2047), 128],
+    }
 
 
 def assert_close_to_bf16(folder, model=MODEL, layers=LAYERS, gain=2, **arguments):
-    arguments |= {"model": str(model), **SCORING}
+    arguments |= scoring(model)
     # Any backend gives the bf16 figure, and FlashInfer would have to compile for it.
     unquantised = {"kv_cache_dtype": "bfloat16"}
     if arguments.get("attention_backend") == "FLASHINFER":
@@ -62,17 +76,17 @@ def assert_close_to_bf16(folder, model=MODEL, layers=LAYERS, gain=2, **arguments
     assert f"shapes Q and K in {layers}" in ours["log"]
     assert "torch.compile" in ours["log"]
     assert perplexity(ours) < 1.1 * perplexity(bf16)
-    errors = [gap(run["prompt_log_probs"], bf16["prompt_log_probs"]) for run in (ours, stock)]
+    errors = [gap(run, bf16) for run in (ours, stock)]
     print(f"From bf16: {errors[0]:.3f} nats a token, and stock FP8 {errors[1]:.3f}")
     assert errors[0] < errors[1] / gain
-    assert ours["cache_bytes"] == stock["cache_bytes"]
+    for own, whole in zip(ours["cache_bytes"], stock["cache_bytes"], strict=True):
+        assert 0.98 * whole <= own <= whole if ours["kvq_reads"] else own == whole
 
-    # Decoding, in graphs and from a cached prefix, must agree with a prefill of the same tokens.
-    assert ours["cached_tokens"] >= 256
+    # Decoding in graphs must give the same after a cached prefix as after a fresh prompt.
+    assert ours["again"]["cached_tokens"] >= 256
     assert ours["graph_launches"] > 0
-    decoded, rescored = ours["decoding"]
-    print(f"Decoding against prefill: {gap(decoded, rescored):.3f} nats a token")
-    assert gap(decoded, rescored) < 0.25
+    print(f"After a prefix hit: {gap(ours['again'], ours):.3f} nats a token")
+    assert gap(ours["again"], ours) < 0.25
 
 
 @pytest.mark.parametrize("backend", ["FLASH_ATTN", "TRITON_ATTN"])
@@ -80,7 +94,8 @@ def test_perplexity_is_close_to_the_bf16_caches(tmp_path, backend):
     assert_close_to_bf16(tmp_path, attention_backend=backend)
 
 
-def test_smollm2_on_the_default_backend(tmp_path):
+def test_smollm2_under_the_stock_attention(tmp_path, monkeypatch):
+    monkeypatch.setenv("KVQ_ATTENTION", "stock")
     assert_close_to_bf16(tmp_path, CHAT_MODEL, layers=30, gain=1.6)
 
 
@@ -114,19 +129,19 @@ def test_a_compiled_model_caches_its_own_graph_and_restarts_from_it(tmp_path):
     cache = {"VLLM_DISABLE_COMPILE_CACHE": "0", "VLLM_CACHE_ROOT": str(tmp_path / "cache")}
     with ThreadPoolExecutor() as pool:
         profile = pool.submit(calibrated, MODEL, tmp_path)
-        stock = run_engine(tmp_path, "stock", cache, SCORING)
+        stock = run_engine(tmp_path, "stock", cache | STOCK, scoring(MODEL))
     stocks = entries()
-    ours = run_engine(tmp_path, "kvq", cache | profile.result(), SCORING)
+    ours = run_engine(tmp_path, "kvq", cache | profile.result(), scoring(MODEL))
     both = entries()
     print(f"Compiled: perplexity {perplexity(ours):.2f}, without a profile {perplexity(stock):.2f}")
     assert "torch.compile" in ours["log"]
     assert perplexity(ours) < perplexity(stock) / 5
-    assert gap(*ours["decoding"]) < 0.25
+    assert gap(ours["again"], ours) < 0.25
 
-    again = run_engine(tmp_path, "again", cache | profile.result(), SCORING)
+    again = run_engine(tmp_path, "again", cache | profile.result(), scoring(MODEL))
     assert set() < stocks < both == entries()
     # Stock vLLM's two starts can also differ, by 0.08 nats a token. Unshaped keys cost 2.5.
-    assert gap(again["prompt_log_probs"], ours["prompt_log_probs"]) < 0.25
+    assert gap(again, ours) < 0.25
     assert perplexity(again) == pytest.approx(perplexity(ours), rel=0.02)
 
 

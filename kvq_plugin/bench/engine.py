@@ -1,0 +1,130 @@
+"""A vLLM engine in a process of its own, which times what it is asked to."""
+
+import multiprocessing
+import os
+import random
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+_SETTLING_STEPS = 4
+
+
+class TimedEngine:
+    def __init__(self, arguments: Mapping[str, Any]) -> None:
+        from vllm import LLM
+
+        self._llm = LLM(**arguments)
+        self._engine = self._llm.llm_engine
+        self._vocabulary = range(self._engine.model_config.get_vocab_size())
+        self._random = random.Random(0)
+        self._running: list[str] = []
+
+    def attended_layers(self) -> int:
+        layers = self._engine.vllm_config.compilation_config.static_forward_context.values()
+        return sum(hasattr(layer.impl, "kvq_reader") for layer in layers)
+
+    def start_decoding(self, requests: int, context: int) -> None:
+        """Returns once all are past their prompts."""
+        for _ in range(requests):
+            self._running.append(name := f"{self._random.random()}")
+            self._engine.add_request(name, self._prompt(context), self._sampling(None))
+        started: set[str] = set()
+        while len(started) < requests:
+            started.update(output.request_id for output in self._engine.step())
+
+    def decode(self, steps: int) -> float:
+        """Tokens a second."""
+        for _ in range(
+            _SETTLING_STEPS
+        ):  # The engine runs ahead, and has idled since its last turn.
+            self._engine.step()
+        start, tokens = time.perf_counter(), 0
+        for _ in range(steps):
+            tokens += len(self._engine.step())
+        if tokens < (steps - 1) * len(self._running):
+            raise RuntimeError("the engine did not decode every request in every step")
+        return tokens / (time.perf_counter() - start)
+
+    def stop_decoding(self) -> None:
+        self._engine.abort_request(self._running)
+        self._running = []
+
+    def prefill(self, requests: int, cached: int, new: int) -> float:
+        """New tokens a second."""
+        prefixes = [self._tokens(cached) for _ in range(requests)]
+        if cached:
+            self._generate([{"prompt_token_ids": one} for one in prefixes])
+        prompts = [{"prompt_token_ids": one + self._tokens(new)} for one in prefixes]
+        start = time.perf_counter()
+        replies = self._generate(prompts)
+        seconds = time.perf_counter() - start
+        if any(reply.num_cached_tokens != cached for reply in replies):
+            raise RuntimeError("the engine did not find the prefixes in its cache")
+        return requests * new / seconds
+
+    def _generate(self, prompts: list[Any]) -> Any:
+        return self._llm.generate(prompts, self._sampling(1), use_tqdm=False)
+
+    def _tokens(self, count: int) -> list[int]:
+        return self._random.choices(self._vocabulary, k=count)
+
+    def _prompt(self, count: int) -> dict[str, list[int]]:
+        return {"prompt_token_ids": self._tokens(count)}
+
+    @staticmethod
+    def _sampling(tokens: int | None) -> Any:
+        from vllm import SamplingParams
+        from vllm.sampling_params import RequestOutputKind
+
+        kind = RequestOutputKind.FINAL_ONLY if tokens else RequestOutputKind.DELTA
+        return SamplingParams(
+            temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False, output_kind=kind
+        )
+
+
+class EngineProcess:
+    """Calls the methods of a TimedEngine by name."""
+
+    def __init__(self, pipe: Connection, log: Path) -> None:
+        self._pipe, self._log = pipe, log
+
+    def __call__(self, method: str, *arguments: int) -> Any:
+        try:
+            self._pipe.send((method, arguments))
+            return self._pipe.recv()
+        except (EOFError, OSError):
+            raise RuntimeError(f"the engine failed:\n{self._log.read_text()[-6000:]}") from None
+
+
+@contextmanager
+def started(
+    arguments: Mapping[str, Any], environment: Mapping[str, str], log: Path
+) -> Iterator[EngineProcess]:
+    """It loads in the background, and the first call waits for that."""
+    context = multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe()
+    process = context.Process(target=_serve, args=(theirs, arguments, environment, log))
+    process.start()
+    theirs.close()
+    try:
+        yield EngineProcess(ours, log)
+    finally:
+        process.kill()
+        process.join()
+
+
+def _serve(
+    pipe: Connection, arguments: Mapping[str, Any], environment: Mapping[str, str], log: Path
+) -> None:
+    with log.open("w") as file:
+        for stream in (1, 2):
+            os.dup2(file.fileno(), stream)
+    os.environ.update(environment, VLLM_ENABLE_V1_MULTIPROCESSING="0")
+    engine = TimedEngine(arguments)
+    while True:
+        method, numbers = pipe.recv()
+        pipe.send(getattr(engine, method)(*numbers))

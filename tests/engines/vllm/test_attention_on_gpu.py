@@ -1,0 +1,168 @@
+"""kvq's attention in real vLLM, with its default compilation. Every figure is of decoded tokens."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from pydoc_data.topics import topics
+
+import pytest
+import torch
+
+from kvq_plugin.runtime.merge import merge_reports
+from support.commands import succeed
+from support.models import save_model
+from support.vllm_gpu import (
+    BASE_MODEL,
+    MARKS,
+    STOCK,
+    exact_log_probs,
+    kl_from,
+    run_engine,
+    tokens_of,
+)
+
+pytestmark = MARKS
+
+TEXT = "\n".join(topics.values())[:100_000]
+OURS = {"KVQ_ATTENTION": "kvq"}
+DEFAULTS = {
+    "uneven_scales": False,
+    "max_num_seqs": None,
+    "compilation_config": {"cudagraph_capture_sizes": [4, 16, 32]},
+}
+
+
+def run_all(folder, arguments, **variants):
+    """Each variant is its environment, and what it changes in the arguments."""
+    with ThreadPoolExecutor() as pool:
+        runs = {
+            name: pool.submit(run_engine, folder, name, environment, DEFAULTS | arguments | changes)
+            for name, (environment, changes) in variants.items()
+        }
+        return {name: run.result() for name, run in runs.items()}
+
+
+def test_smollm2_at_8192_tokens(tmp_path):
+    succeed("calibrate", BASE_MODEL, "--recipe", "precise", "-o", tmp_path / "p")
+    tokens = tokens_of(BASE_MODEL, TEXT, 8191)
+    arguments = {
+        "model": BASE_MODEL,
+        "max_model_len": 8192,
+        "max_num_batched_tokens": 2048,
+        "kv_cache_memory_bytes": 2**31,
+        "score": [tokens, 256],
+    }
+    runs = run_all(
+        tmp_path,
+        arguments,
+        bf16=(STOCK, {"kv_cache_dtype": "bfloat16"}),
+        stock=(STOCK, {}),
+        flag=(OURS, {}),
+        precise=(OURS | {"KVQ_PROFILE": str(tmp_path / "p")}, {}),
+    )
+    exact = exact_log_probs(BASE_MODEL, tokens)
+    kl = {name: kl_from(exact, run) for name, run in runs.items()}
+    print("KL of decoded tokens:", json.dumps(kl))
+    assert kl["flag"] < kl["stock"] / 4
+    assert kl["precise"] < 1.6 * kl["bf16"]
+    for run in (runs["flag"], runs["precise"]):
+        assert "kvq attends in 30 of 30 layers." in run["log"]
+        assert "torch.compile" in run["log"]
+        assert min(run["kvq_reads"], run["graph_launches"]) > 0
+        assert 0.98 <= sum(run["cache_bytes"]) / sum(runs["stock"]["cache_bytes"]) < 1
+
+
+@pytest.mark.parametrize(
+    ("model_type", "overrides"),
+    [
+        ("gemma2", {"head_dim": 256, "sliding_window": 100, "attn_logit_softcapping": 3.0}),
+        ("qwen2", {"hidden_size": 640, "num_attention_heads": 8, "num_key_value_heads": 1}),
+    ],
+    ids=["capped logits, a sliding window and heads of 256", "one KV head of 80"],
+)
+def test_other_attention(tmp_path, model_type, overrides):
+    model = str(
+        save_model(
+            tmp_path / "model", model_type, initializer_range=0.06, eos_token_id=0, **overrides
+        )
+    )
+    tokens = tokens_of(model, TEXT, 1023)
+    arguments = {
+        "model": model,
+        "max_num_batched_tokens": 256,
+        "max_num_seqs": 16,
+        "kv_cache_memory_bytes": 2**29,
+        "score": [tokens, 64],
+    }
+    runs = run_all(
+        tmp_path, arguments, stock=(STOCK, {}), ours=(OURS | {"KVQ_RECENT_TOKENS": "100"}, {})
+    )
+    exact = exact_log_probs(model, tokens, "eager")
+    kl = {name: kl_from(exact, run) for name, run in runs.items()}
+    print(f"KL of decoded tokens, {model_type}:", json.dumps(kl))
+    assert kl["ours"] < 0.9 * kl["stock"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "counter"),
+    [
+        ({"num_gpu_blocks_override": 640, "enable_prefix_caching": False}, "num_preemptions"),
+        ({"enable_sleep_mode": True}, "prefix_cache_hits"),
+        ({"kv_offloading_size": 1}, "external_prefix_cache_hits"),
+        (
+            {"speculative_config": {"method": "ngram", "num_speculative_tokens": 7}},
+            "spec_decode_num_accepted_tokens",
+        ),
+    ],
+    ids=["preemption", "sleep", "a connector", "speculation"],
+)
+def test_no_stale_entry_is_read(tmp_path, changes, counter):
+    tokens = tokens_of(BASE_MODEL, TEXT, 2047)
+    arguments = {
+        "model": BASE_MODEL,
+        "max_model_len": 2048,
+        "kv_cache_memory_bytes": 2**31,
+        "disable_log_stats": False,
+        "max_num_batched_tokens": 2048,
+        "audit": [tokens, 128],
+    }
+    run = run_all(tmp_path, arguments, ours=(OURS, changes))["ours"]
+    exact, window = (
+        exact_log_probs(BASE_MODEL, tokens),
+        merge_reports([run["report"]]).status.recent_window,
+    )
+    kl = {name: kl_from(exact, stage) for name, stage in run["stages"].items()}
+    print(f"KL of decoded tokens, {counter} {run['metrics'][f'vllm:{counter}']}:", kl, window)
+    assert run["metrics"][f"vllm:{counter}"] > 0
+    for stage in run["stages"].values():
+        assert stage["stale"] == 0 < stage["entries"]
+    assert run["sabotaged"]["stale"] > 0
+    is_short_of_rows = "num_gpu_blocks_override" in changes
+    assert max(kl.values()) < (0.01 if is_short_of_rows else 0.004)
+    assert 0 < window.share < 1 if is_short_of_rows else window.share == 1
+    if "speculative_config" in changes:
+        assert (
+            run["metrics"]["vllm:spec_decode_num_draft_tokens"] > run["metrics"][f"vllm:{counter}"]
+        )
+
+
+@pytest.mark.parametrize("options", [{"sliding_window": 12}, {"cap": 3.0, "sinks": True}], ids=str)
+def test_flash_attention_joins_the_pieces_of_a_long_prefix(options):
+    from types import SimpleNamespace
+
+    from kvq_plugin.engines.vllm.flash_attn import KvqFlashAttentionImpl
+    from support.serving import Layer
+
+    def kernel(softmax):
+        window = (softmax.sliding_window - 1, 0) if softmax.sliding_window else (-1, -1)
+        settings = SimpleNamespace(
+            scale=softmax.scale, sliding_window=window, logits_soft_cap=softmax.cap or 0,
+            sinks=softmax.sinks, vllm_flash_attn_version=3,
+        )  # fmt: skip
+        return lambda *call: KvqFlashAttentionImpl._prefill(settings, *call)
+
+    if "sinks" in options:
+        options = options | {"sinks": (torch.randn(6, device="cuda") + 3).bfloat16()}
+    layer = Layer("cuda", capacity=100, size=64, dtype=torch.bfloat16, kernel=kernel, **options)
+    for place, (name, cached) in enumerate({"a": 0, "b": 7, "c": 330}.items()):
+        layer.start(name, place, cached)
+    layer.step(a=9, b=1, c=40)

@@ -1,0 +1,49 @@
+"""Checks, after each step of a real vLLM engine, every window entry that attention may read.
+
+Without a shaping and at a scale of 1, an entry must round to the cache's own code for that request
+and position. A stale entry does not.
+"""
+
+import torch
+
+from kvq_plugin.engines.vllm.hooks import after
+from kvq_plugin.engines.vllm.metadata import KvqMetadataBuilder
+
+
+class Audit:
+    is_sabotaged = False  # to show that the check can fail
+
+    def __init__(self, worker, layer):
+        self.layer, self.batch, self.counts = layer, None, {"entries": 0, "stale": 0}
+        describe = KvqMetadataBuilder._batch
+
+        def keep(builder, step):
+            self.batch = describe(builder, step)
+            return self.batch
+
+        KvqMetadataBuilder._batch = keep
+        after(worker.model_runner, "execute_model", lambda *_, **__: self.check())
+
+    def check(self):
+        batch, self.batch, reader = self.batch, None, self.layer.impl.kvq_reader
+        if batch is None:
+            return
+        if self.is_sabotaged:
+            reader.window.ring.copy_(reader.window.ring.roll(1, dims=2))
+        rows = reader.leases[: len(batch.seq_lens), 0].long()
+        starts, tokens = reader.window.contents[rows, 1:2], reader.window.ring.shape[2]
+        positions = batch.seq_lens[:, None] - torch.arange(1, tokens + 1, device=rows.device)
+        is_live = (rows >= 0) & (batch.query_starts.diff() > 0)
+        sequence, back = ((positions >= starts) & is_live[:, None]).nonzero().T
+        position, page_size = positions[sequence, back], self.layer.kv_cache.shape[2]
+        pages = batch.block_table[sequence, position // page_size].long()
+        cached = self.layer.kv_cache.view(torch.uint8)[pages, :, position % page_size]
+        planes = reader.window.ring[rows[sequence], :, position % tokens].flatten(3).int()
+        values = (planes[:, :, 0] | planes[:, :, 1] << 8).short().view(torch.float16)
+        codes = values.clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8)
+        self.counts["entries"] += len(position)
+        self.counts["stale"] += int((codes != cached).flatten(1).any(1).sum())
+
+    def take(self):
+        counts, self.counts = self.counts, dict.fromkeys(self.counts, 0)
+        return counts
