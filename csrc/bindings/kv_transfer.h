@@ -42,7 +42,6 @@ inline PagedCache<int64_t> describe_cache(const Tensor& cache) {
       .head_stride = strides[sizes.size() - 2],
       .slot_stride = strides[paged ? 1 : 0],
       .page_gap = paged ? strides[0] - sizes[1] * strides[1] : 0,
-      .page_size = FastDivisor<int64_t>(paged ? sizes[1] : 1),
   };
 }
 
@@ -87,6 +86,7 @@ inline SlotMap describe_slots(const Tensor& slots, const Tensor& cache, int64_t 
       .multiplier = multiplier,
       .offset = offset,
       .capacity = last_slot + 1,
+      .page_size = FastDivisor<int64_t>(std::max<int64_t>(block_size, 1)),
       .is_int64 = slots.scalar_type() == ScalarType::Long,
       .table = {},
   };

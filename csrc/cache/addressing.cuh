@@ -42,14 +42,16 @@ __device__ T* row_address(const KvSide& side, uint32_t token, uint32_t head) {
 }
 
 // `entry` must be stored.
-__device__ inline int64_t slot_of(const SlotMap& slots, int64_t entry) {
-  return entry * slots.multiplier + slots.offset;
+__device__ inline int64_t cache_offset(const KvSide& side, const SlotMap& slots, int64_t entry,
+                                       uint32_t head) {
+  const int64_t slot = entry * slots.multiplier + slots.offset;
+  return side.cache.offset(slot, slots.page_size.divide(slot), head);
 }
 
 template <typename Code>
 __device__ Code* cache_address(const KvSide& side, const SlotMap& slots, int64_t entry,
                                uint32_t head) {
-  return reinterpret_cast<Code*>(side.cache.data + side.cache.offset(slot_of(slots, entry), head));
+  return reinterpret_cast<Code*>(side.cache.data + cache_offset(side, slots, entry, head));
 }
 
 __device__ inline float load_scale(const KvSide& side, uint32_t head) {

@@ -37,6 +37,7 @@ struct SlotMap {
   int64_t first, last;  // entries outside [first, last] miss the cache
   int64_t multiplier, offset;
   int64_t capacity;  // in slots
+  FastDivisor<int64_t> page_size;
   bool is_int64;
   PageTable table;  // if set, gives the entries
 };

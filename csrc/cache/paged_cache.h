@@ -16,14 +16,10 @@ struct PagedCache {
   int64_t head_stride;  // spans the whole cache where heads are outermost
   Index slot_stride;    // between neighbours in a page
   Index page_gap;       // a page's stride less page_size * slot_stride
-  FastDivisor<Index> page_size;
 
+  // K and V share their page size, and the FastDivisor that finds `page` from `slot`.
   __host__ __device__ int64_t offset(Index slot, Index page, uint32_t head) const {
     return head * head_stride + int64_t{slot} * slot_stride + int64_t{page} * page_gap;
-  }
-
-  __host__ __device__ int64_t offset(Index slot, uint32_t head) const {
-    return offset(slot, page_size.divide(slot), head);
   }
 };
 
@@ -36,8 +32,7 @@ class Narrowing {
   }
 
   PagedCache<int32_t> operator()(const PagedCache<int64_t>& cache) {
-    return {cache.data, cache.head_stride, (*this)(cache.slot_stride), (*this)(cache.page_gap),
-            FastDivisor<>((*this)(cache.page_size.divisor()))};
+    return {cache.data, cache.head_stride, (*this)(cache.slot_stride), (*this)(cache.page_gap)};
   }
 
   bool fits() const { return fits_; }

@@ -35,7 +35,8 @@ def calibrate(
     attention: Annotated[
         str | None,
         typer.Option(
-            help="Whose attention precise fits for: kvq (the default), or stock, which rounds Q."
+            help="What precise fits for. stock (the default) rounds Q too, and suits either "
+            "attention. kvq fits for K alone: quicker, and better under kvq's attention only."
         ),
     ] = None,
 ) -> None:

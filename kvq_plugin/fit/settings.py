@@ -15,4 +15,4 @@ class Settings(BaseModel):
     recipe: str = Field(default="absmax", pattern=f"(?i)^({'|'.join(RECIPES)})$")
     per: str = Field(default="head", pattern="(?i)^(head|tensor)$")
     headroom: float = Field(default=DEFAULT_HEADROOM, ge=1, le=256)
-    attention: str = Field(default="kvq", pattern="(?i)^(kvq|stock)$")
+    attention: str = Field(default="stock", pattern="(?i)^(kvq|stock)$")

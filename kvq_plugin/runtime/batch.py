@@ -6,8 +6,10 @@ from functools import cached_property
 
 from torch import Tensor
 
-from kvq_plugin.ops.attention.decode import FAST_QUERY_ROWS
 from kvq_plugin.ops.attention.prefill import Call, Chunk, plan_calls
+
+# A chunk this short is read faster by the decode kernel than dequantised for prefill.
+SHORT_CHUNK = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,11 +37,6 @@ class Batch:
             device = self.seq_lens.device
             self._calls[sliding_window] = plan_calls(self.chunks, capacity, sliding_window, device)
         return self._calls[sliding_window]
-
-
-def longest_decode(group: int, decode_tokens: int) -> int:
-    """The most new tokens that go to the decode kernel. A short chunk is faster there too."""
-    return max(decode_tokens, min(FAST_QUERY_ROWS // group, 8))
 
 
 def chunks_from(first: int, query_starts: Sequence[int], seq_lens: Sequence[int]) -> list[Chunk]:

@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from kvq_plugin.errors import InputError
 from kvq_plugin.formats.fp8 import SHAPED_FORMAT, dtype_name
 from kvq_plugin.ops.attention.checks import MAX_HEAD_SIZE, PACK
-from kvq_plugin.ops.attention.decode import FAST_QUERY_ROWS
 from kvq_plugin.runtime.facts import LayerFacts
 from kvq_plugin.shaping.transform import Shaping
 
@@ -93,10 +92,12 @@ def to_attending(layer: LayerFacts) -> str | None:
 
 
 def to_attending_fast(layer: LayerFacts, decode_tokens: int) -> str | None:
-    if (rows := layer.group * decode_tokens) > FAST_QUERY_ROWS:
+    """A query row is one query head of one token. With many, arithmetic limits kvq's kernel."""
+    most = 32 if layer.head_size > 128 else 16
+    if (rows := layer.group * decode_tokens) > most:
         return (
-            f"with {rows} query rows for each KV head, more than {FAST_QUERY_ROWS}, "
-            "the engine's kernel is faster; KVQ_ATTENTION=kvq puts accuracy first"
+            f"with {rows} query rows for each KV head, more than {most}, the engine's kernel is "
+            "faster; KVQ_ATTENTION=kvq puts accuracy first"
         )
     return None
 

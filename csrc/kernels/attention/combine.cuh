@@ -14,8 +14,8 @@ __device__ inline Partial from_lane(const Partial& own, int distance) {
 }
 
 // Neighbouring lanes share four channels of a row, as many as leave each one trip to memory.
-__device__ inline void combine_split(const AttentionPlan& plan, const Split& split) {
-  const Column column(plan);
+__device__ inline void combine_split(const AttentionPlan& plan, const Column& column,
+                                     float value_scale, const Split& split) {
   const int lane_bits = min(32 - __clz((split.ranges - 1) / kPartialsInFlight), 5);
   const int lanes = 1 << lane_bits, row_bits = __ffs(plan.width / Partial::kChannels) - 1;
   const int threads = split.rows << row_bits << lane_bits;
@@ -44,7 +44,7 @@ __device__ inline void combine_split(const AttentionPlan& plan, const Split& spl
       result = Partial::merged({result, from_lane(result, distance)});
     }
     if (thread < threads && (thread & (lanes - 1)) == 0)
-      result.write_output(plan, column, split.first_query, row, channel);
+      result.write_output(plan, column, value_scale, split.first_query, row, channel);
   }
 }
 

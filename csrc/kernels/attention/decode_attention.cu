@@ -76,7 +76,6 @@ __global__ void __launch_bounds__(kAttentionThreads, attention_residency(kWidth,
     attend_kernel(const __grid_constant__ AttentionPlan plan) {
   constexpr int kStageBytes = stage_bytes(kWidth);
   extern __shared__ __align__(128) char stages[];
-  let_next_kernel_start();
   const Column column(plan);
   const Schedule schedule(plan, column,
                           reinterpret_cast<int*>(stages + kPipelineDepth * kStageBytes));
@@ -84,6 +83,7 @@ __global__ void __launch_bounds__(kAttentionThreads, attention_residency(kWidth,
   if (blockIdx.y == gridDim.y - 1) schedule.list_splits();
   if (schedule.begin() >= schedule.end()) return;
 
+  const float value_scale = column.scale_of(plan.work.kv.sides[1]);
   Cursor cursor(schedule, schedule.begin());
   StageLoader<kWidth> loader(plan, schedule, cursor, column.head);
 #pragma unroll 1
@@ -116,10 +116,13 @@ __global__ void __launch_bounds__(kAttentionThreads, attention_residency(kWidth,
       has_more = cursor.advance(schedule);
     } while (has_more && cursor.stage != cursor.sequence_start);
 
+    // Any sooner, and the waiting blocks would take room from these.
+    if (!has_more) let_next_kernel_start();
     merge_warps(sets, stages + spent * kStageBytes, rows, role.teams,
                 [&](const Partial& result, int row, int channel) {
                   if (has_start && has_end)
-                    return result.write_output(plan, column, first_query, row, channel);
+                    return result.write_output(plan, column, value_scale, first_query, row,
+                                               channel);
                   result.save(plan, Partial::index_of(plan, blockIdx.y, has_start, row), channel);
                 });
   }
@@ -127,9 +130,11 @@ __global__ void __launch_bounds__(kAttentionThreads, attention_residency(kWidth,
 
 __global__ void __launch_bounds__(kCombineThreads)
     combine_kernel(const __grid_constant__ AttentionPlan plan) {
+  const Column column(plan);
+  const float value_scale = column.scale_of(plan.work.kv.sides[1]);
   wait_for_previous_kernel();
   const Split split = plan.splits[blockIdx.x * plan.splits_per_column + blockIdx.y];
-  if (split.ranges > 1) combine_split(plan, split);
+  if (split.ranges > 1) combine_split(plan, column, value_scale, split);
 }
 
 template <typename Codec>

@@ -62,13 +62,11 @@ struct Partial {
   }
 
   // A row that saw no key gives zeros.
-  __device__ void write_output(const AttentionPlan& plan, const Column& column, int first_query,
-                               int row, int channel) const {
+  __device__ void write_output(const AttentionPlan& plan, const Column& column, float value_scale,
+                               int first_query, int row, int channel) const {
     const AttentionParams& work = plan.work;
-    const CachedSide& side = work.kv.sides[1];
-    if (channel >= side.head_size) return;
-    const float factor =
-        sum == 0.0f ? 0.0f : __fdividef(__ldg(side.scale + column.head * side.scale_stride), sum);
+    if (channel >= work.kv.sides[1].head_size) return;
+    const float factor = sum == 0.0f ? 0.0f : __fdividef(value_scale, sum);
     Pack<float, kChannels> x;
     x.set(0, float4{values.x * factor, values.y * factor, values.z * factor, values.w * factor});
     const int64_t element = element_of(plan, column, work.output, first_query, row) + channel;

@@ -33,9 +33,7 @@ class RowSet {
   __device__ void start(const AttentionPlan& plan, const Column& column, const Sequence& sequence,
                         int first_row, bool takes_sink) {
     const AttentionParams& work = plan.work;
-    const CachedSide& keys = work.kv.sides[0];
-    const float scale =
-        __ldg(keys.scale + column.head * keys.scale_stride) * work.softmax_scale * kLog2E;
+    const float scale = column.scale_of(work.kv.sides[0]) * work.softmax_scale * kLog2E;
     const float query_scale = load_query(plan, column, sequence, first_row + lane() / 4);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {

@@ -13,6 +13,10 @@ struct Column {
   __device__ explicit Column(const AttentionPlan& plan)
       : head(plan.passes == 1 ? blockIdx.x : blockIdx.x / plan.passes),
         first_row((blockIdx.x - head * plan.passes) * plan.block_rows) {}
+
+  __device__ float scale_of(const CachedSide& side) const {
+    return __ldg(side.scale + head * side.scale_stride);
+  }
 };
 
 // Positions [first, recent_start) are read from the cache, and [recent_start, length) from the

@@ -9,9 +9,9 @@
 
 namespace kvq {
 
-template <int kWidth, typename T>
-class DecodeShaper : ShapeJob<kWidth> {
-  using Job = ShapeJob<kWidth>;
+template <int kWidth, typename T, bool kRoundsAll>
+class DecodeShaper : ShapeJob<kWidth, kRoundsAll> {
+  using Job = ShapeJob<kWidth, kRoundsAll>;
 
  public:
   static constexpr int kWarps = decode_warps(kWidth), kThreads = kWarps * kWarpSize;

@@ -12,8 +12,8 @@ __device__ inline void prefetch_line(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-// A thread moves one pack of a row.
-template <int kWidth>
+// A thread moves one pack of a row. Where kRoundsAll, no code for unrounded rows is in the way.
+template <int kWidth, bool kRoundsAll>
 class ShapeJob {
  public:
   static constexpr int kPacksPerRow = kWidth / 8, kPanels = kWidth / kPanelWidth;
@@ -32,7 +32,7 @@ class ShapeJob {
   __device__ static int column() { return threadIdx.x % kPacksPerRow * 8; }
   __device__ int channels() const { return int(kv_.sides[0].head_size) - column(); }
   __device__ uint32_t row_count() const { return uint32_t(kv_.tokens) * side_.group; }
-  __device__ bool is_rounded() const { return side_.form != ShapedForm::kUnrounded; }
+  __device__ bool is_rounded() const { return kRoundsAll || side_.form != ShapedForm::kUnrounded; }
   __device__ bool has_stats() const { return is_cached_ && kv_.stats; }
 
   __device__ const uint4* mixing() const {
@@ -74,7 +74,7 @@ class ShapeJob {
   // A row's first element in the destination, or -1.
   __device__ int64_t place_of(uint32_t row, int64_t entry) const {
     if (!is_cached_) return start_of(row, side_.output);
-    const int64_t offset = kv_.sides[0].cache.offset(slot_of(kv_.slots, entry), blockIdx.x);
+    const int64_t offset = cache_offset(kv_.sides[0], kv_.slots, entry, blockIdx.x);
     return is_stored(kv_.slots, entry) ? offset : -1;
   }
 

@@ -7,9 +7,9 @@
 
 namespace kvq {
 
-template <int kWidth>
-class PrefillShaper : ShapeJob<kWidth> {
-  using Job = ShapeJob<kWidth>;
+template <int kWidth, bool kRoundsAll>
+class PrefillShaper : ShapeJob<kWidth, kRoundsAll> {
+  using Job = ShapeJob<kWidth, kRoundsAll>;
   using Job::column, Job::channels, Job::start_of, Job::plan_, Job::kv_, Job::side_;
 
  public:
@@ -29,7 +29,7 @@ class PrefillShaper : ShapeJob<kWidth> {
   __device__ void run(uint32_t index) const {
     // The tables travel while the first rows do.
     const uint4* mixing = stage(shared_.mixing, Job::mixing());
-    const uint4* feedback = Job::is_rounded() ? stage(shared_.feedback, Job::feedback()) : nullptr;
+    const uint4* feedback = stage(shared_.feedback, Job::feedback(), Job::is_rounded());
     __pipeline_commit();
     const float scale = Job::scale();
 
@@ -48,7 +48,7 @@ class PrefillShaper : ShapeJob<kWidth> {
       }
       if (first + kRows < end) prefetch(first + kRows, end);
       if (warp * kTileRows < count) {
-        shape_tile<kWidth>(shared_.tiles[warp], mixing, feedback);
+        shape_tile<kWidth>(shared_.tiles[warp], mixing, feedback, Job::is_rounded());
       }
       const HeadStats stats = Job::stats();
       __syncthreads();
@@ -73,8 +73,9 @@ class PrefillShaper : ShapeJob<kWidth> {
   }
 
   template <int kCount>
-  __device__ const uint4* stage(uint4 (&to)[kCount], const uint4* from) const {
+  __device__ const uint4* stage(uint4 (&to)[kCount], const uint4* from, bool is_used = true) const {
     if (kWidth > 128 && !plan_.stages_tables) return from;
+    if (!is_used) return to;
 #pragma unroll 8
     for (int first = 0; first < kCount; first += kThreads) {
       const int index = first + threadIdx.x;

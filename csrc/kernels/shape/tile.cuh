@@ -78,9 +78,10 @@ struct RoundedPanels {
   }
 };
 
-// One warp shapes a whole tile in place. Rows that are not rounded have no feedback.
+// One warp shapes a whole tile in place.
 template <int kWidth>
-__device__ void shape_tile(Tile<kWidth>& tile, const uint4* mixing, const uint4* feedback) {
+__device__ void shape_tile(Tile<kWidth>& tile, const uint4* mixing, const uint4* feedback,
+                           bool is_rounded) {
   constexpr int kPanels = kWidth / kPanelWidth;
   const uint32_t lane = threadIdx.x % kWarpSize;
   Sums sums[kPanels] = {};
@@ -93,7 +94,7 @@ __device__ void shape_tile(Tile<kWidth>& tile, const uint4* mixing, const uint4*
     }
   }
 
-  if (!feedback) {
+  if (!is_rounded) {
     __syncwarp();
 #pragma unroll
     for (int panel = 0; panel < kPanels; panel += 2) {

@@ -26,6 +26,7 @@ struct CompactWriteParams {
   uint32_t entry_stride, is_int64;
   uint32_t skipped, first, count;  // entries in [first, first + count) are in the cache
   uint32_t multiplier, offset;
+  FastDivisor<> page_size;
   int64_t* stats;
   CompactSide sides[2];
   PageTable table;
@@ -45,6 +46,7 @@ inline std::optional<CompactWriteParams> compact(const KvCacheParams& params, in
   result.count = std::max(narrow(slots.last + 1) - slots.first, int64_t{0});
   result.multiplier = narrow(slots.multiplier);
   result.offset = narrow(slots.offset);
+  result.page_size = FastDivisor<>(narrow(slots.page_size.divisor()));
   result.stats = params.stats;
   result.table = slots.table;
   narrow(slots.capacity);

@@ -51,7 +51,8 @@ __device__ void write_pack(const CompactWriteParams& params) {
   const bool stored =
       (entry_high == 0) & (entry - params.first < params.count) & (entry != params.skipped);
   const int32_t slot = entry * params.multiplier + params.offset;
-  const int64_t offset = side.cache.offset(slot, head) + pack * kKvPackWidth;
+  const int64_t offset =
+      side.cache.offset(slot, params.page_size.divide(slot), head) + pack * kKvPackWidth;
 
   // Convert before the branch, or the compiler would move the loads behind it.
   const auto q = typename Codec::Encoder(scale)(x);

@@ -9,7 +9,7 @@ from vllm.v1.attention.backends.flash_attn import FlashAttentionMetadataBuilder
 from vllm.v1.attention.backends.utils import split_decodes_and_prefills
 
 from kvq_plugin.engines.vllm.survey import decode_tokens
-from kvq_plugin.runtime.batch import Batch, chunks_from, longest_decode
+from kvq_plugin.runtime.batch import SHORT_CHUNK, Batch, chunks_from
 
 
 class KvqMetadataBuilder(FlashAttentionMetadataBuilder):
@@ -22,8 +22,7 @@ class KvqMetadataBuilder(FlashAttentionMetadataBuilder):
         attended = _attended(vllm_config, layer_names)
         self._decode_tokens, self._longest_decode = decode_tokens(vllm_config), 0
         if attended:
-            group = max(impl.num_queries_per_kv for impl in attended)
-            self._longest_decode = longest_decode(group, self._decode_tokens)
+            self._longest_decode = max(SHORT_CHUNK, self._decode_tokens)
             self.supports_update_block_table = False
         if len(attended) == len(layer_names):
             self.aot_schedule = False  # It plans the stock kernel's launch.

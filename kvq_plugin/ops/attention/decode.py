@@ -8,10 +8,6 @@ from kvq_plugin.ops.cache.checks import check_cache_dims
 from kvq_plugin.ops.checks import typed_as
 from kvq_plugin.ops.registry import define_op
 
-# A query row is one query head of one token. Beyond this many a KV head, arithmetic
-# limits the kernel, not memory.
-FAST_QUERY_ROWS = 32
-
 define_op(
     "decode_attention(Tensor query, Tensor(a!) output, Tensor key_cache, Tensor value_cache, "
     "Tensor block_table, Tensor seq_lens, Tensor k_scale, Tensor v_scale, int query_tokens, "

@@ -102,47 +102,60 @@ def test_other_attention(tmp_path, model_type, overrides):
     assert kl["ours"] < 0.9 * kl["stock"]
 
 
-@pytest.mark.parametrize(
-    ("changes", "counter"),
-    [
-        ({"num_gpu_blocks_override": 640, "enable_prefix_caching": False}, "num_preemptions"),
-        ({"enable_sleep_mode": True}, "prefix_cache_hits"),
-        ({"kv_offloading_size": 1}, "external_prefix_cache_hits"),
-        (
-            {"speculative_config": {"method": "ngram", "num_speculative_tokens": 7}},
-            "spec_decode_num_accepted_tokens",
-        ),
-    ],
-    ids=["preemption", "sleep", "a connector", "speculation"],
-)
-def test_no_stale_entry_is_read(tmp_path, changes, counter):
+def audited(folder, changes, environment=OURS, piece=128):
+    """The KL of each stage, the window's state and vLLM's counters, once no entry was stale."""
     tokens = tokens_of(BASE_MODEL, TEXT, 2047)
     arguments = {
         "model": BASE_MODEL,
         "max_model_len": 2048,
+        "max_num_batched_tokens": 2048,
         "kv_cache_memory_bytes": 2**31,
         "disable_log_stats": False,
-        "max_num_batched_tokens": 2048,
-        "audit": [tokens, 128],
+        "audit": [tokens, piece],
     }
-    run = run_all(tmp_path, arguments, ours=(OURS, changes))["ours"]
-    exact, window = (
-        exact_log_probs(BASE_MODEL, tokens),
-        merge_reports([run["report"]]).status.recent_window,
-    )
-    kl = {name: kl_from(exact, stage) for name, stage in run["stages"].items()}
-    print(f"KL of decoded tokens, {counter} {run['metrics'][f'vllm:{counter}']}:", kl, window)
-    assert run["metrics"][f"vllm:{counter}"] > 0
+    run = run_all(folder, arguments, ours=(environment, changes))["ours"]
     for stage in run["stages"].values():
         assert stage["stale"] == 0 < stage["entries"]
     assert run["sabotaged"]["stale"] > 0
-    is_short_of_rows = "num_gpu_blocks_override" in changes
-    assert max(kl.values()) < (0.01 if is_short_of_rows else 0.004)
-    assert 0 < window.share < 1 if is_short_of_rows else window.share == 1
-    if "speculative_config" in changes:
-        assert (
-            run["metrics"]["vllm:spec_decode_num_draft_tokens"] > run["metrics"][f"vllm:{counter}"]
-        )
+    exact = exact_log_probs(BASE_MODEL, tokens)
+    kl = {name: kl_from(exact, stage) for name, stage in run["stages"].items()}
+    window = merge_reports([run["report"]]).status.recent_window
+    print(f"KL of decoded tokens with {changes}: {kl}; {window}")
+    return max(kl.values()), window, run["metrics"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "counter"),
+    [
+        ({"enable_sleep_mode": True}, "prefix_cache_hits"),
+        ({"kv_offloading_size": 1}, "external_prefix_cache_hits"),
+    ],
+    ids=["sleep", "a connector"],
+)
+def test_no_stale_entry_is_read_after_prefix_hits(tmp_path, changes, counter):
+    kl, window, counters = audited(tmp_path, changes)
+    assert counters[f"vllm:{counter}"] > 0
+    assert (kl < 0.004, window.share) == (True, 1)
+
+
+def test_no_stale_entry_is_read_after_rejected_draft_tokens(tmp_path):
+    kl, window, counters = audited(
+        tmp_path, {"speculative_config": {"method": "ngram", "num_speculative_tokens": 8}}
+    )
+    drafted, accepted = (
+        counters[f"vllm:spec_decode_num_{one}_tokens"] for one in ("draft", "accepted")
+    )
+    assert 0 < accepted < drafted
+    assert (kl < 0.004, window.share) == (True, 1)
+
+
+def test_no_stale_entry_is_read_after_preemption_with_too_few_rows(tmp_path):
+    # Eight requests outgrow these blocks, and 2% of them holds three windows of 16 tokens.
+    changes = {"block_size": 16, "num_gpu_blocks_override": 352, "enable_prefix_caching": False}
+    kl, window, counters = audited(tmp_path, changes, OURS | {"KVQ_RECENT_TOKENS": "16"}, 256)
+    assert counters["vllm:num_preemptions"] > 0
+    assert (kl < 0.01, window.requests) == (True, 3)
+    assert 0 < window.share < 1
 
 
 @pytest.mark.parametrize("options", [{"sliding_window": 12}, {"cap": 3.0, "sinks": True}], ids=str)
