@@ -106,7 +106,11 @@ def calibrate(
     shaping = {layer: one.to_cpu() for layer, one in best.items() if one and one.steps}
     pairs = {one.pairs for one in rotations.values()} - {None}
     recipe = absmax.recipe_of(model, settings, path, corpus.tokens, length).model_copy(
-        update={"rope": rope, "rope_pairs": pairs.pop() if len(pairs) == 1 else None}
+        update={
+            "attention": None if settings.attention == "stock" else "kvq",
+            "rope": rope,
+            "rope_pairs": pairs.pop() if len(pairs) == 1 else None,
+        }
     )
     return Profile(fit.maxima.scales(settings), recipe, model.identity, shaping)
 

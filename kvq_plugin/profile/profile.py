@@ -32,6 +32,7 @@ class Recipe(BaseModel):
     rope: str | None = None  # what a shaping was fitted for
     rope_pairs: Literal["halves", "adjacent"] | None = None  # the channels that it turns together
     dtype: str | None = None  # in which the model ran
+    attention: Literal["kvq"] | None = None  # set where a shaping was fitted for K alone
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,10 @@ from kvq_plugin.shaping.channel_order import channel_order
 from kvq_plugin.shaping.transform import Shaping
 
 STOCK_MODE = "KVQ_ATTENTION is stock"
+FITTED_FOR_KVQ = (
+    "the profile was fitted for kvq's attention, and gains less under the engine's; "
+    "calibrate without --attention kvq"
+)
 
 
 @dataclass(frozen=True)
@@ -49,7 +53,10 @@ def plan(
         if reason and worker.attention == "kvq" and layer.fp8_dtype and layer.index is not None:
             cause = f"KVQ_ATTENTION=kvq, but kvq cannot attend in {layer.name}: {reason}"
             return Refusal(f"{cause}; set KVQ_ATTENTION=auto", is_about_profile=False)
-        plans[layer.name] = replace(plans[layer.name], stock_attention=reason)
+        own = plans[layer.name]
+        is_misfit = reason and own.shaping and profile and profile.recipe.attention == "kvq"
+        notes = (*own.notes, FITTED_FOR_KVQ) if is_misfit else own.notes
+        plans[layer.name] = replace(own, stock_attention=reason, notes=notes)
     return plans
 
 

@@ -21,7 +21,8 @@ def workspace_tokens(worker: WorkerFacts, layers: Sequence[LayerFacts]) -> int:
     preferred = min(_WORKSPACE_TOKENS, _WORKSPACE_BYTES // (2 * _bytes_per_side(layers)))
     sliding = max(layer.sliding_window or 0 for layer in layers)
     needed = worker.batch_tokens + max(worker.batch_tokens, sliding)
-    return min(max(preferred, needed), worker.max_model_len * worker.max_requests)
+    most_used = max(worker.max_model_len * worker.max_requests, worker.batch_tokens)
+    return min(max(preferred, needed), most_used)
 
 
 class Readers:

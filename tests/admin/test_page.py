@@ -10,6 +10,7 @@ import kvq_plugin as kvq
 from kvq_plugin.admin.router import create_router
 from kvq_plugin.admin.standalone import profile_app, relay_app
 from kvq_plugin.profile.native import save_profile
+from kvq_plugin.runtime.worker_report import WindowState
 from support.deployments import shaped_snapshot
 from support.models import make_profile, make_shaped_profile
 
@@ -88,6 +89,26 @@ def test_under_precise_it_counts_q_and_offers_calibration_for_the_download(page,
     expect(page.locator("#summary")).to_contain_text("7 clipped values of Q")
     expect(page.get_by_role("button", name="Download a profile")).to_be_hidden()
     expect(page.get_by_text("kvq calibrate")).to_be_visible()
+
+
+def test_says_where_kvq_attends_and_why_not(page, serve):
+    async def fetch():
+        found = shaped_snapshot()
+        first, second = found.status.layers
+        first.attended_by_kvq, first.attention_reason = True, None
+        second.attended_by_kvq, second.attention_reason = False, "it attends with <b>ALiBi</b>"
+        found.status.recent_window = WindowState(
+            tokens=32, requests=4, bytes=1, request_steps=8, steps_with_window=6
+        )
+        return found
+
+    app = FastAPI()
+    app.include_router(create_router(fetch))
+    page.goto(serve(app) + "/kvq")
+    expect(page.locator("#summary")).to_contain_text(
+        "It attends in 1. The last 32 tokens are read unrounded, in 75.0%"
+    )
+    expect(page.get_by_text("own attention: it attends with <b>ALiBi</b>")).to_be_visible()
 
 
 @pytest.mark.parametrize(

@@ -3,12 +3,14 @@ import pytest
 from kvq_plugin.bench import matrices, plot, report
 from kvq_plugin.bench.results import (
     COMPILED,
+    FA3,
     KVQ,
     KVQ_PRECISE,
     KVQ_STATS,
     SGLANG,
     VLLM,
     VLLM_TRITON,
+    XQA,
     Measurement,
     Results,
     Throughput,
@@ -83,5 +85,21 @@ def test_precise_must_keep_99_percent_of_stocks_throughput():
     results = judged("shape", 1, {KVQ: 4.0})
     results.serving = [
         Throughput("batch 1", {VLLM: [100.0], KVQ_PRECISE: [rate]}) for rate in (99.1, 98.9)
+    ]
+    assert [verdict.met for verdict in judge(results)] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("tokens", "xqa", "met"),
+    [(32768, 87.5, True), (32768, 86.5, False), (65536, 95.5, True), (65536, 95.0, False)],
+)
+def test_attention_may_trail_xqa_by_less_in_a_large_batch(tokens, xqa, met):
+    assert outcomes(judged("attention", tokens, {KVQ: 100, FA3: 99, XQA: xqa})) == [False, met]
+
+
+def test_each_contender_is_held_to_a_scenarios_own_target():
+    results = judged("shape", 1, {KVQ: 4.0})
+    results.serving = [
+        Throughput("decode", {VLLM: [100.0], KVQ: [111.0], KVQ_PRECISE: [109.0]}, 1.1)
     ]
     assert [verdict.met for verdict in judge(results)] == [True, False]

@@ -14,13 +14,14 @@ def test_version():
     assert run("--version").output == f"kvq {kvq.__version__}\n"
 
 
-def test_demo_shows_precise_beside_stock_fp8_in_half_the_memory():
+def test_demo_shows_kvq_beside_stock_fp8_in_half_the_memory():
     result = run("demo", "--prompt", "What is the capital of France?", "--tokens", 12)
     assert result.exit_code == 0, result.output
-    assert result.stdout.count("Paris") == 3
-    assert re.search(r"23,040 in bf16 +11,520 +11,520", result.stdout)
-    stock, precise = map(float, re.search(r"KL \(nats\) +0 +(\S+) +(\S+)", result.stdout).groups())
-    assert 0 < 3.5 * precise < stock < 0.1
+    assert result.stdout.count("Paris") == 4
+    assert re.search(r"23,040 in bf16 +11,520 +11,520 +11,520", result.stdout)
+    kls = re.search(r"KL \(nats\) +0 +(\S+) +(\S+) +(\S+)", result.stdout).groups()
+    stock, flag_alone, precise = map(float, kls)
+    assert 0 < 3.5 * precise < flag_alone < stock / 3.5 < 0.03
 
 
 def test_doctor_reports_each_subject():

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import kvq_plugin as kvq
-from kvq_plugin.evaluate import verify
+from kvq_plugin.evaluate import recall, verify
 from kvq_plugin.profile.native import save_profile
 from kvq_plugin.sources import text
 from kvq_plugin.sources.huggingface import precision, tap
@@ -23,12 +23,14 @@ def profile_path(tiny_model, tmp_path_factory):
 
 
 def command(model, profile, *flags):
-    return ["verify", model, "--profile", profile, "--tokens", 512, *flags]
+    return ["verify", model, "--profile", profile, "--tokens", 512, "--no-recall", *flags]
 
 
 def test_a_calibrated_profile_matches_stock_and_fp8_queries_cost_more(tiny_model, profile_path):
     with_q, without_q = (
-        json.loads(succeed(*command(tiny_model, profile_path, "--json", *flags)))
+        json.loads(
+            succeed(*command(tiny_model, profile_path, "--json", "--attention=stock", *flags))
+        )
         for flags in ([], ["--no-fp8-query"])
     )
     assert with_q["verdict"] == "same"
@@ -52,7 +54,7 @@ def test_a_profile_that_is_a_quarter_worse_is_called_worse(tiny_model, profile_p
 
     def a_quarter_worse(*arguments):
         scores = scored(*arguments)
-        scores[0, 2] = 1.25 * scores[0, 1]
+        scores[0, -1] = 1.25 * scores[0, -2]
         return scores
 
     monkeypatch.setattr(verify, "_score", a_quarter_worse)
@@ -171,3 +173,61 @@ def test_bad_input_is_named(tiny_model, profile_path, tmp_path):
         "flatters"
         in run(*command(tiny_model, profile_path, "--text", text.CALIBRATION_TEXT)).stderr
     )
+
+
+def test_without_a_profile_it_measures_the_flag_alone_and_what_the_window_adds(tiny_model):
+    def found(*flags):
+        return json.loads(succeed("verify", tiny_model, "--tokens", 512, "--json", *flags))
+
+    default, none, whole = (
+        found(*flags)
+        for flags in ([], ["--recent-tokens=0", "--no-fp8-query"], ["--recent-tokens=1024"])
+    )
+    assert (list(default["kl"]), default["verdict"]) == (["stock", "kvq"], "better")
+    assert none["kl"]["kvq"] == none["kl"]["stock"] > default["kl"]["kvq"]
+    assert abs(whole["kl"]["kvq"]) < 1e-6
+    assert abs(whole["recall"]["kl"]["kvq"]) < 1e-6 < default["recall"]["kl"]["kvq"]
+    assert "give a --profile" in refusal("verify", tiny_model, "--attention", "stock")
+
+
+def test_a_profile_is_judged_against_the_flag_alone(tiny_model, profile_path):
+    found = json.loads(succeed(*command(tiny_model, profile_path, "--json")))
+    assert found["kl"]["profile"] < found["kl"]["stock"] - found["noise"]
+    assert found["verdict"] == "same"
+
+
+@pytest.mark.parametrize("is_lazy", [False, True])
+@pytest.mark.parametrize(
+    ("model_type", "overrides"),
+    [("llama", {}), ("gemma2", {"sliding_window": 40}), ("mistral", {"sliding_window": 5})],
+)
+@torch.inference_mode()
+def test_each_query_reads_only_its_own_last_tokens_unrounded(
+    tmp_path, monkeypatch, model_type, overrides, is_lazy
+):
+    monkeypatch.setattr(tap, "MAX_WHOLE_MASK_TOKENS", 100 if is_lazy else 1000)
+    folder = save_model(tmp_path, model_type, initializer_range=0.1, head_dim=32, **overrides)
+
+    def check(layer, q, k, v, attend):
+        far = [torch.randn_like(k), torch.randn_like(v)]
+        found = attend.with_recent(q, *far, k, v, 8)
+        for token in (0, 7, 8, 255, 256, 299):
+            is_recent = (torch.arange(300) > token - 8)[:, None]
+            mixed = (near.where(is_recent, old) for near, old in zip((k, v), far, strict=True))
+            torch.testing.assert_close(
+                found[:, token], attend(q, *mixed)[:, token], atol=1e-4, rtol=1e-4
+            )
+        return found
+
+    load_model(str(folder), device="cpu").run(check, torch.randint(256, (300,)).tolist())
+
+
+def test_the_recall_text_repeats_each_code_and_shrinks_to_fit(tiny_model):
+    tokenizer = load_model(str(tiny_model), device="cpu").tokenizer
+    whole, short = (recall.recall_text(tokenizer, room) for room in (10_000, 600))
+    assert len(whole.copied) == 60 * recall.DIGITS
+    assert 400 < len(short.tokens) <= 600
+    digits = tokenizer.decode([short.tokens[place] for place in short.copied])
+    first_list = tokenizer.decode(short.tokens[: short.copied[0]])
+    assert all(digits[start : start + 6] in first_list for start in range(0, len(digits), 6))
+    assert recall.recall_text(tokenizer, 100) is None

@@ -35,7 +35,8 @@ def calibrated(model, folder, *flags):
     return kvq.load_profile(folder / "p")
 
 
-def gain_over_stock(model, folder, *flags):
+def gain_over_stock(model, folder, *flags, attention="stock"):
+    flags = (f"--attention={attention}", "--no-recall", *flags)
     found = json.loads(succeed("verify", model, "--profile", folder / "p", "--json", *flags))
     assert found["clipped"]["profile"] == 0
     return found["kl"]["stock"] / found["kl"]["profile"]
@@ -66,6 +67,16 @@ def test_any_head_size_and_rope(tmp_path, short_text, device, model_type, overri
         model, tmp_path, "--text", short_text, "--device", device
     ).steps(0)
     assert gain_over_stock(model, tmp_path, "--tokens=1024", "--device", device) > gain
+
+
+def test_a_fit_for_k_alone_is_the_better_one_under_kvq_attention(tmp_path, short_text):
+    model = save_model(tmp_path / "model", "llama", initializer_range=0.1, head_dim=64)
+    gains = {}
+    for attention, recorded in (("stock", None), ("kvq", "kvq")):
+        profile = calibrated(model, tmp_path, "--text", short_text, "--attention", attention)
+        assert profile.recipe.attention == recorded
+        gains[attention] = gain_over_stock(model, tmp_path, "--recent-tokens=0", attention="kvq")
+    assert gains["kvq"] > gains["stock"] > 1
 
 
 def test_the_fit_holds_at_positions_far_past_the_text(tmp_path, short_text):

@@ -1,10 +1,12 @@
 import pytest
 import torch
 
+from kvq_plugin.admin import metrics
 from kvq_plugin.profile.profile import LayerScales
 from kvq_plugin.runtime.merge import merge
 from kvq_plugin.runtime.profiles import live_profile
 from kvq_plugin.runtime.sharding import HeadShard, scales_for_rank
+from kvq_plugin.runtime.worker_report import WindowState
 from support.deployments import snapshot, worker_report
 from support.tensors import E4M3, E5M2, FNUZ
 
@@ -68,3 +70,16 @@ def test_workers_that_did_not_answer_are_a_warning():
 def test_a_layer_never_observed_is_named():
     with pytest.raises(ValueError, match=r"layer 7 \(layers.7.attn\) has not been observed"):
         live_profile(merge([worker_report({0: [1, 1], 7: None})]))
+
+
+def test_a_replica_counts_as_its_worker_with_the_fewest_windows_and_replicas_add_up():
+    reports = []
+    for replica, requests, steps in (("0", 8, 90), ("0", 7, 80), ("1", 8, 100)):
+        reports.append(worker_report({0: [1, 1]}, replica=replica))
+        reports[-1][0].recent_window = WindowState(
+            tokens=32, requests=requests, bytes=1, request_steps=100, steps_with_window=steps
+        )
+    merged = merge(reports)
+    assert (merged.status.recent_window.requests, merged.status.recent_window.share) == (7, 0.9)
+    assert b"kvq_window_steps_total 180.0" in metrics.render(merged)
+    assert merge([worker_report({0: [1, 1]})]).status.recent_window is None

@@ -160,3 +160,64 @@ def test_a_draft_may_read_the_served_cache_only_without_a_profile():
     assert "speculative" in obstacles.to_drafting(reads_served_cache=True, has_profile_scales=True)
     assert not obstacles.to_drafting(reads_served_cache=True, has_profile_scales=False)
     assert not obstacles.to_drafting(reads_served_cache=False, has_profile_scales=True)
+
+
+def attention(mode, profile=None, worker=WORKER, **facts):
+    plans = plan(replace(worker, attention=mode), [replace(LAYER, **facts)], profile)
+    return plans if isinstance(plans, Refusal) else plans["first"]
+
+
+@pytest.mark.parametrize(
+    "facts", [{}, {"fp8_dtype": E5M2}, {"head_size": 80, "group": 16, "has_sinks_or_softcap": True}]
+)
+def test_kvq_attends_unless_told_not_to(facts):
+    reasons = [attention(mode, **facts).stock_attention for mode in ("auto", "kvq", "stock")]
+    assert reasons == [None, None, "KVQ_ATTENTION is stock"]
+
+
+@pytest.mark.parametrize(
+    ("facts", "reason"),
+    [
+        ({"unhooked_because": "no kernels"}, "no kernels"),
+        ({"shares_with": "other"}, "another layer's cache"),
+        ({"is_mla": True}, "MLA"),
+        ({"unread_because": "another backend"}, "another backend"),
+        (backend(splits_context=True), "context parallelism"),
+        ({"fusing_pass": "fuse"}, "the fuse pass"),
+        ({"custom_attention": "Own"}, "Own attends in a way of its own"),
+        ({"model_rounds_query": True}, "rounds Q itself"),
+        ({"extra_mask": "ALiBi"}, "it attends with ALiBi"),
+        ({"head_size": 512}, "its head size, 512"),
+        ({"head_size": 100}, "its head size, 100"),
+        ({"value_head_size": 32}, "heads of different sizes"),
+    ],
+)
+def test_what_auto_leaves_to_the_engine_kvq_mode_refuses(facts, reason):
+    assert reason in attention("auto", **facts).stock_attention
+    refusal = attention("kvq", **facts)
+    assert reason in refusal.cause
+    assert refusal.cause.endswith("set KVQ_ATTENTION=auto")
+    assert not refusal.is_about_profile
+
+
+@pytest.mark.parametrize(
+    "facts", [{"index": None}, {"fp8_dtype": None, "unhooked_because": "bf16"}]
+)
+def test_kvq_mode_lets_a_draft_and_a_16_bit_layer_be(facts):
+    assert attention("kvq", **facts).stock_attention
+
+
+@pytest.mark.parametrize(("head_size", "most"), [(128, 4), (256, 8)])
+def test_auto_leaves_many_query_rows_to_the_engine_and_kvq_mode_serves_them(head_size, most):
+    def reason(mode, tokens):
+        worker = replace(WORKER, decode_tokens=tokens)
+        return attention(mode, worker=worker, head_size=head_size, group=4).stock_attention
+
+    assert reason("auto", most) is reason("kvq", most + 1) is None
+    assert "the engine's kernel is faster" in reason("auto", most + 1)
+
+
+def test_a_fit_for_k_alone_is_noted_under_the_stock_attention():
+    profile = replace(SHAPED, recipe=SHAPED.recipe.model_copy(update={"attention": "kvq"}))
+    assert attention("auto", profile).notes == attention("stock", SHAPED).notes == ()
+    assert "calibrate without --attention kvq" in attention("stock", profile).notes[0]

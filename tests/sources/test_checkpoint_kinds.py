@@ -38,7 +38,7 @@ def calibrating(tmp_path):
 
 
 def verified(model, profile):
-    flags = ["--length=128", "--tokens=128", "--json"]
+    flags = ["--length=128", "--tokens=128", "--no-recall", "--json"]
     return json.loads(succeed("verify", model, "--profile", profile, *flags))
 
 

@@ -1,4 +1,4 @@
-"""Version 3: version 2, plus a checksum and two more facts about the model that was fitted."""
+"""Version 3: version 2, plus a checksum and three more facts about the fit."""
 
 import hashlib
 import json
@@ -21,6 +21,7 @@ DAMAGED = "copy it again, or run `kvq calibrate`"
 class StoredRecipe(v1.StoredRecipe):
     rope_pairs: Literal["halves", "adjacent"] | None = None
     dtype: str | None = None
+    attention: Literal["kvq"] | None = None
 
 
 class Header(v2.Header):

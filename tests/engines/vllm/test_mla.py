@@ -39,7 +39,7 @@ def test_a_latent_that_every_rank_holds_counts_once(model, monkeypatch):
         layer = torch.nn.Module()  # MLAAttention's constructor needs a GPU too.
         vars(layer).update(
             impl=object.__new__(TritonMLAImpl), get_attn_backend=lambda: TritonMLABackend,
-            kv_cache_dtype="fp8", num_kv_heads=1, head_size=576,
+            kv_cache_dtype="fp8", num_heads=8, num_kv_heads=1, head_size=576,
             _q_scale=scale, _k_scale=scale, _v_scale=scale,
         )  # fmt: skip
         config = make_config(model=model)
