@@ -52,7 +52,7 @@ def demo(
     bf16_bytes = 2 * plain.values_per_token()
     rows = [
         ["Reply", *replies],
-        ["Bytes a token", f"{bf16_bytes:,} in bf16", *(f"{c.bytes_per_token():,}" for c in fp8)],
+        ["Bytes a token", f"{bf16_bytes:,} (bf16)", *(f"{c.bytes_per_token():,}" for c in fp8)],
         ["KL (nats)", "0", *(f"{found.kl[name]:.5f}" for name in found.kl)],
         ["Same top token", "100%", *(f"{found.top1[name]:.1%}" for name in found.kl)],
     ]

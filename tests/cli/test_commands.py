@@ -18,7 +18,7 @@ def test_demo_shows_kvq_beside_stock_fp8_in_half_the_memory():
     result = run("demo", "--prompt", "What is the capital of France?", "--tokens", 12)
     assert result.exit_code == 0, result.output
     assert result.stdout.count("Paris") == 4
-    assert re.search(r"23,040 in bf16 +11,520 +11,520 +11,520", result.stdout)
+    assert re.search(r"23,040 \(bf16\) +11,520 +11,520 +11,520", result.stdout)
     kls = re.search(r"KL \(nats\) +0 +(\S+) +(\S+) +(\S+)", result.stdout).groups()
     stock, flag_alone, precise = map(float, kls)
     assert 0 < 3.5 * precise < flag_alone < stock / 3.5 < 0.03

@@ -57,6 +57,14 @@ def test_trtllm_mha_gets_shaped_keys_and_keeps_its_own_write(runner):
     assert {layer.reason for layer in layers} == {"trtllm_mha writes the cache without calling kvq"}
 
 
+def test_sglang_keeps_its_attention_and_kvq_mode_is_refused(runner, monkeypatch):
+    reasons = {layer.stock_attention for layer in start(runner).layers}
+    assert reasons == {"kvq has no attention for SGLang"}
+    monkeypatch.setenv("KVQ_ATTENTION", "kvq")
+    with pytest.raises(ValueError, match="no attention for SGLang; set KVQ_ATTENTION=auto"):
+        start(runner)
+
+
 @pytest.mark.parametrize("reads", ["its own cache", "the same pool", "a frozen cache"])
 def test_a_draft_that_reads_the_served_cache_is_refused(runner, reads):
     start(runner)
