@@ -38,9 +38,8 @@ class TimedEngine:
 
     def decode(self, steps: int) -> float:
         """Tokens a second."""
-        for _ in range(
-            _SETTLING_STEPS
-        ):  # The engine runs ahead, and has idled since its last turn.
+        # The engine runs ahead, and has idled since its last turn.
+        for _ in range(_SETTLING_STEPS):
             self._engine.step()
         start, tokens = time.perf_counter(), 0
         for _ in range(steps):

@@ -129,6 +129,11 @@ def cannot_shape(layer_name: str, cause: str) -> InputError:
     return InputError(f"cannot shape {layer_name}: {cause}; {SCALES_ONLY}")
 
 
+def cannot_shape_a_call(layer_name: str, cause: str) -> RuntimeError:
+    """Raised inside the engine's forward pass, where nothing else names kvq."""
+    return RuntimeError(f"kvq {cannot_shape(layer_name, cause)}")
+
+
 def _own_way(layer: LayerFacts) -> str | None:
     """Why Q, K and V might not reach kvq as the model made them."""
     if layer.fusing_pass:

@@ -45,12 +45,11 @@ class Readers:
 
     def window_bytes(self, cache_bytes: int) -> int:
         """What the windows take beside a cache of this size: whole rows, for as many as fit."""
-        rows = int(max(cache_bytes, 0) * WINDOW_SHARE) // self._row_bytes if self._row_bytes else 0
-        return min(rows, self._worker.max_requests) * self._row_bytes
+        return self._rows_beside(cache_bytes) * self._row_bytes
 
     def allocate_windows(self, cache_bytes: int, pool: AbstractContextManager[object]) -> None:
         """Before any graph that will serve is captured. The rings come from the cache's `pool`."""
-        self._rows = self.window_bytes(cache_bytes) // max(self._row_bytes, 1)
+        self._rows = self._rows_beside(cache_bytes)
         self.leases = Leases(self._rows, self._worker.max_requests, self._device)
         if self._rows:
             shapes = [(layer.heads.count, layer.head_size) for layer in self._layers]
@@ -77,6 +76,10 @@ class Readers:
             request_steps=self.leases.request_steps,
             steps_with_window=self.leases.steps_with_window,
         )
+
+    def _rows_beside(self, cache_bytes: int) -> int:
+        rows = int(max(cache_bytes, 0) * WINDOW_SHARE) // self._row_bytes if self._row_bytes else 0
+        return min(rows, self._worker.max_requests)
 
 
 def _bytes_per_side(layers: Sequence[LayerFacts]) -> int:

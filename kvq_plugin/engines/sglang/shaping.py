@@ -41,9 +41,7 @@ class LayerShaping:
             has_offset=self.has_offset,
         )
         if cause or k is None:
-            raise RuntimeError(
-                f"kvq {obstacles.cannot_shape(f'layer {layer.layer_id}', str(cause))}"
-            )
+            raise obstacles.cannot_shape_a_call(f"layer {layer.layer_id}", str(cause))
         query, key = (q, k) if positions is None else layer.rotary_emb(positions, q, k)
         query, key = shape_qk(
             query.reshape(-1, layer.tp_q_head_num, layer.qk_head_dim),

@@ -15,7 +15,7 @@ from kvq_plugin.ops import kernels
 from kvq_plugin.ops.cache.op import write_kv
 from kvq_plugin.ops.cache.stats import WriteStats
 from kvq_plugin.ops.checks import FLOAT_DTYPES
-from kvq_plugin.runtime.obstacles import SCALES_ONLY
+from kvq_plugin.runtime.obstacles import cannot_shape_a_call
 from kvq_plugin.shaping.op import write_shaped_kv
 from kvq_plugin.shaping.tables import ShapingTables
 
@@ -140,18 +140,15 @@ class Fp8Writer:
         **kwargs: Any,
     ) -> Any:
         if key is None or value is None:
-            raise RuntimeError(
-                f"kvq cannot shape {layer.layer_name}: the model writes its cache; {SCALES_ONLY}"
-            )
+            raise cannot_shape_a_call(layer.layer_name, "the model writes its cache")
         self.kvq_was_called = True
         query_dtype = self.stored_dtype() if self.supports_quant_query_input else query.dtype
         slots = get_forward_context().slot_mapping.get(layer.layer_name)
         if attn_metadata is None or self.kvq_tables is None:
             query = torch.zeros_like(query, dtype=query_dtype)  # a run that only measures memory
         elif slots is None:
-            raise RuntimeError(
-                f"kvq cannot shape {layer.layer_name}: vLLM attends without a slot mapping for "
-                f"it; {SCALES_ONLY}"
+            raise cannot_shape_a_call(
+                layer.layer_name, "vLLM attends without a slot mapping for it"
             )
         else:
             query = write_shaped_kv(
