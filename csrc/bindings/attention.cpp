@@ -101,9 +101,7 @@ FloatType describe_fresh(KvSide (&sides)[2], const Tensor& key, const Tensor& va
   for (int side = 0; side < 2; ++side) {
     require_head_rows(both[side]);
     const int64_t head_size = both[side].tensor.size(2);
-    require(head_size <= kMaxReadHeadSize && head_size % kKvPackWidth == 0, both[side].name,
-            " must have heads whose size is a multiple of 8, up to 256, not ",
-            ShapeOf{both[side].tensor});
+    require_readable_heads(both[side]);
     require_like(both[side], both[0], key.size(0), key.size(1), head_size);
     const QueryRows rows = describe_rows(both[side], kKvPackWidth);
     sides[side].rows = rows.data;
@@ -114,9 +112,9 @@ FloatType describe_fresh(KvSide (&sides)[2], const Tensor& key, const Tensor& va
   return float_type_of(key, "key");
 }
 
-void write_recent_op(Tensor key, Tensor value, Tensor slots, Tensor k_scale, Tensor v_scale,
-                     Tensor query_starts, Tensor seq_lens, int64_t query_tokens, Tensor leases,
-                     Tensor recent, Tensor contents, Tensor recent_spans) {
+void write_recent_op(Tensor key, Tensor value, Tensor slots, int64_t skip_slot, Tensor k_scale,
+                     Tensor v_scale, Tensor query_starts, Tensor seq_lens, int64_t query_tokens,
+                     Tensor leases, Tensor recent, Tensor contents, Tensor recent_spans) {
   const Named named{"key", key};
   const int device =
       require_one_gpu({named, {"slots", slots}, {"k_scale", k_scale}, {"v_scale", v_scale}});
@@ -132,6 +130,7 @@ void write_recent_op(Tensor key, Tensor value, Tensor slots, Tensor k_scale, Ten
   require(query_tokens >= 1, "query_tokens must be at least 1, not ", query_tokens);
   const int64_t sequences = seq_lens.numel();
   params.slots = static_cast<const int64_t*>(slots.data_ptr());
+  params.skip_slot = skip_slot;
   params.tokens = std::min({slots.size(0), key.size(0), kMaxCount});
   params.sequences = sequences;
   params.query_tokens = std::min(query_tokens, kMaxCount);

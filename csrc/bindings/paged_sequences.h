@@ -20,6 +20,15 @@ inline void require_aligned_rows(const Named& rows, int64_t width) {
           " elements");
 }
 
+// Of a cache, or of new K or V.
+inline void require_readable_heads(const Named& rows) {
+  const auto sizes = rows.tensor.sizes();
+  const bool is_empty = std::find(sizes.begin() + 1, sizes.end(), 0) != sizes.end();
+  require(!is_empty && sizes.back() <= kMaxReadHeadSize && sizes.back() % kKvPackWidth == 0,
+          rows.name, " must have heads whose size is a multiple of 8, up to 256, not ",
+          ShapeOf{rows.tensor});
+}
+
 // A contiguous int32 tensor of this shape.
 template <typename As = int32_t>
 As* integers(const Named& tensor, std::initializer_list<int64_t> shape, const Named& beside) {
@@ -44,10 +53,7 @@ inline CachedSide describe_cached_side(const Named& cache, const Named& scale) {
           " must be [slots, heads, head_size] or [blocks, block_size, heads, head_size], not ",
           ShapeOf{cache.tensor});
   const int64_t heads = sizes[sizes.size() - 2], head_size = sizes.back();
-  require(heads > 0 && sizes[1] > 0 && head_size > 0 && head_size <= kMaxReadHeadSize &&
-              head_size % kKvPackWidth == 0,
-          cache.name, " must have heads whose size is a multiple of 8, up to 256, not ",
-          ShapeOf{cache.tensor});
+  require_readable_heads(cache);
   require_aligned_rows(cache, kKvPackWidth);
   return {describe_cache(cache.tensor), static_cast<const float*>(scale.tensor.data_ptr()),
           int(scale_stride(scale, heads)), int(head_size)};

@@ -36,6 +36,6 @@ class EngineLayer(ABC):
     def was_shaped(self) -> bool:
         """Whether the engine's Q and K have come to kvq."""
 
+    @abstractmethod
     def attend_with(self, reader: LayerReader) -> None:
         """Use `reader` in place of the engine's attention. `facts.unread_because` is None."""
-        raise NotImplementedError

@@ -1,7 +1,8 @@
 """Gives the rows of the recent window to running requests, for as long as there are rows."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from itertools import count
+from typing import Any
 
 import torch
 
@@ -28,9 +29,16 @@ class Leases:
             self._free.append(lease[0])
             self._listed = None
 
-    def assign(self, requests: Sequence[Hashable]) -> None:
-        """Before each step, with its requests in the batch's order."""
+    def assign(
+        self, requests: Sequence[Hashable], has_ended: Callable[[Any], bool] | None = None
+    ) -> None:
+        """Before each step, with its requests in the batch's order. None is never given a row.
+
+        `has_ended` is for an engine that does not say when to `release` a request.
+        """
         if (batch := list(requests)) != self._listed:
+            for request in list(filter(has_ended, self._leases)) if has_ended else ():
+                self.release(request)
             leases = [self._lease(request) for request in batch]
             self._listed, self._with_window = batch, len(leases) - leases.count(_NO_LEASE)
             # Fresh pinned memory each time, since an earlier step may not have read its own yet.
@@ -42,6 +50,6 @@ class Leases:
         self.steps_with_window += self._with_window
 
     def _lease(self, request: Hashable) -> tuple[int, int]:
-        if request not in self._leases and self._free:
+        if self._free and request is not None and request not in self._leases:
             self._leases[request] = (self._free.pop(), next(self._tickets) % _LAST_TICKET + 1)
         return self._leases.get(request, _NO_LEASE)

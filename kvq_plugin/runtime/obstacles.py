@@ -74,6 +74,8 @@ def to_attending(layer: LayerFacts) -> str | None:
         return unwritten
     if layer.is_mla:
         return "kvq has no attention for MLA"
+    if layer.has_several_modules:
+        return "several layers attend to its cache"
     if layer.unread_because:
         return layer.unread_because
     if layer.backend.splits_context:
@@ -110,6 +112,15 @@ def to_shaping_a_call(
         return "the model writes its cache itself"
     extra = [name for name in options if name != "sinks" or has_offset]
     return f"the model attends with {extra[0]}" if extra else None
+
+
+def to_attending_a_call(
+    *, writes_cache: bool, rounds_query: bool, options: Iterable[str]
+) -> str | None:
+    """The engine's kernel then takes this call."""
+    if rounds_query:
+        return "the model rounds Q itself"
+    return to_shaping_a_call(writes_cache=writes_cache, options=options, has_offset=False)
 
 
 def to_drafting(*, reads_served_cache: bool, has_profile_scales: bool) -> str | None:

@@ -49,7 +49,7 @@ def plan(
     except InputError as error:
         return Refusal(str(error))
     for layer in layers:
-        reason = _stock_attention(worker, layer)
+        reason = stock_attention(worker, layer)
         if reason and worker.attention == "kvq" and layer.fp8_dtype and layer.index is not None:
             cause = f"KVQ_ATTENTION=kvq, but kvq cannot attend in {layer.name}: {reason}"
             return Refusal(f"{cause}; set KVQ_ATTENTION=auto", is_about_profile=False)
@@ -60,7 +60,8 @@ def plan(
     return plans
 
 
-def _stock_attention(worker: WorkerFacts, layer: LayerFacts) -> str | None:
+def stock_attention(worker: WorkerFacts, layer: LayerFacts) -> str | None:
+    """Why the layer keeps the engine's attention kernel. No profile changes that."""
     if worker.attention == "stock":
         return STOCK_MODE
     if layer.index is None:

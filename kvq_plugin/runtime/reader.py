@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from kvq_plugin.ops.attention.checks import PACK, has_aligned_rows
 from kvq_plugin.ops.attention.prefill import Kernel, prefill_attention
 from kvq_plugin.ops.attention.window import RecentWindow
 from kvq_plugin.runtime.batch import Batch
@@ -26,6 +27,11 @@ class LayerReader:
     window: RecentWindow | None = None
     leases: Tensor | None = None
 
+    def forget(self) -> None:
+        """Empty the windows, after they lost their memory or missed a step."""
+        if self.window:
+            self.window.contents.zero_()
+
     def attend(
         self,
         query: Tensor,
@@ -39,19 +45,23 @@ class LayerReader:
         prefill_kernel: Kernel,
     ) -> None:
         """`key` and `value` are the step's new tokens, unrounded. The cache has them already."""
+        query, key, value = (
+            x if has_aligned_rows(x, PACK) else x.contiguous() for x in (query, key, value)
+        )
         ring = spans = None
         if self.window and self.leases is not None:
             ring, leases = self.window.ring, self.leases[: len(batch.seq_lens)]
             spans = torch.empty_like(leases)
             torch.ops.kvq.write_recent.default(
-                key, value, batch.slots, *scales, batch.query_starts, batch.seq_lens,
-                batch.query_tokens, leases, ring, self.window.contents, spans,
+                key, value, batch.slots, batch.padding_slot, *scales, batch.query_starts,
+                batch.seq_lens, batch.query_tokens, leases, ring, self.window.contents, spans,
             )  # fmt: skip
+            spans = spans[batch.decodes.start : batch.decodes.stop]
         if batch.decodes:
             block_table, seq_lens, query_starts = batch.decoded
             torch.ops.kvq.decode_attention.default(
                 query, output, *caches, block_table, seq_lens, *scales, batch.decode_tokens,
-                *softmax, query_starts, ring, None if spans is None else spans[: batch.decodes],
+                *softmax, query_starts, ring, spans,
             )  # fmt: skip
         if batch.chunks:
             calls = batch.prefill_calls(self.workspace_tokens, softmax.sliding_window)

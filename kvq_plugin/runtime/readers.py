@@ -17,12 +17,22 @@ _WORKSPACE_BYTES, _WORKSPACE_TOKENS = 256 * 2**20, 65536
 
 
 def workspace_tokens(worker: WorkerFacts, layers: Sequence[LayerFacts]) -> int:
-    """A step's new tokens must fit with as many cached ones, and with any sliding window."""
-    preferred = min(_WORKSPACE_TOKENS, _WORKSPACE_BYTES // (2 * _bytes_per_side(layers)))
+    """A step's new tokens should fit with as many cached ones, and must with a sliding window."""
+    affordable = _WORKSPACE_BYTES // (2 * _bytes_per_side(layers))
+    preferred = min(max(affordable, 2 * worker.batch_tokens), _WORKSPACE_TOKENS)
     sliding = max(layer.sliding_window or 0 for layer in layers)
-    needed = worker.batch_tokens + max(worker.batch_tokens, sliding)
+    needed = worker.batch_tokens + sliding if sliding else 0
     most_used = max(worker.max_model_len * worker.max_requests, worker.batch_tokens)
     return min(max(preferred, needed), most_used)
+
+
+def workspace_bytes(worker: WorkerFacts, layers: Sequence[LayerFacts]) -> int:
+    return 2 * workspace_tokens(worker, layers) * _bytes_per_side(layers)
+
+
+def window_bytes(worker: WorkerFacts, layers: Sequence[LayerFacts], cache_bytes: int) -> int:
+    """What the windows take beside a cache of this size: whole rows, for as many as fit."""
+    return _rows_beside(worker, layers, cache_bytes) * _row_bytes(worker, layers)
 
 
 class Readers:
@@ -31,25 +41,18 @@ class Readers:
     ) -> None:
         """For the layers that kvq attends in, of which there is at least one."""
         self._worker, self._layers, self._device = worker, layers, device
+        workspace = torch.empty(workspace_bytes(worker, layers), dtype=torch.uint8, device=device)
         tokens = workspace_tokens(worker, layers)
-        workspace = torch.empty(
-            2, tokens * _bytes_per_side(layers), dtype=torch.uint8, device=device
-        )
-        self.by_layer = [LayerReader(workspace, tokens) for _ in layers]
+        self.by_layer = [LayerReader(workspace.view(2, -1), tokens) for _ in layers]
         self.leases = Leases(0, worker.max_requests, device)
-        self._rows = 0
-        self._row_bytes = sum(
-            RecentWindow.bytes_per_row(worker.recent_tokens, layer.heads.count, layer.head_size)
-            for layer in layers
-        )
+        self._rows, self._row_bytes = 0, _row_bytes(worker, layers)
 
     def window_bytes(self, cache_bytes: int) -> int:
-        """What the windows take beside a cache of this size: whole rows, for as many as fit."""
-        return self._rows_beside(cache_bytes) * self._row_bytes
+        return window_bytes(self._worker, self._layers, cache_bytes)
 
     def allocate_windows(self, cache_bytes: int, pool: AbstractContextManager[object]) -> None:
         """Before any graph that will serve is captured. The rings come from the cache's `pool`."""
-        self._rows = self._rows_beside(cache_bytes)
+        self._rows = _rows_beside(self._worker, self._layers, cache_bytes)
         self.leases = Leases(self._rows, self._worker.max_requests, self._device)
         if self._rows:
             shapes = [(layer.heads.count, layer.head_size) for layer in self._layers]
@@ -62,8 +65,7 @@ class Readers:
     def forget(self) -> None:
         """After the rings' memory was given away, as in sleep."""
         for reader in self.by_layer:
-            if reader.window:
-                reader.window.contents.zero_()
+            reader.forget()
 
     def reset_counts(self) -> None:
         self.leases.request_steps = self.leases.steps_with_window = 0
@@ -77,9 +79,18 @@ class Readers:
             steps_with_window=self.leases.steps_with_window,
         )
 
-    def _rows_beside(self, cache_bytes: int) -> int:
-        rows = int(max(cache_bytes, 0) * WINDOW_SHARE) // self._row_bytes if self._row_bytes else 0
-        return min(rows, self._worker.max_requests)
+
+def _rows_beside(worker: WorkerFacts, layers: Sequence[LayerFacts], cache_bytes: int) -> int:
+    row_bytes = _row_bytes(worker, layers)
+    rows = int(max(cache_bytes, 0) * WINDOW_SHARE) // row_bytes if row_bytes else 0
+    return min(rows, worker.max_requests)
+
+
+def _row_bytes(worker: WorkerFacts, layers: Sequence[LayerFacts]) -> int:
+    return sum(
+        RecentWindow.bytes_per_row(worker.recent_tokens, layer.heads.count, layer.head_size)
+        for layer in layers
+    )
 
 
 def _bytes_per_side(layers: Sequence[LayerFacts]) -> int:

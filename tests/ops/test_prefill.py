@@ -25,6 +25,14 @@ def test_new_tokens_are_exact_and_cached_ones_dequantised_in_any_workspace(
     layer.step(a=30, b=1, c=10, d=9, e=2)
 
 
+def test_decodes_may_follow_the_prefills_and_a_chunk_may_exceed_the_workspace(device):
+    layer = Layer(device, capacity=20, decodes_last=True)
+    for place, (name, cached) in enumerate({"a": 0, "b": 47, "c": 230, "d": 3}.items()):
+        layer.start(name, place, cached)
+    layer.step(a=30, b=25, c=2, d=1)
+    assert layer.step(a=1, b=9, c=1, d=8) == {"a": 8, "b": 8, "c": 3, "d": 8}
+
+
 def test_prompts_with_no_cached_prefix_are_one_call_and_no_copy():
     (call,) = plan_calls([Chunk(2, 0, 5, 100), Chunk(3, 0, 105, 50)], 200, None, CPU)
     assert (call.pieces, call.queries, call.key_starts.tolist()) == (
@@ -46,7 +54,7 @@ def test_no_call_exceeds_the_workspace_and_a_sliding_window_gathers_only_itself(
 @pytest.mark.sanitizer
 @pytest.mark.parametrize("fp8", GPU_FORMATS)
 @pytest.mark.parametrize(
-    ("layout", "heads", "size"), zip(LAYOUTS, (8, 1, 3, 40), (128, 8, 80, 256), strict=True)
+    ("layout", "heads", "size"), list(zip(LAYOUTS, (8, 1, 3, 40), (128, 8, 80, 256), strict=True))
 )
 def test_the_gather_equals_its_reference(layout, heads, size, fp8):
     batch = random_batch(

@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvq_plugin.ops.attention.window import RecentWindow
+from kvq_plugin.runtime.leases import Leases
 from support.serving import Layer
 from support.tensors import FLOATS, GPU_FORMATS, assert_same_bytes, spiky
 
@@ -62,13 +63,39 @@ def test_rejected_draft_tokens_and_what_they_overwrote_are_not_read(device):
     assert layer.step(a=1) == {"a": 1}
 
 
-def test_a_dummy_step_leaves_the_window_alone(device):
-    layer = Layer(device)
+@pytest.mark.parametrize("padding_slot", [-1, 0], ids=["vLLM", "SGLang"])
+def test_a_dummy_step_leaves_the_window_alone(device, padding_slot):
+    layer = Layer(device, padding_slot=padding_slot)
     layer.start("a")
     layer.step(a=20)
     assert layer.step(a=4, is_dummy=True) == {"a": 0}
     layer.rewind("a", 4)
     assert layer.step(a=1) == {"a": 8}
+
+
+def test_a_step_that_kvq_does_not_see_can_rewrite_a_position(device):
+    layer = Layer(device)
+    layer.start("a")
+    layer.step(a=20)
+    layer.rewind("a", 4)
+    layer.load("a", 1)
+    layer.reader.forget()
+    assert layer.step(a=1) == {"a": 1}
+
+
+def test_a_sequence_that_is_no_request_gets_no_row():
+    leases = Leases(2, 3, torch.device("cpu"))
+    leases.assign([None, "a", None])
+    assert leases.table[:, 0].tolist() == [-1, 0, -1]
+
+
+def test_the_rows_of_ended_requests_are_taken_back_when_the_batch_changes():
+    leases = Leases(1, 2, torch.device("cpu"))
+    leases.assign(["a", "b"], has_ended=lambda _: False)
+    leases.assign(["b"], has_ended=lambda _: False)
+    assert leases.table[0].tolist() == [-1, 0]
+    leases.assign(["b", "c"], has_ended="a".__eq__)
+    assert leases.table.tolist() == [[0, 2], [-1, 0]]
 
 
 def test_with_too_few_rows_a_request_reads_the_cache_until_one_is_free(device):
@@ -127,7 +154,7 @@ def test_the_write_equals_its_reference(dtype, heads, size):
         )
         (window,) = RecentWindow.for_layers(3, 32, [(heads, size)], device)
         outputs = (window.ring.zero_(), window.contents, torch.zeros_like(leases))
-        inputs = (*rows.to(device), torch.arange(50, device=device), *[scale.to(device)] * 2)
+        inputs = (*rows.to(device), torch.arange(50, device=device), -1, *[scale.to(device)] * 2)
         torch.ops.kvq.write_recent(*inputs, starts, lengths, 44, leases, *outputs)
         results.append(outputs)
     assert results[0][2].tolist() == [[2, 8], [-1, 0], [0, 268], [-1, 0], [1, 0]]

@@ -81,7 +81,7 @@ def op_arguments(name, device, tokens=4):
     recent = (integers([[0, 1]]), window.ring.zero_(), window.contents, integers([[0, 0]]))
     gathered = (integers([[0, 0, 2, 0]]), starts, query, torch.zeros_like(query))
     return {
-        "write_recent": (key, value, slots, k_scale, v_scale, starts, lengths, tokens, *recent),
+        "write_recent": (*write[:2], slots, -1, k_scale, v_scale, starts, lengths, tokens, *recent),
         "gather_context": (key, value, *paged, k_scale, v_scale, *gathered),
         ATTENTION: (key, value, *paged, lengths, k_scale, v_scale, tokens, 0.3, *[None] * 6),
         "write_shaped_kv": (*shaped, *write),

@@ -123,3 +123,9 @@ def assert_close(found, exact, tolerance=0.004):
     limits = tolerance * exact.norm(dim=-1) + 1e-6
     wrong = (~(errors <= limits)).nonzero().tolist()
     assert not wrong, f"up to {(errors / limits).max() * tolerance:.2%}, first at {wrong[:4]}"
+
+
+def window_entries(ring, rows, positions):
+    """[entries, heads, K or V, size], over their scale."""
+    planes = ring[rows, :, positions % ring.shape[2]].int()
+    return (planes[:, :, 0] | planes[:, :, 1] << 8).short().view(torch.float16)

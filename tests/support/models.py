@@ -26,6 +26,9 @@ SHAPES = {
     "eos_token_id": None,
 }
 
+# For gpt_oss, whose every other layer has a sliding window.
+SINKS = {"head_dim": 64, "sliding_window": 100, "num_local_experts": 2, "num_experts_per_tok": 2}
+
 
 def save_model(folder, model_type="llama", *, shard_size="1GB", **overrides):
     """With a tokenizer of one token a byte."""
@@ -58,6 +61,17 @@ def save_gemma4(folder, **overrides):
         "hidden_size_per_layer_input": 8,
     }
     return save_model(folder, "gemma4_text", **fields | overrides)
+
+
+def save_eagle_draft(folder, served, architecture):
+    """One random layer on top of a Llama, so nearly all of its drafts are rejected."""
+    config = transformers.AutoConfig.from_pretrained(served, num_hidden_layers=1)
+    transformers.AutoModel.from_config(config).save_pretrained(folder)
+    with editing(folder) as (weights, saved):
+        del weights["norm.weight"], weights["layers.0.input_layernorm.weight"]
+        weights["fc.weight"] = torch.randn(config.hidden_size, 2 * config.hidden_size) / 100
+        saved["architectures"] = [architecture]
+    return folder
 
 
 @contextlib.contextmanager

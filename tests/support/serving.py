@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 import torch
 
 import kvq_plugin as kvq
+from kvq_plugin.ops.attention.prefill import Call
 from kvq_plugin.ops.attention.window import RecentWindow
-from kvq_plugin.runtime.batch import Batch, chunks_from
+from kvq_plugin.runtime.batch import Batch, chunks_beside
 from kvq_plugin.runtime.leases import Leases
 from kvq_plugin.runtime.reader import LayerReader, Softmax
 from support.attention import assert_close, empty_caches, exact_attention
@@ -44,6 +45,15 @@ def plain_kernel(softmax):
     return run
 
 
+def plain_varlen_attention(query, key, value, query_starts, key_starts, *, out, **options):
+    """`plain_kernel`, with the arguments of SGLang's FlashAttention-3."""
+    keys_seen = options["window_size"][0] + 1
+    softmax = Softmax(options["softmax_scale"], keys_seen, options["softcap"], options["sinks"])
+    most = (options["max_seqlen_q"], options["max_seqlen_k"])
+    call = Call(None, options["causal"], len(key), *most, query_starts, key_starts, None)
+    return out, plain_kernel(softmax)(query, key, value, out, call)
+
+
 @dataclass
 class Request:
     pages: torch.Tensor
@@ -64,6 +74,8 @@ class Layer:
         dtype=torch.float16,
         fp8=E4M3,
         kernel=plain_kernel,
+        padding_slot=-1,
+        decodes_last=False,
         **softmax,
     ):
         self.device, self.window, self.shape, self.dtype = (
@@ -75,6 +87,7 @@ class Layer:
         self.softmax = Softmax(
             **{"scale": 0.2, "sliding_window": None, "cap": None, "sinks": None} | softmax
         )
+        self.padding_slot, self.decodes_last = padding_slot, decodes_last
         self.kernel = kernel(self.softmax)
         self.caches = empty_caches(
             MOST_REQUESTS * PAGES_A_REQUEST, PAGE, heads, [size, size], "vllm", fp8, device
@@ -112,8 +125,8 @@ class Layer:
 
     def step(self, *, is_dummy=False, **tokens):
         """Checks the step, and returns how many tokens each request's window holds."""
-        names = sorted(tokens, key=tokens.get)
-        requests, counts = [self.requests[name] for name in names], sorted(tokens.values())
+        names = sorted(tokens, key=tokens.get, reverse=self.decodes_last)
+        requests, counts = [self.requests[name] for name in names], [tokens[one] for one in names]
         self.leases.assign(names)
         slots = torch.cat([self._append(*pair) for pair in zip(requests, counts, strict=True)])
         new = torch.cat(
@@ -123,16 +136,19 @@ class Layer:
             [one.rows.shape[1] for one in requests],
             [0, *torch.tensor(counts).cumsum(0).tolist()],
         )
-        decodes = sum(count <= LONGEST_DECODE for count in counts)
+        short = sum(count <= LONGEST_DECODE for count in counts)
+        everyone = range(len(counts))
+        decodes = everyone[len(counts) - short :] if self.decodes_last else everyone[:short]
         batch = Batch(
             block_table=torch.stack([one.pages for one in requests]),
             seq_lens=slots.new_tensor(lengths).int(),
             query_starts=slots.new_tensor(starts).int(),
-            slots=slots.fill_(-1) if is_dummy else slots,
+            slots=slots.fill_(self.padding_slot) if is_dummy else slots,
+            padding_slot=self.padding_slot,
             query_tokens=max(counts),
             decodes=decodes,
             decode_tokens=LONGEST_DECODE,
-            chunks=chunks_from(decodes, starts, lengths),
+            chunks=chunks_beside(decodes, starts, lengths),
         )
         query = self._random(3, starts[-1]).transpose(0, 1).flatten(1, 2) * 2
         output = torch.full_like(query, torch.nan)
@@ -150,7 +166,9 @@ class Layer:
                 request.written = {
                     one for one in request.written | new_positions if one >= length - self.window
                 }
-            exact = new_positions if index >= decodes else request.written if has_window else set()
+            exact = (
+                new_positions if index not in decodes else request.written if has_window else set()
+            )
             rows = slice(*starts[index : index + 2])
             self._check(request, sorted(exact), query[rows], output[rows])
             unrounded[names[index]] = len(request.written) * has_window

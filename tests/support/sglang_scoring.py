@@ -1,45 +1,115 @@
-"""Compares an SGLang server's log-probabilities with those of the same model in transformers."""
+"""Scores the tokens that an SGLang server decodes against the same model in transformers."""
 
 import json
+from dataclasses import dataclass
 
 import torch
 
 from kvq_plugin.evaluate.fp8_attention import Fp8Attention, Reading
 from kvq_plugin.sources.huggingface.model import load_model
 from kvq_plugin.sources.text import VERIFICATION_TEXT
+from support.scoring import kl_from
 
 TOKENS = list(VERIFICATION_TEXT.read_bytes()[:400])
-PREFIX, SCORED, NEW = 250, 100, 8
+PREFIX, NEW, TOP = 250, 32, 20
 
 
-def _score(server, tokens, key):
+@dataclass
+class Reply:
+    tokens: list  # the prompt's, and the new ones
+    # Of each new token but the first, which is not decoded.
+    top_tokens: torch.Tensor
+    top_log_probs: torch.Tensor
+    details: dict
+
+
+def decode(server, prompts, *, key=None, new=NEW, **options):
+    """Greedily, with all prompts in flight at once. Every call uses the same request ids."""
     body = {
-        "input_ids": tokens,
-        "sampling_params": {"temperature": 0, "max_new_tokens": NEW, "ignore_eos": True},
+        "input_ids": prompts,
+        "rid": [f"request-{index}" for index in range(len(prompts))],
+        "sampling_params": {"temperature": 0, "max_new_tokens": new, "ignore_eos": True},
         "return_logprob": True,
-        "logprob_start_len": len(tokens) - SCORED - 1,
+        "top_logprobs_num": TOP,
     }
-    status, reply = server.request("/generate", body, key=key)
-    assert status == 200, reply
-    return json.loads(reply)["meta_info"]
+    status, replies = server.request("/generate", body | options, key=key)
+    assert status == 200, replies
+    found = [reply["meta_info"] for reply in json.loads(replies)]
+    return [_reply(*pair) for pair in zip(prompts, found, strict=True)]
 
 
-def score_after_a_cached_prefix(server, key=None):
-    """The last prompt tokens' and the new tokens' log-probabilities, those tokens, and the hits."""
-    _score(server, TOKENS[:PREFIX], key)
-    found = _score(server, TOKENS, key)
-    assert found["cached_tokens"] >= PREFIX
-    entries = found["input_token_logprobs"][1:] + found["output_token_logprobs"]
-    log_probs, scored, _ = zip(*entries, strict=True)
-    return torch.tensor(log_probs), list(scored), found["cached_tokens"]
+def _reply(prompt, details):
+    top = torch.tensor([[one[:2] for one in row] for row in details["output_top_logprobs"][1:]])
+    new = [entry[1] for entry in details["output_token_logprobs"]]
+    return Reply(prompt + new, top[..., 1].long(), top[..., 0], details)
+
+
+def decode_after_a_cached_prefix(server, key=None):
+    decode(server, [TOKENS[:PREFIX]], key=key, new=2)
+    (reply,) = decode(server, [TOKENS], key=key)
+    assert reply.details["cached_tokens"] >= PREFIX
+    return reply
 
 
 @torch.no_grad()
-def simulate(model, scored, *, stock_fp8=False):
-    loaded = load_model(str(model))
-    fp8 = Fp8Attention(None, Reading(fp8_query=False))
+def simulate(model, replies, *, stock_fp8=False):
+    """All log-probabilities of the decoded positions."""
+    loaded = load_model(str(model), dtype="float32")
+    fp8, found = Fp8Attention(None, Reading(fp8_query=False)), []
     with loaded.tapped(fp8 if stock_fp8 else lambda _, q, k, v, attend: attend(q, k, v)):
-        logits = loaded.network(loaded.inputs(TOKENS + scored[-NEW:]), use_cache=False).logits
-    return (
-        logits[0, -len(scored) - 1 : -1].float().log_softmax(-1)[range(len(scored)), scored].cpu()
-    )
+        for reply in replies:
+            logits = loaded.network(
+                loaded.inputs(reply.tokens[:-1]),
+                use_cache=False,
+                logits_to_keep=len(reply.top_tokens),
+            ).logits
+            found.append(logits[0].float().log_softmax(-1).cpu())
+    return torch.cat(found)
+
+
+def errors_of(model, *replies):
+    """In nats a log-probability: the server's, and what stock FP8's would be on the same tokens."""
+    top = torch.cat([reply.top_tokens for reply in replies])
+    served = torch.cat([reply.top_log_probs for reply in replies])
+    exact, stock = (simulate(model, replies, stock_fp8=one).gather(1, top) for one in (False, True))
+    return [float((one - exact).abs().mean()) for one in (served, stock)]
+
+
+def kl_of(model, replies):
+    fields = ("top_tokens", "top_log_probs")
+    run = {name: torch.cat([getattr(reply, name) for reply in replies]) for name in fields}
+    return kl_from(simulate(model, replies), run)
+
+
+def reuse_rows(server, text, length, key=None):
+    """Replies whose windows lie in rows that held other tokens at the same positions."""
+    starts = [index * length for index in range(12)]
+    prompts = [
+        text[start : start + length // 2 + 9 * (index % 6)] for index, start in enumerate(starts)
+    ]
+    first = decode(server, prompts[:6], key=key)
+    others = decode(server, prompts[6:], key=key)
+    # Each of these hits a prefix that ends where the last tenant's window did.
+    again = decode(server, [reply.tokens[:-3] for reply in first], key=key)
+    assert all(reply.details["cached_tokens"] for reply in again)
+    return [*first, *others, *again]
+
+
+def regret_in_mixed_batches(server, model, text, length, key=None):
+    """How much likelier the exact model finds its own choice than the server's, in nats a token.
+
+    SGLang mixes decodes into a prefill only where no request asks for log-probabilities.
+    """
+    prompts = [text[index * length : index * length + length - 7 * index] for index in range(8)]
+    sampling = {"temperature": 0, "max_new_tokens": 8, "ignore_eos": True}
+    body = {"input_ids": prompts, "sampling_params": sampling}
+    status, answers = server.request("/generate", body, key=key)
+    assert status == 200, answers
+    chosen = [answer["output_ids"] for answer in json.loads(answers)]
+    replies = [
+        Reply(prompt + new, torch.tensor(new)[:, None], None, {})
+        for prompt, new in zip(prompts, chosen, strict=True)
+    ]
+    exact = simulate(model, replies)
+    served = exact.gather(1, torch.tensor(chosen).view(-1, 1))
+    return float((exact.amax(1, keepdim=True) - served).mean())

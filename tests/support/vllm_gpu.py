@@ -1,7 +1,6 @@
 """Runs real vLLM with real weights, by default with its own compilation and graphs.
 
-KVQ_TEST_MODEL, KVQ_TEST_BASE_MODEL and KVQ_TEST_CHAT_MODEL name local copies of pythia-14m,
-SmolLM2-135M and SmolLM2-135M-Instruct.
+KVQ_TEST_MODEL and KVQ_TEST_CHAT_MODEL name local copies of pythia-14m and SmolLM2-135M-Instruct.
 """
 
 import json
@@ -15,7 +14,6 @@ from pathlib import Path
 
 import pytest
 import torch
-import transformers
 
 from support import vllm_probe
 
@@ -26,7 +24,6 @@ MARKS = [
 ]
 MODEL = os.environ.get("KVQ_TEST_MODEL", "EleutherAI/pythia-14m")
 CHAT_MODEL = os.environ.get("KVQ_TEST_CHAT_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
-BASE_MODEL = os.environ.get("KVQ_TEST_BASE_MODEL", "HuggingFaceTB/SmolLM2-135M")
 STOCK = {"KVQ_DISABLE": "1"}
 LAYERS = 6
 TAKEOVER = f"FP8 KV cache of {LAYERS} of {LAYERS} layers"
@@ -76,34 +73,10 @@ def run_both(folder, *, profile=None, stock_only=None, **arguments):
     return stock, ours
 
 
-def tokens_of(model, text, count):
-    return transformers.AutoTokenizer.from_pretrained(model)(text).input_ids[:count]
-
-
 def gap(first, second):
     """The mean distance between two runs' log-probabilities, in nats."""
     pairs = zip(first["log_probs"], second["log_probs"], strict=True)
     return statistics.mean(abs(a - b) for a, b in pairs)
-
-
-@torch.inference_mode()
-def exact_log_probs(model, tokens, attention=None):
-    network = transformers.AutoModelForCausalLM.from_pretrained(
-        model, dtype=torch.float32, attn_implementation=attention
-    )
-    return (
-        network.cuda()(torch.tensor([tokens], device="cuda")).logits[0, :-1].log_softmax(-1).cpu()
-    )
-
-
-def kl_from(exact, run):
-    """Over the run's top tokens, and all the others as one."""
-    sides = (exact.gather(1, run["top_tokens"]), run["top_log_probs"])
-    p, q = (
-        torch.cat([x, (1 - x.sum(1, keepdim=True)).clamp_min(1e-6)], dim=1)
-        for x in (one.double().exp() for one in sides)
-    )
-    return float((p * (p / q).log()).sum(1).mean())
 
 
 def differing_bytes(stock, ours):

@@ -111,7 +111,7 @@ def score(engine, text, piece):
 
 def audited(engine, layers, text, piece):
     """The same text in each state that could leave a stale entry."""
-    from support.window_audit import Audit
+    from support.vllm_audit import Audit
 
     (worker,) = engine.collective_rpc(lambda worker: worker)
     audit, stages = Audit(worker, layers[-1]), {}

@@ -28,7 +28,8 @@ __global__ void write_recent_kernel(const __grid_constant__ RecentWriteParams pa
   const RecentLease lease = params.leases[sequence];
   const bool is_valid = uint32_t(lease.row) < uint32_t(ring.rows) && 0 <= first && first < end &&
                         end <= params.tokens && end - first <= min(length, params.query_tokens);
-  const bool is_written = is_valid && __ldg(params.slots + end - 1) >= 0;
+  const int64_t slot = is_valid ? __ldg(params.slots + end - 1) : -1;
+  const bool is_written = slot >= 0 && slot != params.skip_slot;
   const bool keeps_books = (back | blockIdx.z | threadIdx.x | threadIdx.y | threadIdx.z) == 0;
   const RecentContents old =
       is_valid && keeps_books ? params.contents[lease.row] : RecentContents{};

@@ -21,6 +21,7 @@ struct RecentWriteParams {
   FloatType float_type;
   int tokens;
   const int64_t* slots;         // [tokens]; negative for padding
+  int64_t skip_slot;            // another slot that marks padding
   int sequences, query_tokens;  // the most that a sequence has
   const int32_t *query_starts, *lengths;
   const RecentLease* leases;  // [sequences]

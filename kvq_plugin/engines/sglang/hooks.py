@@ -7,7 +7,7 @@ confirms in each worker that all of its hooks took.
 import inspect
 import logging
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -74,6 +74,13 @@ HOOKS = (
     ),
 )
 
+# Only kvq's attention needs this one, so all else works without it.
+SIZING = Hook(
+    "mem_cache.kv_cache_configurator.KVCacheConfigurator._profile_available_bytes",
+    "self pre_model_load_memory",
+    "window:leave_room",
+)
+
 _changed: dict[Hook, str] = {}
 
 
@@ -81,7 +88,7 @@ def install() -> None:
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
     handlers = {}
-    for hook in HOOKS:
+    for hook in (*HOOKS, SIZING):
         try:
             handlers[hook] = hook.resolve()
         except Exception as error:  # An import can fail in any way.
@@ -92,7 +99,7 @@ def install() -> None:
             raise SystemExit(message)
         logger.error("%s SGLang keeps its own write.", message)
         return
-    for hook in (START,) if _changed else HOOKS:
+    for hook in (START,) if _changed.keys() - {SIZING} else handlers:
         HookRegistry.register(hook.target, handlers[hook], HookType.AROUND)
 
 
@@ -107,12 +114,13 @@ def install_peer_check() -> None:
     HookRegistry.register(START.target, handler, HookType.AROUND)
 
 
-def problem() -> str | None:
+def problem(among: Sequence[Hook] = HOOKS) -> str | None:
     """The first hook that is not in force."""
     from sglang.srt.plugins.hook_registry import HookRegistry
 
     applied = getattr(HookRegistry, "_patched", ())
+    changed = (_changed[hook] for hook in among if hook in _changed)
     missing = (
-        f"the hook on {hook.target} did not apply" for hook in HOOKS if hook.target not in applied
+        f"the hook on {hook.target} did not apply" for hook in among if hook.target not in applied
     )
-    return next(iter(_changed.values()), None) or next(missing, None)
+    return next(changed, None) or next(missing, None)

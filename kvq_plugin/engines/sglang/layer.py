@@ -5,11 +5,13 @@ from typing import Any
 import torch
 
 from kvq_plugin.engines.sglang import writer
+from kvq_plugin.engines.sglang.flash_attn import LayerAttention
 from kvq_plugin.engines.sglang.shaping import LayerShaping
 from kvq_plugin.ops.cache.stats import WriteStats
 from kvq_plugin.profile.profile import LayerScales
 from kvq_plugin.runtime.engine_layer import EngineLayer
 from kvq_plugin.runtime.facts import LayerFacts
+from kvq_plugin.runtime.reader import LayerReader
 from kvq_plugin.shaping.tables import ShapingTables
 
 FP8_QUERY_BACKENDS = {"triton", "fa3", "trtllm_mha"}
@@ -23,6 +25,7 @@ class SglangLayer(EngineLayer):
         self._modules = modules
         self._device = torch.device(runner.device)
         self._writes = writer.LayerWrites()
+        self._shaping: LayerShaping | None = None
         for module in modules:
             module.kvq_writes, module.kvq_dtype = self._writes, facts.fp8_dtype
         if not (facts.shares_with or facts.unhooked_because):
@@ -49,7 +52,7 @@ class SglangLayer(EngineLayer):
         return self._writes.was_written
 
     def shape_with(self, tables: ShapingTables, *, has_offset: bool) -> None:
-        self._modules[0].kvq_shaping = LayerShaping(
+        self._shaping = self._modules[0].kvq_shaping = LayerShaping(
             tables,
             has_offset=has_offset,
             rounds_query=not FP8_QUERY_BACKENDS.isdisjoint(self.facts.backend.names),
@@ -57,7 +60,12 @@ class SglangLayer(EngineLayer):
         )
 
     def was_shaped(self) -> bool:
-        return bool(self._modules[0].kvq_shaping.was_called)
+        return bool(self._shaping and self._shaping.was_called)
+
+    def attend_with(self, reader: LayerReader) -> None:
+        module = self._modules[0]
+        module.kvq_attention = LayerAttention(reader, self.facts.sliding_window, self._shaping)
+        module.kvq_shaping = None  # It is shaped in the backend, which needs K unrounded too.
 
 
 class SharingLayer(SglangLayer):
@@ -67,9 +75,9 @@ class SharingLayer(SglangLayer):
     undo their scales. So its backend gets scales of 1, and K's and V's are applied around it.
     """
 
-    def __init__(self, runner: Any, module: Any, facts: LayerFacts) -> None:
-        super().__init__(runner, [module], facts)
-        self._softmax_scale = module.scaling
+    def __init__(self, runner: Any, modules: list[Any], facts: LayerFacts) -> None:
+        super().__init__(runner, modules, facts)
+        self._softmax_scale = modules[0].scaling
         self._folded: LayerScales | None = None
 
     def get_scales(self) -> LayerScales:

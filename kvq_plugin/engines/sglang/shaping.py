@@ -1,4 +1,4 @@
-"""Shapes Q and K on entry to SGLang's attention layer, before any backend sees them.
+"""Shapes Q and K before any of SGLang's backends sees them.
 
 The backend's own write then stores the shaped keys as they are, and a prefill that attends to keys
 outside the cache gets shaped ones too.
@@ -34,22 +34,35 @@ class LayerShaping:
         options: Mapping[str, Any],
     ) -> tuple[Tensor, Tensor]:
         """Shaped Q and K, after RoPE where the layer was left to apply it."""
-        # The first call is part of the start-up.
-        cause = obstacles.to_shaping_a_call(
-            writes_cache=k is not None and save_kv_cache,
-            options=[name for name in options if options[name] is not None],
-            has_offset=self.has_offset,
-        )
-        if cause or k is None:
-            raise obstacles.cannot_shape_a_call(f"layer {layer.layer_id}", str(cause))
+        writes_cache = k is not None and save_kv_cache
+        self._admit(layer, writes_cache, [name for name in options if options[name] is not None])
+        assert k is not None
         query, key = (q, k) if positions is None else layer.rotary_emb(positions, q, k)
-        query, key = shape_qk(
-            query.reshape(-1, layer.tp_q_head_num, layer.qk_head_dim),
-            key.reshape(-1, layer.tp_k_head_num, layer.qk_head_dim),
+        query, key = self._shape(layer, query, key, round_query=self.rounds_query)
+        return query.view(q.shape), key
+
+    def apply_unrounded(
+        self, layer: Any, q: Tensor, k: Tensor, sinks: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """For kvq's attention: shaped Q, shaped K as the cache keeps it, and K unrounded."""
+        self._admit(layer, True, [] if sinks is None else ["sinks"])
+        unrounded = k.new_empty(k.shape)
+        return *self._shape(layer, q, k, round_query=False, key_copy=unrounded), unrounded
+
+    def _admit(self, layer: Any, writes_cache: bool, options: list[str]) -> None:
+        """The first call is part of the start-up."""
+        if cause := obstacles.to_shaping_a_call(
+            writes_cache=writes_cache, options=options, has_offset=self.has_offset
+        ):
+            raise obstacles.cannot_shape_a_call(f"layer {layer.layer_id}", cause)
+        self.was_called = True
+
+    def _shape(self, layer: Any, q: Tensor, k: Tensor, **options: Any) -> tuple[Tensor, Tensor]:
+        return shape_qk(
+            q.reshape(-1, layer.tp_q_head_num, layer.qk_head_dim),
+            k.reshape(-1, layer.tp_k_head_num, layer.qk_head_dim),
             layer.k_scale,
             self.tables,
-            round_query=self.rounds_query,
             stats=self.stats,
+            **options,
         )
-        self.was_called = True
-        return query.view(q.shape), key

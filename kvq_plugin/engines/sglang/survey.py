@@ -1,32 +1,80 @@
 """Finds the attention layers of an SGLang worker's model, their facts, and its configuration."""
 
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
-from sglang.srt.runtime_context import get_parallel
+from sglang.srt.runtime_context import (
+    attention_backends,
+    get_parallel,
+    get_schedule,
+    max_speculative_num_draft_tokens,
+)
 
 from kvq_plugin.engines.channels import channels_of
 from kvq_plugin.engines.model_tree import Place, places_in
-from kvq_plugin.engines.sglang import writer
+from kvq_plugin.engines.settings import attention_mode, recent_tokens
+from kvq_plugin.engines.sglang import modes, writer
 from kvq_plugin.engines.sglang.layer import SglangLayer, SharingLayer
 from kvq_plugin.formats.fp8 import FORMATS
 from kvq_plugin.profile.identity import numbers_in, text_config
-from kvq_plugin.runtime.facts import BackendFacts, LayerFacts
+from kvq_plugin.runtime.facts import BackendFacts, LayerFacts, WorkerFacts
 from kvq_plugin.runtime.sharding import HeadShard
-from kvq_plugin.shaping.channel_order import EngineChannels
 
 _SCALING_BACKENDS = ("triton", "fa3", "flashinfer", "trtllm_mha", "torch_native")
 _BACKENDS_WITH_OWN_WRITE = ("trtllm_mha", "hpc_ops")
 _FA3_LARGEST_SCALED_HEAD = 256
 
 
+def worker_facts(owner: Any, max_requests: int) -> WorkerFacts:
+    """`owner` is the model's runner, or what sizes its cache."""
+    config, parallel, schedule = owner.model_config, get_parallel(), get_schedule()
+    stage = range(owner.layer_info.start_layer, owner.layer_info.end_layer)
+    chunk = schedule.chunked_prefill_size or 0
+    return WorkerFacts(
+        config=config_as_in_transformers(config.hf_config),
+        max_model_len=config.context_len,
+        has_fp8=owner.kv_cache_dtype in FORMATS,
+        stage=stage if parallel.pp_size > 1 else None,
+        attention=attention_mode(),
+        recent_tokens=recent_tokens(),
+        # A captured batch is padded to a multiple of the ranks.
+        max_requests=math.ceil(max_requests / parallel.tp_size) * parallel.tp_size,
+        batch_tokens=max(schedule.max_prefill_tokens, chunk if chunk > 0 else config.context_len),
+        decode_tokens=max_speculative_num_draft_tokens() or 1,
+    )
+
+
 def cached_layers(runner: Any) -> list[SglangLayer]:
+    names = (runner.prefill_attention_backend_str, runner.decode_attention_backend_str)
+    layers = []
+    for modules, expected in _layers(runner, names):
+        pool = _holder(runner.token_to_kv_pool, modules[0].layer_id)
+        facts = replace(
+            expected,
+            fp8_dtype=pool.dtype if pool.dtype in FORMATS else None,
+            has_block_scales=writer.has_block_scales(pool),
+            unhooked_because=writer.obstacle(pool),
+        )
+        layers.append((SharingLayer if facts.shares_with else SglangLayer)(runner, modules, facts))
+    return layers
+
+
+def expected_layers(sizer: Any) -> list[LayerFacts]:
+    """The facts as far as they are known before the cache exists."""
+    return [facts for _, facts in _layers(sizer, attention_backends())]
+
+
+def _layers(owner: Any, backend_names: Iterable[str]) -> Iterator[tuple[list[Any], LayerFacts]]:
     places: dict[Any, Any] = {
         module: place
-        for module, place in places_in(runner.model).items()
+        for module, place in places_in(owner.model).items()
         if isinstance(module, RadixAttention)
     }
-    channels = channels_of(places)
+    channels, names = channels_of(places), tuple(sorted(set(backend_names)))
+    unread_because = modes.unread_because(owner, names)
     # A layer that reads another's cache has that layer's id.
     readers = [one for one in places if getattr(places[one].owner, "is_kv_shared_layer", False)]
     by_id: dict[int, list[Any]] = {}
@@ -34,45 +82,35 @@ def cached_layers(runner: Any) -> list[SglangLayer]:
         if module not in readers:
             by_id.setdefault(module.layer_id, []).append(module)
 
-    def facts(modules: list[Any], shares_with: str | None = None) -> LayerFacts:
-        return _facts(runner, modules, places[modules[0]], channels[modules[0]], shares_with)
-
-    writers = {index: SglangLayer(runner, some, facts(some)) for index, some in by_id.items()}
-    sharing = [
-        SharingLayer(runner, one, facts([one], writers[one.layer_id].facts.name)) for one in readers
-    ]
-    return [*writers.values(), *sharing]
-
-
-def _facts(
-    runner: Any, modules: list[Any], place: Place, channels: EngineChannels, shares_with: str | None
-) -> LayerFacts:
-    module = modules[0]
-    pool = _holder(runner.token_to_kv_pool, module.layer_id)
-    return LayerFacts(
-        name=place.name,
-        index=numbers_in(place.name)[0] if shares_with else module.layer_id,
-        heads=_heads(runner, module, place),
-        head_size=module.qk_head_dim,
-        backend=_backend(runner, module),
-        fp8_dtype=pool.dtype if pool.dtype in FORMATS else None,
-        channels=channels,
-        is_mla=bool(runner.use_mla_backend),
-        has_block_scales=writer.has_block_scales(pool),
-        shares_with=shares_with,
-        has_several_modules=len(modules) > 1,
-        unhooked_because=writer.obstacle(pool),
-        custom_attention=None if _is_plain(module) else type(module).__name__,
-        unread_because="kvq has no attention for SGLang",
-        has_sinks_or_softcap=bool(module.logit_cap),  # Sinks show only in the call.
-    )
+    for modules in (*by_id.values(), *([one] for one in readers)):
+        module = modules[0]
+        place, is_reader, sliding = places[module], module in readers, module.sliding_window_size
+        facts = LayerFacts(
+            name=place.name,
+            index=numbers_in(place.name)[0] if is_reader else module.layer_id,
+            heads=_heads(owner, module, place),
+            head_size=module.qk_head_dim,
+            backend=_backend(names, module),
+            fp8_dtype=owner.kv_cache_dtype,
+            channels=channels[module],
+            is_mla=bool(owner.use_mla_backend),
+            shares_with=places[by_id[module.layer_id][0]].name if is_reader else None,
+            has_several_modules=len(modules) > 1,
+            custom_attention=None if _is_plain(module) else type(module).__name__,
+            has_sinks_or_softcap=bool(module.logit_cap),  # Sinks show only in the call.
+            unread_because=unread_because,
+            extra_mask=modes.extra_mask(owner, module),
+            group=module.tp_q_head_num // module.tp_k_head_num,
+            value_head_size=module.v_head_dim,
+            sliding_window=sliding + 1 if sliding is not None and sliding >= 0 else None,
+        )
+        yield modules, facts
 
 
-def _backend(runner: Any, module: Any) -> BackendFacts:
-    names = sorted({runner.prefill_attention_backend_str, runner.decode_attention_backend_str})
+def _backend(names: tuple[str, ...], module: Any) -> BackendFacts:
     parallel, is_large = get_parallel(), module.head_dim > _FA3_LARGEST_SCALED_HEAD
     return BackendFacts(
-        names=tuple(names),
+        names=names,
         scaling_backends=_SCALING_BACKENDS,
         ignores_scales_at_this_head_size="fa3" in names and is_large,
         splits_context=parallel.dcp_enabled or parallel.attn_cp_size > 1,
@@ -81,10 +119,10 @@ def _backend(runner: Any, module: Any) -> BackendFacts:
     )
 
 
-def _heads(runner: Any, module: Any, place: Place) -> HeadShard:
-    if runner.use_mla_backend:
+def _heads(owner: Any, module: Any, place: Place) -> HeadShard:
+    if owner.use_mla_backend:
         return HeadShard(0, 1, 1)
-    total = place.total_kv_heads or runner.model_config.get_total_num_kv_heads()
+    total = place.total_kv_heads or owner.model_config.get_total_num_kv_heads()
     ranks = get_parallel()
     return HeadShard.of_rank(ranks.attn_tp_rank, ranks.attn_tp_size, module.tp_k_head_num, total)
 

@@ -1,5 +1,6 @@
 """Follows an SGLang scheduler process through its start-up, and answers the server's requests."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,14 +10,15 @@ from sglang.srt.distributed.communication_op import control_request_all_gather_o
 from sglang.srt.managers.io_struct import GetInternalStateReqOutput
 from sglang.srt.runtime_context import get_parallel
 
-from kvq_plugin.engines.settings import REMEDY, attention_mode, peers_profile, profile_path
+from kvq_plugin.engines.settings import REMEDY, peers_profile, profile_path
 from kvq_plugin.engines.sglang import REPORT_REQUEST, RESET_REQUEST, TESTED_VERSIONS, hooks
 from kvq_plugin.engines.sglang.peers import has_peers
 from kvq_plugin.engines.transfer import require_agreed_profile
 from kvq_plugin.formats.fp8 import FORMATS
-from kvq_plugin.runtime.announcement import announce
-from kvq_plugin.runtime.facts import WorkerFacts
+from kvq_plugin.runtime.announcement import announce, warn
+from kvq_plugin.runtime.readers import Readers
 from kvq_plugin.runtime.worker import WorkerRuntime
+from kvq_plugin.runtime.worker_report import WorkerState
 
 _runtime: WorkerRuntime | None = None
 _served_pool: Any = None
@@ -36,24 +38,17 @@ def start(stock: Callable[[Any], None], runner: Any) -> None:
         return
     from kvq_plugin.engines.sglang import survey  # It needs all that the hooks have confirmed.
 
-    config, parallel = runner.model_config, get_parallel()
+    parallel = get_parallel()
     _served_pool = runner.token_to_kv_pool
+    worker = survey.worker_facts(runner, runner.req_to_token_pool.req_to_token.shape[0] - 1)
     _runtime = WorkerRuntime(
         engine="SGLang",
         engine_version=sglang.__version__,
-        model_name=config.model_path,
-        model_config=survey.config_as_in_transformers(config.hf_config),
+        model_name=runner.model_config.model_path,
+        model_config=worker.config,
         profile_path=profile_path(),
     )
     replicas = parallel.num_dp_ranks // parallel.attn_dp_size
-    stage = range(runner.layer_info.start_layer, runner.layer_info.end_layer)
-    worker = WorkerFacts(
-        config=_runtime.model_config,
-        max_model_len=config.context_len,
-        has_fp8=has_fp8,
-        stage=stage if parallel.pp_size > 1 else None,
-        attention=attention_mode(),
-    )
     _runtime.attach(
         worker,
         survey.cached_layers(runner) if has_fp8 else [],
@@ -62,8 +57,21 @@ def start(stock: Callable[[Any], None], runner: Any) -> None:
         replica=f"{parallel.dp_rank or 0}/{parallel.attn_dp_rank}",
     )
     announce(_runtime.state, hooks.logger, has_fp8=has_fp8, tested=TESTED_VERSIONS)
+    if _runtime.readers:
+        _start_attending(runner, _runtime.readers, _runtime.state)
     if has_peers(runner.server_args):
         require_agreed_profile(_runtime, hooks.logger, has_fp8=has_fp8)
+
+
+def _start_attending(runner: Any, readers: Readers, state: WorkerState) -> None:
+    from kvq_plugin.engines.sglang import flash_attn, window
+
+    @functools.cache
+    def report(cause: str) -> None:
+        warn(state, hooks.logger, f"kvq leaves some steps to SGLang's kernel: {cause}.")
+
+    window.follow(runner, readers, state)
+    flash_attn.take_over(report)
 
 
 def _require_own_cache(draft: Any) -> None:

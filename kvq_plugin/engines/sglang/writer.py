@@ -90,8 +90,8 @@ def write_mha(
         caches[0],
         caches[1],
         _slots(loc_info),
-        _on_device(scales[0], cache_k.device),
-        _on_device(scales[1], cache_k.device),
+        scale_on_device(scales[0], cache_k.device),
+        scale_on_device(scales[1], cache_k.device),
         skip_slot=PADDING_SLOT,
         stats=writes.stats,
     )
@@ -135,8 +135,8 @@ def _write_latent(
     cache = pool.kv_buffer[_buffer_index(pool, layer, layer_id)].view(pool.dtype).flatten(1)
     writes = _writes_of(layer, cache)
     write_mla(
-        latent.flatten(1), rope.flatten(1), cache, _slots(loc_info), _on_device(1.0, cache.device),
-        skip_slot=PADDING_SLOT, stats=writes.stats,
+        latent.flatten(1), rope.flatten(1), cache, _slots(loc_info),
+        scale_on_device(1.0, cache.device), skip_slot=PADDING_SLOT, stats=writes.stats,
     )  # fmt: skip
     writes.was_written = True
 
@@ -187,7 +187,7 @@ def _slots(loc_info: Any) -> Tensor:
     return slots
 
 
-def _on_device(scale: Scale, device: torch.device) -> Tensor:
+def scale_on_device(scale: Scale, device: torch.device) -> Tensor:
     if isinstance(scale, Tensor) and scale.device == device:
         return scale.float()
     value = 1.0 if scale is None else float(scale)

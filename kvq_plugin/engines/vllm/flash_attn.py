@@ -8,7 +8,6 @@ from vllm.v1.attention.backends.flash_attn import FlashAttentionBackend, FlashAt
 
 from kvq_plugin.engines.vllm.metadata import KvqMetadataBuilder
 from kvq_plugin.engines.vllm.writer import FORWARD_PARAMETERS, Fp8Writer, logger, require_parameters
-from kvq_plugin.ops.attention.checks import PACK, has_aligned_rows
 from kvq_plugin.ops.attention.prefill import Call
 from kvq_plugin.runtime.reader import LayerReader, Softmax
 from kvq_plugin.shaping.op import write_shaped_kv
@@ -58,9 +57,6 @@ class KvqFlashAttentionImpl(Fp8Writer, FlashAttentionImpl):
                 key_copy=unrounded,
             )  # fmt: skip
             key = unrounded
-        query, key, value = (
-            x if has_aligned_rows(x, PACK) else x.contiguous() for x in (query, key, value)
-        )
         softmax = Softmax(self.scale, self.keys_seen, self.logits_soft_cap or None, self.sinks)
         self.kvq_reader.attend(
             query, key, value, output, caches, scales, softmax, batch, self._prefill
@@ -95,6 +91,7 @@ class KvqFlashAttentionImpl(Fp8Writer, FlashAttentionImpl):
             logger.warning_once(
                 "kvq leaves a step to vLLM's kernel: it is not plain causal attention."
             )
+            self.kvq_reader.forget()
         if self.kvq_tables:
             return self._shape_and_attend(layer, query, *call)
         if self._cast_query is not None and call[3] is not None:

@@ -9,7 +9,7 @@ from vllm.v1.attention.backends.flash_attn import FlashAttentionMetadataBuilder
 from vllm.v1.attention.backends.utils import split_decodes_and_prefills
 
 from kvq_plugin.engines.vllm.survey import decode_tokens
-from kvq_plugin.runtime.batch import SHORT_CHUNK, Batch, chunks_from
+from kvq_plugin.runtime.batch import SHORT_CHUNK, Batch, chunks_beside
 
 
 class KvqMetadataBuilder(FlashAttentionMetadataBuilder):
@@ -54,8 +54,8 @@ class KvqMetadataBuilder(FlashAttentionMetadataBuilder):
         if prefills:
             # The host's lengths are exact for every request that is not verifying a draft.
             on_host, starts = step.seq_lens_cpu_upper_bound, step.query_start_loc_cpu.tolist()
-            chunks = chunks_from(
-                decodes, starts, (step.seq_lens if on_host is None else on_host).tolist()
+            chunks = chunks_beside(
+                range(decodes), starts, (step.seq_lens if on_host is None else on_host).tolist()
             )
             decoded = (end - start for start, end in pairwise(starts[: decodes + 1]))
             most_tokens = max([self._decode_tokens, *decoded])
@@ -65,7 +65,7 @@ class KvqMetadataBuilder(FlashAttentionMetadataBuilder):
             query_starts=step.query_start_loc,
             slots=step.slot_mapping,
             query_tokens=max(step.max_query_len, 1),
-            decodes=decodes,
+            decodes=range(decodes),
             decode_tokens=max(most_tokens, 1),
             chunks=chunks,
         )

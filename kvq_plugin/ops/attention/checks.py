@@ -67,6 +67,7 @@ def check_write_recent(
     key: Tensor,
     value: Tensor,
     slots: Tensor,
+    skip_slot: int,
     k_scale: Tensor,
     v_scale: Tensor,
     query_starts: Tensor,

@@ -76,7 +76,7 @@ def plan_calls(
 ) -> list[Call]:
     """`chunks` follow each other in the batch, and the workspace holds `capacity` tokens.
 
-    That must be more than any chunk, and enough for one with its sliding window.
+    With a sliding window, that must be enough for any chunk and its window.
     """
     return [_call(pieces, device) for pieces in _grouped(chunks, capacity, sliding_window)]
 
@@ -126,12 +126,12 @@ def _grouped(
         if group and used + seen + chunk.tokens > capacity:
             yield group
             group, used = [], 0
-        cached = min(seen, capacity - chunk.tokens)
+        cached = max(min(seen, capacity - chunk.tokens), 0)
         first = chunk.context - cached
         group.append(Piece(chunk, first, cached, is_causal=True))
         used += group[-1].keys
         if cached < seen:
-            if sliding_window or cached < 0:
+            if sliding_window:
                 raise ValueError(
                     f"a workspace of {capacity} tokens cannot hold {seen + chunk.tokens}"
                 )

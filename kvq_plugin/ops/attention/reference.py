@@ -62,6 +62,7 @@ def write_recent(
     key: Tensor,
     value: Tensor,
     slots: Tensor,
+    skip_slot: int,
     k_scale: Tensor,
     v_scale: Tensor,
     query_starts: Tensor,
@@ -79,7 +80,7 @@ def write_recent(
     ):
         count, end = starts[index + 1] - starts[index], starts[index + 1]
         fits = 0 < count <= min(length, query_tokens) and end <= min(len(key), len(slots))
-        if not (fits and 0 <= row < len(recent)) or slots[end - 1] < 0:
+        if not (fits and 0 <= row < len(recent) and 0 <= slots[end - 1] != skip_slot):
             continue
         kept = min(count, window)
         entries = torch.arange(length - kept, length, device=key.device) % window

@@ -21,9 +21,9 @@ from kvq_plugin.ops.registry import define_op
 DEFAULT_TOKENS, MAX_TOKENS = 32, 1024
 
 define_op(
-    "write_recent(Tensor key, Tensor value, Tensor slots, Tensor k_scale, Tensor v_scale, "
-    "Tensor query_starts, Tensor seq_lens, int query_tokens, Tensor leases, Tensor(a!) recent, "
-    "Tensor(b!) contents, Tensor(c!) recent_spans) -> ()",
+    "write_recent(Tensor key, Tensor value, Tensor slots, int skip_slot, Tensor k_scale, "
+    "Tensor v_scale, Tensor query_starts, Tensor seq_lens, int query_tokens, Tensor leases, "
+    "Tensor(a!) recent, Tensor(b!) contents, Tensor(c!) recent_spans) -> ()",
     check=checks.check_write_recent,
     reference=reference.write_recent,
 )

@@ -8,7 +8,7 @@ from support.reordered_models import (
     save_mistral,
 )
 from support.sglang_cpu import NEEDS_SGLANG, get, serving
-from support.sglang_scoring import score_after_a_cached_prefix, simulate
+from support.sglang_scoring import decode_after_a_cached_prefix, errors_of
 
 pytestmark = NEEDS_SGLANG
 
@@ -17,10 +17,9 @@ def layers_of_an_accurate_server(folder, fitted, served, *flags):
     succeed("calibrate", fitted, "--recipe=precise", "-o", folder / "p")
     flags = ["--profile", folder / "p", "--dtype=float16", "--skip-tokenizer-init", *flags]
     with serving(served, folder / "log", *flags) as server:
-        log_probs, scored, _ = score_after_a_cached_prefix(server, key="secret")
+        reply = decode_after_a_cached_prefix(server, key="secret")
         layers = get(server, "status")["layers"]
-    exact, stock = simulate(fitted, scored), simulate(fitted, scored, stock_fp8=True)
-    errors = [float((one - exact).abs().mean()) for one in (log_probs, stock)]
+    errors = errors_of(fitted, reply)
     assert errors[0] < errors[1] / 3, errors
     assert all(layer["steps"] for layer in layers)
     return layers
@@ -62,10 +61,10 @@ def test_gemma_4s_shared_caches_and_uneven_heads_on_two_ranks(tmp_path):
     succeed("calibrate", model, "-o", tmp_path / "p")
     flags = ["--profile", tmp_path / "p", "--tp=2", "--dtype=float16"]
     with serving(model, tmp_path / "log", *flags, SGLANG_CPU_OMP_THREADS_BIND="0|1") as server:
-        log_probs, scored, _ = score_after_a_cached_prefix(server, key="secret")
+        reply = decode_after_a_cached_prefix(server, key="secret")
         layers = get(server, "scales")["layers"]
     assert [len(layer["v"]) for layer in layers] == [4, 2, 4, 2]
     assert [layer["shares_with"] for layer in layers[2:]] == [one["name"] for one in layers[:2]]
     assert all(head["scale"] < 0.1 for layer in layers for head in layer["v"])
-    exact, stock = simulate(model, scored), simulate(model, scored, stock_fp8=True)
-    assert (log_probs - exact).abs().mean() < 1.5 * (stock - exact).abs().mean()
+    errors = errors_of(model, reply)
+    assert errors[0] < 1.5 * errors[1], errors

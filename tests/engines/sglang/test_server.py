@@ -17,7 +17,7 @@ from support.models import (
     save_model_with_key_offsets,
 )
 from support.sglang_cpu import NEEDS_SGLANG, get, serving
-from support.sglang_scoring import NEW, PREFIX, TOKENS, score_after_a_cached_prefix, simulate
+from support.sglang_scoring import NEW, PREFIX, TOKENS, decode_after_a_cached_prefix, errors_of
 
 pytestmark = NEEDS_SGLANG
 
@@ -115,7 +115,7 @@ def test_precise_on_two_ranks_with_chunked_prefill_and_a_cached_prefix(tmp_path)
     save_profile(profile, path)
     flags = ["--profile", path, "--tp=2", "--chunked-prefill-size=64", "--dtype=float16"]
     with serving(model, tmp_path / "log", *flags, SGLANG_CPU_OMP_THREADS_BIND="0|1") as server:
-        served, scored, cached = score_after_a_cached_prefix(server, key="secret")
+        reply = decode_after_a_cached_prefix(server, key="secret")
         status, layers = get(server, "status"), get(server, "scales")["layers"]
     assert (status["workers"], status["warnings"]) == (2, [])
     assert ["offset" in layer["steps"] for layer in status["layers"]] == [True, True, False]
@@ -123,12 +123,12 @@ def test_precise_on_two_ranks_with_chunked_prefill_and_a_cached_prefix(tmp_path)
         assert [head["scale"] for head in layer["k"]] == [scale] * 2
         assert 0 < layer["v"][0]["amax"] != layer["v"][1]["amax"] > 0
         # Each token counts once. The overlap scheduler may run a step ahead of each request.
-        assert layer["tokens"] - (PREFIX + len(TOKENS) - cached + 2 * (NEW - 1)) in (0, 1, 2)
+        cached = reply.details["cached_tokens"]
+        assert layer["tokens"] - (PREFIX + 1 + len(TOKENS) - cached + NEW - 1) in (0, 1, 2)
     # Shaped keys are already rounded when they are counted, so only these must differ.
     assert 0 < layers[2]["k"][0]["amax"] != layers[2]["k"][1]["amax"] > 0
 
-    exact, stock = simulate(model, scored), simulate(model, scored, stock_fp8=True)
-    errors = [float((one - exact).abs().mean()) for one in (served, stock)]
+    errors = errors_of(model, reply)
     assert errors[0] < errors[1] / 3, errors
 
 

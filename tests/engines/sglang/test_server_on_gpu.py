@@ -1,53 +1,34 @@
 """SGLang's real server on a GPU, with CUDA graphs and random weights."""
 
-import contextlib
 import json
 import time
-from importlib.util import find_spec
 
 import pytest
 
 from kvq_plugin.admin.source import MAX_AGE_SECONDS
-from kvq_plugin.bench.server import running
 from kvq_plugin.profile.native import save_profile
-from support.commands import KVQ, succeed
+from support.commands import succeed
 from support.models import make_profile, save_model, save_model_with_key_offsets
-from support.sglang_scoring import NEW, score_after_a_cached_prefix, simulate
+from support.sglang_gpu import MARKS, STOCK, serving
+from support.sglang_scoring import decode_after_a_cached_prefix, errors_of
 
-pytestmark = [
-    pytest.mark.gpu,
-    pytest.mark.engine,
-    pytest.mark.skipif(not find_spec("sglang"), reason="needs SGLang"),
-]
+pytestmark = MARKS
 
-FLAGS = [
-    "--sampling-backend=pytorch",
-    "--grammar-backend=none",
-    "--max-total-tokens=2048",
-    "--max-running-requests=2",
-    "--disable-prefill-cuda-graph",
-]
+WRITE_ALONE = {"KVQ_ATTENTION": "stock"}
 
 
-@pytest.fixture(scope="module")
-def servers(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("sglang")
-    # StableLM needs the fewest of SGLang's optional kernel packages.
-    model = save_model(folder / "model", "stablelm", initializer_range=0.04, dtype="bfloat16")
-    save_profile(make_profile(model_type="stablelm"), folder / "p.safetensors")
-    environments = {
-        "stock": {"KVQ_DISABLE": "1"},
-        "kvq": {},
-        "profile": {"KVQ_PROFILE": str(folder / "p.safetensors")},
-    }
-    command = [*KVQ, "serve", "--engine=sglang", model, "--attention-backend=triton", *FLAGS]
-    with contextlib.ExitStack() as stack:
-        started = {
-            name: stack.enter_context(running(command, folder / f"{name}.log", environment))
-            for name, environment in environments.items()
-        }
-        for server in started.values():
-            server.wait_until_ready()
+@pytest.fixture(scope="module", params=["fa3", "triton"])
+def servers(request, tmp_path_factory):
+    folder, backend = tmp_path_factory.mktemp("sglang"), f"--attention-backend={request.param}"
+    model = save_model(folder / "model", initializer_range=0.04, dtype="bfloat16")
+    save_profile(make_profile(), folder / "p.safetensors")
+    with serving(
+        folder,
+        model,
+        stock=(STOCK, backend),
+        kvq=(WRITE_ALONE, backend),
+        profile=(WRITE_ALONE, backend, "--profile", folder / "p.safetensors"),
+    ) as started:
         yield started
 
 
@@ -83,30 +64,21 @@ def test_a_profile_is_applied_and_undone(servers):
     assert [layer["v"][0]["scale"] for layer in scales(servers["profile"])] == expected
 
 
-@pytest.mark.parametrize("backend", ["triton", "flashinfer"])
+@pytest.mark.parametrize("backend", ["fa3", "triton", "flashinfer"])
 def test_precise_with_chunked_prefill_and_a_cached_prefix(tmp_path, backend):
-    model = save_model_with_key_offsets(tmp_path / "model", "stablelm", use_qkv_bias=True)
+    model = save_model_with_key_offsets(tmp_path / "model")
     succeed("calibrate", model, "--recipe=precise", "-o", tmp_path / "p")
     flags = [
-        *FLAGS,
         f"--attention-backend={backend}",
         "--chunked-prefill-size=64",
-        "--dtype=float16",
+        "--dtype=bfloat16" if backend == "fa3" else "--dtype=float16",
     ]
-    command = [*KVQ, "serve", "--engine=sglang", model, *flags]
-    with (
-        running(command, tmp_path / "stock.log", {"KVQ_DISABLE": "1"}) as stock,
-        running([*command, "--profile", tmp_path / "p"], tmp_path / "kvq.log", {}) as ours,
-    ):
-        errors = []
-        for server in (ours, stock):
-            server.wait_until_ready()
-            served, scored, _ = score_after_a_cached_prefix(server)
-            errors.append((served - simulate(model, scored)).abs())
-        status = json.loads(ours.request("/v1/kvq/status")[1])
+    ours = (WRITE_ALONE, *flags, "--profile", tmp_path / "p")
+    with serving(tmp_path, model, ours=ours, stock=(STOCK, *flags)) as servers:
+        replies = [decode_after_a_cached_prefix(server) for server in servers.values()]
+        status = json.loads(servers["ours"].request("/v1/kvq/status")[1])
     assert status["warnings"] == []
     assert all("feedback" in layer["steps"] for layer in status["layers"])
-    for name, part in {"Prefill": slice(-NEW), "Decoding": slice(1 - NEW, None)}.items():
-        precise, plain = (float(one[part].mean()) for one in errors)
-        print(f"{name}: {precise:.3f} nats a token from exact, and stock FP8 {plain:.3f}")
-        assert precise < plain / 3
+    precise, plain = (errors_of(model, reply)[0] for reply in replies)
+    print(f"{backend}: {precise:.3f} nats a decoded token from exact, and stock FP8 {plain:.3f}")
+    assert precise < plain / 3

@@ -1,5 +1,6 @@
 """The start-up hook on SGLang's real model runner, set up for what a CPU cannot serve."""
 
+import contextlib
 import copy
 
 import pytest
@@ -14,10 +15,10 @@ pytest.importorskip("sglang")
 from sglang.benchmark.model_batch import load_model
 from sglang.srt.models.gemma4_mtp import Gemma4AssistantForCausalLM
 from sglang.srt.plugins import load_plugins
-from sglang.srt.runtime_context import SpawnRanks, publish
+from sglang.srt.runtime_context import SpawnRanks, get_context, publish
 from sglang.srt.server_args import PortArgs, ServerArgs
 
-from kvq_plugin.engines.sglang import peers, worker
+from kvq_plugin.engines.sglang import peers, window, worker
 
 pytestmark = NEEDS_SGLANG
 
@@ -45,6 +46,17 @@ def runner(loaded, tmp_path, monkeypatch):
     return copy.copy(loaded)
 
 
+@contextlib.contextmanager
+def overridden(**settings):
+    context = get_context()
+    before = {name: context.config_leaf(name) for name in settings}
+    context.override("test", **settings)
+    try:
+        yield
+    finally:
+        context.override("test", **before)
+
+
 def start(runner):
     worker.start(lambda _: None, runner)
     return worker._runtime.state
@@ -57,12 +69,47 @@ def test_trtllm_mha_gets_shaped_keys_and_keeps_its_own_write(runner):
     assert {layer.reason for layer in layers} == {"trtllm_mha writes the cache without calling kvq"}
 
 
-def test_sglang_keeps_its_attention_and_kvq_mode_is_refused(runner, monkeypatch):
+def test_another_backend_keeps_its_attention_and_kvq_mode_is_refused(runner, monkeypatch):
     reasons = {layer.stock_attention for layer in start(runner).layers}
-    assert reasons == {"kvq has no attention for SGLang"}
+    assert reasons == {"kvq attends only beside FlashAttention-3, which the fa3 backend runs"}
     monkeypatch.setenv("KVQ_ATTENTION", "kvq")
-    with pytest.raises(ValueError, match="no attention for SGLang; set KVQ_ATTENTION=auto"):
+    with pytest.raises(ValueError, match="the fa3 backend runs; set KVQ_ATTENTION=auto"):
         start(runner)
+
+
+@pytest.mark.parametrize(
+    ("setting", "reason"),
+    [
+        ({}, "TorchNativeAttnBackend rearranges each step"),
+        ({"speculative_eagle_topk": 4}, "drafts a tree"),
+        ({"enable_deterministic_inference": True}, "inference is deterministic"),
+        ({"enable_two_batch_overlap": True}, "splits each step"),
+        ({"enable_torch_compile": True}, "traces the backend"),
+        ({"enable_unified_memory": True}, "unified memory"),
+    ],
+    ids=str,
+)
+def test_fa3_keeps_its_attention_where_the_steps_are_not_plain(runner, setting, reason):
+    runner.prefill_attention_backend_str = runner.decode_attention_backend_str = "fa3"
+    with overridden(**setting):
+        assert all(reason in layer.stock_attention for layer in start(runner).layers)
+
+
+@pytest.mark.parametrize(
+    ("mode", "backend", "takes_room"),
+    [("auto", "fa3", True), ("stock", "fa3", False), ("auto", "triton", False)],
+)
+def test_the_cache_shrinks_by_the_windows_and_the_workspace(
+    runner, monkeypatch, mode, backend, takes_room
+):
+    monkeypatch.setenv("KVQ_ATTENTION", mode)
+    monkeypatch.setattr(window, "_budget", None)
+    with overridden(attention_backend=backend):
+        left = window.leave_room(lambda *_: 2**30, runner.kv_cache_configurator, 0)
+    # Three layers have two heads of 64, for K and V in 16 bits.
+    workspace, row = 65536 * 512, 3 * 32 * 512
+    rows = int((2**30 - workspace) * 0.019 / row)
+    assert 2**30 - left == takes_room * (workspace + rows * row)
 
 
 @pytest.mark.parametrize("reads", ["its own cache", "the same pool", "a frozen cache"])

@@ -2,27 +2,18 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
-from pydoc_data.topics import topics
 
 import pytest
 import torch
 
 from kvq_plugin.runtime.merge import merge_reports
 from support.commands import succeed
-from support.models import save_model
-from support.vllm_gpu import (
-    BASE_MODEL,
-    MARKS,
-    STOCK,
-    exact_log_probs,
-    kl_from,
-    run_engine,
-    tokens_of,
-)
+from support.models import SINKS, save_eagle_draft, save_model
+from support.scoring import BASE_MODEL, TEXT, exact_log_probs, kl_from, tokens_of
+from support.vllm_gpu import MARKS, STOCK, run_engine
 
 pytestmark = MARKS
 
-TEXT = "\n".join(topics.values())[:100_000]
 OURS = {"KVQ_ATTENTION": "kvq"}
 DEFAULTS = {
     "uneven_scales": False,
@@ -76,8 +67,9 @@ def test_smollm2_at_8192_tokens(tmp_path):
     [
         ("gemma2", {"head_dim": 256, "sliding_window": 100, "attn_logit_softcapping": 3.0}),
         ("qwen2", {"hidden_size": 640, "num_attention_heads": 8, "num_key_value_heads": 1}),
+        ("gpt_oss", SINKS),
     ],
-    ids=["capped logits, a sliding window and heads of 256", "one KV head of 80"],
+    ids=["capped logits, a sliding window and heads of 256", "one KV head of 80", "sinks"],
 )
 def test_other_attention(tmp_path, model_type, overrides):
     model = str(
@@ -146,6 +138,14 @@ def test_no_stale_entry_is_read_after_rejected_draft_tokens(tmp_path):
         counters[f"vllm:spec_decode_num_{one}_tokens"] for one in ("draft", "accepted")
     )
     assert 0 < accepted < drafted
+    assert (kl < 0.004, window.share) == (True, 1)
+
+
+def test_no_stale_entry_is_read_beside_an_eagle_draft(tmp_path):
+    draft = save_eagle_draft(tmp_path / "draft", BASE_MODEL, "LlamaForCausalLM")
+    speculation = {"method": "eagle", "model": str(draft), "num_speculative_tokens": 3}
+    kl, window, counters = audited(tmp_path, {"speculative_config": speculation})
+    assert counters["vllm:spec_decode_num_draft_tokens"] > 0
     assert (kl < 0.004, window.share) == (True, 1)
 
 

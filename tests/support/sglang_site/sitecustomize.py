@@ -3,6 +3,8 @@
 import importlib.abc
 import importlib.machinery
 import sys
+from pathlib import Path
+from types import SimpleNamespace
 
 
 def _before_torchvision(_):
@@ -30,8 +32,36 @@ def _after_gemma4_overrides(module):
     module._BUILTIN_ATTENTION_BACKENDS += ("torch_native",)
 
 
-_BEFORE = {"torchvision._meta_registrations": _before_torchvision}
+def _as_on_hopper(module):
+    module.get_device_capability = lambda *_: (9, 0)
+
+
+def _before_flash_attention(_):
+    sys.modules["sgl_kernel"] = SimpleNamespace(merge_state_v2=None)  # Only trees of drafts use it.
+
+
+def _after_flash_attention(module):
+    """The fa3 backend gets a prefill kernel in PyTorch, and no kernel that reads the cache."""
+    del sys.modules["sgl_kernel"]
+    sys.path.append(str(Path(__file__).parents[2]))
+    from support.serving import plain_varlen_attention
+
+    def load_kernels(backend, _):
+        backend._get_scheduler_metadata = backend._get_fa_runtime_policy = None
+        backend._fa_kernels = {3: (plain_varlen_attention, None)}
+
+    _as_on_hopper(module)
+    module.FlashAttentionBackend._init_flash_attention_functions = load_kernels
+
+
+_FLASH_ATTENTION = "sglang.srt.layers.attention.flashattention_backend"
+_BEFORE = {
+    "torchvision._meta_registrations": _before_torchvision,
+    _FLASH_ATTENTION: _before_flash_attention,
+}
 _AFTER = {
+    _FLASH_ATTENTION: _after_flash_attention,
+    "sglang.srt.layers.attention.attention_registry": _as_on_hopper,
     "sglang.srt.layers.rotary_embedding.base": _after_rotary_embedding,
     "sglang.srt.arg_groups.model_overrides.gemma4": _after_gemma4_overrides,
 }

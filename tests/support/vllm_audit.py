@@ -8,6 +8,7 @@ import torch
 
 from kvq_plugin.engines.vllm.hooks import after
 from kvq_plugin.engines.vllm.metadata import KvqMetadataBuilder
+from support.attention import window_entries
 
 
 class Audit:
@@ -38,8 +39,7 @@ class Audit:
         position, page_size = positions[sequence, back], self.layer.kv_cache.shape[2]
         pages = batch.block_table[sequence, position // page_size].long()
         cached = self.layer.kv_cache.view(torch.uint8)[pages, :, position % page_size]
-        planes = reader.window.ring[rows[sequence], :, position % tokens].flatten(3).int()
-        values = (planes[:, :, 0] | planes[:, :, 1] << 8).short().view(torch.float16)
+        values = window_entries(reader.window.ring, rows[sequence], position).flatten(2)
         codes = values.clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8)
         self.counts["entries"] += len(position)
         self.counts["stale"] += int((codes != cached).flatten(1).any(1).sum())

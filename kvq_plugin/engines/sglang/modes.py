@@ -1,0 +1,65 @@
+"""The settings under which SGLang's steps are not those that kvq's attention knows."""
+
+from typing import Any
+
+import sglang
+from sglang.srt.runtime_context import get_exec, get_memory, get_parallel, get_spec
+
+from kvq_plugin.engines.sglang import TESTED_VERSIONS, hooks
+from kvq_plugin.version import is_among
+
+# This one only hands its attention layers on.
+_HYBRID = "HybridLinearAttnBackend"
+
+
+def unread_because(owner: Any, backend_names: tuple[str, ...]) -> str | None:
+    """`owner` is the model's runner, or what sizes its cache."""
+    if not is_among(sglang.__version__, TESTED_VERSIONS):
+        return f"kvq attends in SGLang {' and '.join(TESTED_VERSIONS)}, not {sglang.__version__}"
+    if backend_names != ("fa3",):
+        return "kvq attends only beside FlashAttention-3, which the fa3 backend runs"
+    run = get_exec()
+    causes = {
+        "speculation drafts a tree; use a top-k or breadth of 1": (
+            (get_spec().speculative_eagle_topk or 1) > 1
+        ),
+        "UNO drafts with the served layers": owner.spec_algorithm.is_uno(),
+        "inference is deterministic, and kvq's rounding depends on the batch": (
+            run.deterministic.enable_deterministic_inference
+        ),
+        "--enable-two-batch-overlap splits each step": run.overlap.enable_two_batch_overlap,
+        "data-parallel attention pads each step": get_parallel().attn_dp_size > 1,
+        "--enable-torch-compile traces the backend": run.graph.enable_torch_compile,
+        "prefill runs in full CUDA graphs, and kvq plans it on the host": (
+            run.graph.cuda_graph_config.prefill.backend == "full"
+        ),
+        "unified memory does not say how large the cache is": get_memory().enable_unified_memory,
+    }
+    return _first(causes) or hooks.problem([hooks.SIZING]) or _other_backend(owner)
+
+
+def extra_mask(owner: Any, module: Any) -> str | None:
+    config, keeps_prompt = owner.model_config, getattr(owner.model, "is_prefill_aware_swa", bool)
+    return _first(
+        {
+            "local chunks": config.is_local_attention_model and module.use_irope,
+            "an encoder's tokens in its table": config.is_encoder_decoder,
+            "a window that keeps the prompt": keeps_prompt(),
+            "a window anchored at each block": module.window_anchor_at_start,
+            "a mask that changes by step": get_exec().dllm.dllm_algorithm,
+            "an output dtype of its own": module.out_dtype,
+        }
+    )
+
+
+def _other_backend(owner: Any) -> str | None:
+    if (backend := getattr(owner, "attn_backend", None)) is None:
+        return None
+    if type(backend).__name__ == _HYBRID:
+        backend = backend.full_attn_backend
+    kind = type(backend).__name__
+    return None if kind == "FlashAttentionBackend" else f"{kind} rearranges each step"
+
+
+def _first(causes: dict[str, object]) -> str | None:
+    return next((cause for cause, holds in causes.items() if holds), None)

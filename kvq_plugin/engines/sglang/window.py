@@ -1,0 +1,80 @@
+"""Ties the recent window to SGLang's sizing of its cache, and to the life of its requests."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from sglang.srt.constants import GPU_MEMORY_TYPE_KV_CACHE
+from sglang.srt.model_executor.forward_batch_info import ForwardBatch
+from sglang.srt.runtime_context import get_schedule
+
+from kvq_plugin.engines.sglang import hooks
+from kvq_plugin.formats.fp8 import FORMATS
+from kvq_plugin.runtime.announcement import announce_window
+from kvq_plugin.runtime.plan import stock_attention
+from kvq_plugin.runtime.readers import Readers, window_bytes, workspace_bytes
+from kvq_plugin.runtime.worker_report import WorkerState
+
+_MOST_REQUESTS = 4096  # that SGLang chooses by itself, once it has sized the cache
+_budget: int | None = None
+
+
+class _Tenancy(NamedTuple):
+    """A request's stay in a row of SGLang's table. After a retraction it has another."""
+
+    request: Any
+    row: int
+    generation: int  # how often the row has been given out
+
+
+def leave_room(stock: Callable[[Any, int], int], sizer: Any, pre_model_load_memory: int) -> int:
+    """SGLang sizes its cache before it has a pool or a backend, so the layers are forecast."""
+    global _budget
+    available = stock(sizer, pre_model_load_memory)
+    if sizer.is_draft_worker or sizer.kv_cache_dtype not in FORMATS or hooks.problem():
+        return available
+    from kvq_plugin.engines.sglang import survey  # It needs all that the hooks have confirmed.
+
+    requests = get_schedule().max_running_requests or _MOST_REQUESTS
+    worker = survey.worker_facts(sizer, requests)
+    layers = [one for one in survey.expected_layers(sizer) if not stock_attention(worker, one)]
+    if not layers:
+        return available
+    _budget = available - workspace_bytes(worker, layers)
+    return _budget - window_bytes(worker, layers, _budget)
+
+
+def follow(runner: Any, readers: Readers, state: WorkerState) -> None:
+    """Once the cache is allocated."""
+    # Where the cache is sized again after capture, its size here is only an upper bound.
+    cache_bytes = min(runner.token_to_kv_pool.mem_usage * 2**30, _budget or float("inf"))
+    pool = runner.memory_saver_adapter.region(GPU_MEMORY_TYPE_KV_CACHE)
+    readers.allocate_windows(int(cache_bytes), pool)
+    state.recent_window = readers.state()
+    announce_window(state, hooks.logger)
+
+    generations = runner.req_to_token_pool.req_generation.numpy()
+    describe, forward = ForwardBatch.init_new.__func__, runner.forward
+
+    def tenancy(request: Any) -> _Tenancy | None:
+        # Beam search swaps the histories of its rows.
+        if request.beam_group is not None or (row := request.kv.req_pool_idx) is None:
+            return None
+        return _Tenancy(request, row, generations[row])
+
+    @functools.wraps(describe)
+    def with_requests(cls: type, batch: Any, *args: Any, **kwargs: Any) -> Any:
+        step = describe(cls, batch, *args, **kwargs)
+        step.kvq_requests = batch.reqs
+        return step
+
+    # Here, and not above, because SGLang may describe a step on another stream than it runs it on.
+    @functools.wraps(forward)
+    def with_leases(forward_batch: Any, *args: Any, **kwargs: Any) -> Any:
+        requests = [tenancy(one) for one in getattr(forward_batch, "kvq_requests", ())]
+        requests += [None] * (forward_batch.batch_size - len(requests))
+        readers.leases.assign(requests, has_ended=lambda held: tenancy(held.request) != held)
+        return forward(forward_batch, *args, **kwargs)
+
+    ForwardBatch.init_new = classmethod(with_requests)
+    runner.forward = with_leases
