@@ -1,4 +1,4 @@
-"""Runs a server on loopback for the length of a measurement."""
+"""Runs a server on loopback for the length of a measurement or a fit."""
 
 import contextlib
 import json
@@ -13,6 +13,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
+
+_EXIT_SECONDS = 30
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -37,12 +40,17 @@ class Server:
         except urllib.error.HTTPError as error:
             return error.code, error.read()
 
+    def is_ready(self, path: str = "/health", timeout: float = 2) -> bool:
+        try:
+            return self.request(path, timeout=timeout)[0] == 200
+        except OSError:
+            return False
+
     def wait_until_ready(self, path: str = "/health", timeout: float = 900) -> None:
         deadline = time.monotonic() + timeout
         while self.process.poll() is None and time.monotonic() < deadline:
-            with contextlib.suppress(OSError):
-                if self.request(path, timeout=30)[0] == 200:
-                    return
+            if self.is_ready(path, timeout=30):
+                return
             time.sleep(0.2)
         raise RuntimeError(f"the server did not start:\n{self.log.read_text()[-6000:]}")
 
@@ -57,6 +65,7 @@ def running(
     with log.open("w") as output:
         process = subprocess.Popen(
             [*map(str, command), "--host", "127.0.0.1", "--port", str(port)],
+            stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
             env={**os.environ, **(environment or {})},
@@ -68,3 +77,15 @@ def running(
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
+        # A killed worker takes a moment to give its GPU back.
+        deadline = time.monotonic() + _EXIT_SECONDS
+        while _is_alive(process.pid) and time.monotonic() < deadline:
+            time.sleep(0.05)
+
+
+def _is_alive(group: int) -> bool:
+    for process in psutil.process_iter():
+        with contextlib.suppress(ProcessLookupError, psutil.Error):
+            if os.getpgid(process.pid) == group and process.status() != psutil.STATUS_ZOMBIE:
+                return True
+    return False

@@ -16,6 +16,16 @@ MAX_MODEL_LEN = 2**31 - 1  # engines hold positions in 32 bits
 def calibrate(
     model: options.Model,
     output: Annotated[Path, typer.Option("--output", "-o", help="The profile to write.")],
+    engine_flags: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[-- ENGINE FLAGS]", help="With --engine: those you serve with."),
+    ] = None,
+    engine: Annotated[
+        options.Engine | None,
+        typer.Option(
+            case_sensitive=False, help="Run the model in this engine, and not in transformers."
+        ),
+    ] = None,
     recipe: Annotated[
         str, typer.Option(help="absmax (scales), precise (also shapes Q and K), or a recipe file.")
     ] = "absmax",
@@ -41,15 +51,16 @@ def calibrate(
     ] = None,
 ) -> None:
     """Measure a model's K, V and Q, and save a profile that fits them to FP8."""
-    from kvq_plugin.fit.recipes import RECIPES, recipe_named
+    from kvq_plugin.fit.recipes import RECIPES, fit_profile
     from kvq_plugin.fit.settings import Settings
     from kvq_plugin.profile.native import save_profile
     from kvq_plugin.sources import text as texts
-    from kvq_plugin.sources.huggingface.model import load_model
     from kvq_plugin.text_formats import read_json, validated
 
     if max_model_len and max_model_len > MAX_MODEL_LEN:
         raise InputError(f"--max-model-len can be at most {MAX_MODEL_LEN}; give the one you serve")
+    if engine_flags and engine is None:
+        raise InputError(f"{engine_flags[0]} is no option of kvq's; engine flags need --engine")
     fields: dict[str, Any] = {"recipe": recipe}
     if recipe.lower() not in RECIPES:
         if not Path(recipe).is_file():
@@ -60,29 +71,41 @@ def calibrate(
     flags = {"per": per, "headroom": headroom, "attention": attention}
     fields |= {name: value for name, value in flags.items() if value is not None}
     settings = validated(Settings, fields)
-    text = text or texts.CALIBRATION_TEXT
-    require_replaceable(output, text, Path(recipe))
-    texts.check(text)
+    path = text or texts.CALIBRATION_TEXT
+    require_replaceable(output, path, Path(recipe))
+    texts.check(path)
 
-    loaded = load_model(model, device=device, dtype=dtype, trust_remote_code=trust_remote_code)
-    for omission in texts.omissions(text, loaded.tokenizer):
-        warn(f"{text}: {omission}")
-    fit = recipe_named(settings.recipe)
-    with progress_bar("Calibrating") as advance:
-        profile = fit(
-            loaded,
-            settings,
-            text,
-            max_model_len=max_model_len,
-            on_progress=advance,
-            on_warning=warn,
-        )
+    if engine:
+        from kvq_plugin.cli.engine_fit import fit_in_engine
+
+        shared = engine.launch.model_flags(max_model_len, None if device == "auto" else device)
+        shared += ["--dtype", dtype] * (dtype != "auto") + [
+            "--trust-remote-code"
+        ] * trust_remote_code
+        profile = fit_in_engine(engine, [model, *shared, *(engine_flags or ())], settings, text)
+    else:
+        from kvq_plugin.sources.huggingface.model import load_model
+
+        loaded = load_model(model, device=device, dtype=dtype, trust_remote_code=trust_remote_code)
+        for omission in texts.omissions(path, loaded.tokenizer):
+            warn(f"{path}: {omission}")
+        with progress_bar("Calibrating") as advance:
+            profile = fit_profile(
+                loaded,
+                settings,
+                path,
+                max_model_len=max_model_len,
+                on_progress=advance,
+                on_warning=warn,
+            )
     save_profile(profile, output)
     typer.echo(
         f"Wrote {output}: {len(profile.layers)} layers, {profile.recipe.tokens:,} tokens, "
         f"run in {profile.recipe.dtype}."
     )
-    if profile.recipe.rope:
+    if profile.latent_layers:
+        typer.echo("It holds scales alone for MLA, whose latent cannot be shaped.")
+    elif profile.recipe.rope:
         typer.echo(
             f"It shapes Q and K in {len(profile.shaping)} layers, "
             f"for contexts of up to {profile.recipe.max_model_len:,} tokens."

@@ -1,7 +1,9 @@
 """Arguments that several commands share."""
 
 from enum import Enum
+from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 from typing import Annotated
 
 import typer
@@ -30,3 +32,12 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 class Attention(str, Enum):
     KVQ = "kvq"
     STOCK = "stock"
+
+
+class Engine(str, Enum):
+    VLLM = "vllm"
+    SGLANG = "sglang"
+
+    @property
+    def launch(self) -> ModuleType:
+        return import_module(f"kvq_plugin.engines.{self.value}.launch")

@@ -1,23 +1,16 @@
 """`kvq serve`."""
 
 import os
-from enum import Enum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from kvq_plugin.cli.options import Engine
 from kvq_plugin.cli.output import warn
 from kvq_plugin.engines import flags, settings
-from kvq_plugin.engines.sglang import launch as sglang
-from kvq_plugin.engines.vllm import launch as vllm
 
 CONTEXT = {"allow_extra_args": True, "ignore_unknown_options": True}
-
-
-class Engine(str, Enum):
-    VLLM = "vllm"
-    SGLANG = "sglang"
 
 
 def serve(
@@ -30,17 +23,31 @@ def serve(
     engine: Annotated[
         Engine, typer.Option(case_sensitive=False, help="The server to run.")
     ] = Engine.VLLM,
-    profile: Annotated[Path | None, typer.Option(help="The same as setting KVQ_PROFILE.")] = None,
+    profile: Annotated[
+        str | None,
+        typer.Option(
+            help="A profile's path, or auto to fit one at the first start and reuse it. "
+            "The same as setting KVQ_PROFILE."
+        ),
+    ] = None,
+    draft_profile: Annotated[
+        Path | None, typer.Option(help="The draft model's. The same as setting KVQ_DRAFT_PROFILE.")
+    ] = None,
 ) -> None:
     """Run an engine's server with the FP8 cache and kvq's endpoint. The page is at /kvq."""
     from kvq_plugin.profile.load import load_profile
 
-    launch = vllm if engine is Engine.VLLM else sglang
-    environment = {**os.environ, **launch.environment()}
-    if profile := profile or settings.profile_path():
-        load_profile(profile)  # A bad one should not cost the user an engine start.
-        environment["KVQ_PROFILE"] = str(profile.expanduser().absolute())
-    command = launch.command(arguments)
+    environment = {**os.environ, **engine.launch.environment()}
+    paths = {"KVQ_DRAFT_PROFILE": draft_profile or settings.draft_profile_path()}
+    if profile and profile.strip().lower() == settings.AUTO:
+        environment["KVQ_PROFILE"] = settings.AUTO
+    else:
+        paths["KVQ_PROFILE"] = Path(profile) if profile else settings.profile_path()
+    for variable, chosen in paths.items():
+        if chosen:
+            load_profile(chosen)  # A bad one should not cost the user an engine start.
+            environment[variable] = str(chosen.expanduser().absolute())
+    command = engine.launch.command(arguments)
     for path in flags.unread_configs(arguments):
         warn(f"the engine ignores --config={path}; write --config {path}")
     os.execve(command[0], command, environment)

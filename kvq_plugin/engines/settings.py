@@ -10,6 +10,7 @@ from kvq_plugin.ops.attention import window
 from kvq_plugin.runtime.facts import AttentionMode
 
 REMEDY = "Upgrade kvq-plugin, or set KVQ_DISABLE=1."  # when an engine has changed under kvq
+AUTO = "auto"
 PEERS_VARIABLE = "KVQ_PEERS_PROFILE"
 DISABLED_PEER = (
     f"{PEERS_VARIABLE} says that the peers' caches hold a profile, which this engine cannot read "
@@ -17,19 +18,33 @@ DISABLED_PEER = (
 )
 
 _TRUE = ("1", "true", "yes", "on")
-_FALSE = ("", "0", "false", "no", "off")
+_FALSE = ("0", "false", "no", "off")
 
 
 def is_disabled() -> bool:
-    text = os.environ.get("KVQ_DISABLE", "")
-    if text.strip().lower() not in _TRUE + _FALSE:
-        raise InputError(f"KVQ_DISABLE must be 1 or 0, not {text!r}")
-    return text.strip().lower() in _TRUE
+    return _switch("KVQ_DISABLE", default=False)
+
+
+def is_probe_on() -> bool:
+    return _switch("KVQ_PROBE", default=True)
 
 
 def profile_path() -> Path | None:
-    text = os.environ.get("KVQ_PROFILE", "").strip()
-    return Path(text) if text else None
+    return None if is_profile_auto() else _path_in("KVQ_PROFILE")
+
+
+def is_profile_auto() -> bool:
+    return os.environ.get("KVQ_PROFILE", "").strip().lower() == AUTO
+
+
+def profile_store() -> Path:
+    """Where `auto` keeps its profiles."""
+    cache = _path_in("XDG_CACHE_HOME") or Path("~/.cache")
+    return (_path_in("KVQ_PROFILE_DIR") or cache / "kvq" / "profiles").expanduser().absolute()
+
+
+def draft_profile_path() -> Path | None:
+    return _path_in("KVQ_DRAFT_PROFILE")
 
 
 def peers_profile() -> str:
@@ -52,3 +67,15 @@ def recent_tokens() -> int:
             f"KVQ_RECENT_TOKENS must be a whole number from 0 to {window.MAX_TOKENS}, not {text!r}"
         )
     return int(text)
+
+
+def _path_in(variable: str) -> Path | None:
+    text = os.environ.get(variable, "").strip()
+    return Path(text) if text else None
+
+
+def _switch(variable: str, *, default: bool) -> bool:
+    text = os.environ.get(variable, "")
+    if text.strip().lower() not in ("", *_TRUE, *_FALSE):
+        raise InputError(f"{variable} must be 1 or 0, not {text!r}")
+    return text.strip().lower() in _TRUE if text.strip() else default

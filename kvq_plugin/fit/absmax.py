@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from kvq_plugin.errors import InputError
+from kvq_plugin.fit import join
 from kvq_plugin.fit.settings import Settings
 from kvq_plugin.formats.fp8 import dtype_name
 from kvq_plugin.profile.profile import LayerScales, Profile, Recipe, scale_for
 from kvq_plugin.sources import text
-from kvq_plugin.sources.protocol import Attend, Source, require_attention
+from kvq_plugin.sources.protocol import Attend, Ranks, Source, require_attention
 
 SEQUENCE_TOKENS = 2048
 
@@ -32,9 +33,17 @@ class Maxima:
             if not torch.cat(found).isfinite().all():
                 raise InputError(f"layer {index} produced NaN or infinity; try --dtype float32")
 
-    def scales(self, settings: Settings) -> dict[int, LayerScales]:
+    def scales(self, settings: Settings, ranks: Ranks) -> dict[int, LayerScales]:
+        """Of the whole model."""
         self.require_finite()
-        return {index: _fit(found, settings) for index, found in self.layers.items()}
+        own = {
+            index: [ranks.copies(index, one).amax(0).cpu() for one in found]
+            for index, found in sorted(self.layers.items())
+        }
+        return {
+            index: _fit([torch.cat(side) for side in zip(*parts, strict=True)], settings)
+            for index, parts in join.shards(ranks, own).items()
+        }
 
 
 @torch.inference_mode()
@@ -47,7 +56,7 @@ def calibrate(
     on_progress: Callable[[float], None] = lambda _: None,
     on_warning: Callable[[str], None] = lambda _: None,
 ) -> Profile:
-    length = min(filter(None, (SEQUENCE_TOKENS, max_model_len, model.context)))
+    length = min(filter(None, (SEQUENCE_TOKENS, max_model_len, model.context, model.longest_run)))
     maxima, tokens = Maxima(), 0
     for sequence in text.sequences(path, model.tokenizer, length, on_progress):
         model.run(maxima, sequence)
@@ -56,7 +65,7 @@ def calibrate(
     if tokens == 0:
         raise InputError(f"{path}: holds no text")
     recipe = recipe_of(model, settings, path, tokens, max_model_len or model.context)
-    return Profile(maxima.scales(settings), recipe, model.identity)
+    return Profile(maxima.scales(settings, model.ranks), recipe, model.identity)
 
 
 def recipe_of(
@@ -79,4 +88,4 @@ def _fit(maxima: list[Tensor], settings: Settings) -> LayerScales:
         k, v = k.amax(0, keepdim=True), v.amax(0, keepdim=True)
     # The engines quantise Q by one scale.
     q = q.amax(0, keepdim=True)
-    return LayerScales(*(scale_for(amax.cpu(), settings.headroom) for amax in (k, v, q)))
+    return LayerScales(*(scale_for(amax, settings.headroom) for amax in (k, v, q)))

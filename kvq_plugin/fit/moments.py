@@ -4,6 +4,7 @@ An error in the logit of query t and key j moves t's output by `p[t, j] * (v[j] 
 of the weight goes by the square of that. It rests on few tokens, so the other half is spread out.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -14,6 +15,13 @@ from kvq_plugin.sources.protocol import Attend
 
 GAPPED_SHARE = 0.2
 _TINY = 1e-30
+
+# Stacks a tensor with those of the other ranks that hold the same KV heads.
+Copies = Callable[[Tensor], Tensor]
+
+
+def no_copies(tensor: Tensor) -> Tensor:
+    return tensor[None]
 
 
 @dataclass(frozen=True)
@@ -41,8 +49,8 @@ class ContextMoments:
     def add(self, q: Tensor, k: Tensor, v: Tensor, attend: Attend, *, has_gaps: bool) -> None:
         (self._gapped if has_gaps else self._near).add(q, k, v, attend)
 
-    def means(self) -> Moments:
-        near, turn = self._near.means(), self._rotations
+    def means(self, copies: Copies = no_copies) -> Moments:
+        near, turn = self._near.means(copies), self._rotations
         turned = Moments(
             query=turn.mean_moment(near.query),
             key_mean=turn.mean_vector(near.key_mean),
@@ -51,7 +59,7 @@ class ContextMoments:
         )
         if self._gapped.is_empty:
             return turned
-        pairs = zip(vars(turned).values(), vars(self._gapped.means()).values(), strict=True)
+        pairs = zip(vars(turned).values(), vars(self._gapped.means(copies)).values(), strict=True)
         return Moments(*(torch.lerp(one, gapped, GAPPED_SHARE) for one, gapped in pairs))
 
 
@@ -71,8 +79,8 @@ class MomentSums:
         found = [torch.stack(one, dim=1) for one in sums]
         self._sums = list(map(torch.add, self._sums, found)) if self._sums else found
 
-    def means(self) -> Moments:
-        weight, *sums = self._sums
+    def means(self, copies: Copies = no_copies) -> Moments:
+        weight, *sums = (copies(one).sum(0) for one in self._sums)
         query, key_mean, key, key_spread = ((one / weight).mean(0) for one in sums)
         return Moments(query, key_mean[:, 0], key, key_spread)
 

@@ -1,13 +1,14 @@
 """The precise recipe: absmax's scales, and for each head the shaping that serves it best."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from kvq_plugin.errors import InputError
-from kvq_plugin.fit import absmax
+from kvq_plugin.fit import absmax, join
 from kvq_plugin.fit.candidates import candidates
 from kvq_plugin.fit.moments import ContextMoments
 from kvq_plugin.fit.rotary import Rotations, measure_rotations
@@ -16,7 +17,7 @@ from kvq_plugin.fit.settings import Settings
 from kvq_plugin.fit.trial import Placement, Trial
 from kvq_plugin.profile.profile import Profile
 from kvq_plugin.profile.rope import NO_ROPE, describe_rope
-from kvq_plugin.shaping.transform import MAX_HEAD_SIZE
+from kvq_plugin.shaping.transform import MAX_HEAD_SIZE, Shaping
 from kvq_plugin.sources import text
 from kvq_plugin.sources.protocol import Attend, Source
 
@@ -40,7 +41,8 @@ class _Fit:
             # Layers that share their keys would have to share a shaping.
             if attend.shares_with is not None:
                 self.moments.pop(attend.shares_with, None)
-            if attend.shares_with is not None or k.shape[2] != q.shape[2]:
+            is_own = attend.shares_with is None and k.shape[2] == q.shape[2]
+            if not (is_own and attend.may_be_shaped):
                 self.moments.pop(layer, None)
             if layer in self.moments:
                 self.moments[layer].add(q, k, v, attend, has_gaps=sample.has_gaps)
@@ -51,7 +53,8 @@ class _Fit:
         self.maxima.require_finite()
 
     def solve(self, layer: int, settings: Settings) -> None:
-        moments, rounds_query = self.moments.pop(layer).means(), settings.attention == "stock"
+        moments = self.moments.pop(layer).means(partial(self._model.ranks.copies, layer))
+        rounds_query = settings.attention == "stock"
         found = candidates(moments, may_offset=self._may_offset[layer], rounds_query=rounds_query)
         self.trials[layer] = Trial(found, settings.headroom, rounds_query=rounds_query)
 
@@ -66,6 +69,16 @@ class _Fit:
             return self.maxima(layer, q, k, v, attend)
 
         self._model.run(tap, sample.tokens, sample.positions)
+
+    def best(self) -> dict[int, Shaping]:
+        """Of the whole model, for the layers in which some head gains."""
+        ranks = self._model.ranks
+        own = {
+            layer: trial.best(partial(ranks.copies, layer)).to_cpu()
+            for layer, trial in self.trials.items()
+        }
+        whole = {layer: join.whole_shaping(one) for layer, one in join.shards(ranks, own).items()}
+        return {layer: shaping for layer, shaping in whole.items() if shaping.steps}
 
 
 @torch.no_grad()
@@ -87,7 +100,8 @@ def calibrate(
     )
     fit = _Fit(model, rotations)
     head_size = max((rotations[layer].head_size for layer in fit.moments), default=0)
-    corpus = Corpus(path, model.tokenizer, length, head_size)
+    head_size = max(model.ranks.gather(head_size))
+    corpus = Corpus(path, model.tokenizer, length, head_size, model.longest_run)
     if corpus.warning:
         on_warning(corpus.warning)
 
@@ -102,9 +116,8 @@ def calibrate(
     for sample in corpus.samples(held_out=True, on_progress=stage(2)):
         fit.try_on(sample)
 
-    best = {layer: trial.best() for layer, trial in fit.trials.items()}
-    shaping = {layer: one.to_cpu() for layer, one in best.items() if one and one.steps}
-    pairs = {one.pairs for one in rotations.values()} - {None}
+    own_pairs = {one.pairs for one in rotations.values()}
+    pairs = set().union(*model.ranks.gather(own_pairs)) - {None}
     recipe = absmax.recipe_of(model, settings, path, corpus.tokens, length).model_copy(
         update={
             "attention": None if settings.attention == "stock" else "kvq",
@@ -112,7 +125,7 @@ def calibrate(
             "rope_pairs": pairs.pop() if len(pairs) == 1 else None,
         }
     )
-    return Profile(fit.maxima.scales(settings), recipe, model.identity, shaping)
+    return Profile(fit.maxima.scales(settings, model.ranks), recipe, model.identity, fit.best())
 
 
 def _context(model: Source, max_model_len: int | None) -> tuple[int, str]:

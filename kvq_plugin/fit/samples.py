@@ -33,8 +33,16 @@ class Sample:
 class Corpus:
     """A file's sequences. Too little text, or too repetitive, is made up from the built-in one."""
 
-    def __init__(self, path: Path, tokenizer: Any, max_model_len: int, head_size: int) -> None:
+    def __init__(
+        self,
+        path: Path,
+        tokenizer: Any,
+        max_model_len: int,
+        head_size: int,
+        longest_run: int | None = None,
+    ) -> None:
         self._path, self._tokenizer, self._max_model_len = path, tokenizer, max_model_len
+        self._length = min(SEQUENCE_TOKENS, max_model_len, longest_run or SEQUENCE_TOKENS)
         self._channels = max(head_size, _MIN_CHANNELS)
         self._whole: list[list[int]] | None = None  # where the file is not used as it is
         self.warning: str | None = None
@@ -78,7 +86,7 @@ class Corpus:
         return self._read(self._path) if self._whole is None else iter(self._whole)
 
     def _read(self, path: Path) -> Iterator[list[int]]:
-        return text.sequences(path, self._tokenizer, min(SEQUENCE_TOKENS, self._max_model_len))
+        return text.sequences(path, self._tokenizer, self._length)
 
     def _made_up(self, sequences: list[list[int]]) -> list[list[int]]:
         lacking, built_in = BUILT_IN_PER_CHANNEL * self._channels, []

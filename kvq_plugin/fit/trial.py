@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from kvq_plugin.fit.candidates import by_head
+from kvq_plugin.fit.moments import Copies, no_copies
 from kvq_plugin.profile.profile import scale_for
 from kvq_plugin.shaping.op import shape_qk
 from kvq_plugin.shaping.tables import ShapingTables
@@ -48,15 +49,14 @@ class Trial:
             errors = (attend(*rounded, v) - exact).square().sum((0, 1, 3))
             self._errors[index, :, placement] += errors.view(shaping.heads, -1).sum(1)
 
-    def best(self) -> Shaping | None:
+    def best(self, copies: Copies = no_copies) -> Shaping:
         """Each head takes its least error among those that beat scales alone in every placement."""
-        errors, plain = self._errors.nan_to_num(torch.inf), self._errors[-1]
+        errors = copies(self._errors).sum(0)
+        errors, plain = errors.nan_to_num(torch.inf), errors[-1]
         is_better = (errors <= plain).all(-1) & (errors < plain).any(-1)
-        if not is_better.any():
-            return None
         scores = (errors / plain.clamp_min(1e-30)).sum(-1).where(is_better, torch.inf)
         choices = scores.argmin(0).where(is_better.any(0), len(errors) - 1)
-        peaks = self._peaks[choices, torch.arange(len(choices)).to(choices)]
+        peaks = copies(self._peaks).amax(0)[choices, torch.arange(len(choices)).to(choices)]
         return self._in_range(by_head(self._candidates, choices), peaks)
 
     def _in_range(self, shaping: Shaping, peaks: Tensor) -> Shaping:

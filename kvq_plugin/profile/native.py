@@ -21,11 +21,19 @@ class _Header(v3.Header):
 
 
 def to_bytes(profile: Profile) -> bytes:
+    probe = profile.probe
+    probed = {"keys": probe.keys, "values": probe.values} if probe else {}
     header = _Header(
         model=v1.StoredModel(**profile.model.model_dump()),
         recipe=v3.StoredRecipe(**profile.recipe.model_dump()),
         layers=list(profile.layers),
         shaped_layers=sorted(profile.shaping) or None,
+        latent_layers=sorted(profile.latent_layers) or None,
+        probe=v3.StoredProbe(
+            tokens=list(probe.tokens), keys=sorted(probe.keys), values=sorted(probe.values)
+        )
+        if probe
+        else None,
     ).model_dump_json(exclude_none=True)
     tensors = {
         f"layers.{index}.{name}": scale
@@ -36,6 +44,11 @@ def to_bytes(profile: Profile) -> bytes:
         v2.table_name(index, table): getattr(shaping, table)
         for index, shaping in profile.shaping.items()
         for table in v2.TABLES
+    }
+    tensors |= {
+        v3.probe_name(index, side): rows
+        for side, layers in probed.items()
+        for index, rows in layers.items()
     }
     # safetensors refuses shared memory.
     tensors = {name: tensors[name].cpu().contiguous().clone() for name in sorted(tensors)}

@@ -11,6 +11,7 @@ from torch import Tensor
 from kvq_plugin.errors import InputError
 from kvq_plugin.formats.fp8 import PROFILE_FORMAT
 from kvq_plugin.profile.identity import MAX_LAYERS, ModelIdentity
+from kvq_plugin.profile.probe import Probe
 from kvq_plugin.profile.rope import require_same_rope
 from kvq_plugin.shaping.transform import Shaping
 
@@ -33,6 +34,7 @@ class Recipe(BaseModel):
     rope_pairs: Literal["halves", "adjacent"] | None = None  # the channels that it turns together
     dtype: str | None = None  # in which the model ran
     attention: Literal["kvq"] | None = None  # set where a shaping was fitted for K alone
+    engine: str | None = None  # set where an engine ran the model, and not transformers
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,8 @@ class Profile:
     recipe: Recipe
     model: ModelIdentity = field(default_factory=ModelIdentity)
     shaping: dict[int, Shaping] = field(default_factory=dict)
+    latent_layers: frozenset[int] = frozenset()  # MLA layers, whose K and V scale is the latent's
+    probe: Probe | None = None
 
     def __post_init__(self) -> None:
         if not self.layers:
@@ -71,7 +75,9 @@ class Profile:
                 _check_scale(scale, f"layer {index}: {name}")
         if self.shaping and not (self.recipe.max_model_len and self.recipe.rope):
             raise InputError("does not say which context and RoPE its shaping was fitted for")
-        require_layers(set(self.layers), set(self.shaping))
+        require_layers(set(self.layers), set(self.shaping) | self.latent_layers)
+        if self.probe:
+            self.probe.check(self.model.vocabulary)
         for index, shaping in self.shaping.items():
             try:
                 shaping.check()

@@ -53,7 +53,7 @@ def require_same_rope(
         )
     raise InputError(
         f"the profile was fitted for another RoPE ({fitted}) than this ({served}); "
-        "calibrate a copy of the model whose config.json has it, at this --max-model-len"
+        "calibrate with --engine and the flags that you serve with, or use KVQ_PROFILE=auto"
     )
 
 

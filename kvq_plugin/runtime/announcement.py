@@ -9,9 +9,19 @@ from kvq_plugin.runtime.plan import STOCK_MODE
 from kvq_plugin.runtime.worker_report import WorkerState
 from kvq_plugin.version import is_among
 
+NO_DRAFT = "KVQ_DRAFT_PROFILE is not used, because no draft model has an FP8 cache of its own."
 
-def announce(state: WorkerState, logger: Logger, *, has_fp8: bool, tested: Sequence[str]) -> None:
-    for warning in _profile_warnings(state, has_fp8=has_fp8):
+
+def announce(
+    state: WorkerState,
+    logger: Logger,
+    *,
+    has_fp8: bool,
+    tested: Sequence[str],
+    is_probed: bool = False,
+) -> None:
+    """Where the model `is_probed`, or found by its fingerprint, its name says nothing."""
+    for warning in _profile_warnings(state, has_fp8=has_fp8, is_probed=is_probed):
         warn(state, logger, warning)
     if not has_fp8:
         return
@@ -41,6 +51,14 @@ def announce_window(state: WorkerState, logger: Logger) -> None:
             f"No request gets a recent window: one of {window.tokens} tokens would take over 2% "
             "of the KV cache's memory. Enlarge the cache, or lower KVQ_RECENT_TOKENS.",
         )
+
+
+def announce_draft(state: WorkerState, logger: Logger) -> None:
+    if state.draft_profile:
+        layers = [layer for layer in state.layers if layer.index is None]
+        line = "kvq gives %d layers of the draft model the scales of %s, and shapes Q and K in %d."
+        scaled = sum(layer.source == "profile" for layer in layers)
+        logger.info(line, scaled, state.draft_profile.path, sum(bool(one.steps) for one in layers))
 
 
 def warn(state: WorkerState, logger: Logger, warning: str) -> None:
@@ -75,12 +93,12 @@ def _attention_line(state: WorkerState) -> str:
     return "; ".join([line, *parts]) + "."
 
 
-def _profile_warnings(state: WorkerState, *, has_fp8: bool) -> Iterator[str]:
+def _profile_warnings(state: WorkerState, *, has_fp8: bool, is_probed: bool) -> Iterator[str]:
     if state.profile is None:
         return
     if not has_fp8:
         yield "KVQ_PROFILE is not used, because the KV cache is not FP8."
         return
     fitted, served = state.profile.model.name, state.model.name
-    if fitted and served and not is_same_model(fitted, served):
+    if not is_probed and fitted and served and not is_same_model(fitted, served):
         yield f"The profile was made for {fitted}. {served} has the same shapes, so kvq uses it."

@@ -19,6 +19,7 @@ class BackendFacts:
     names: tuple[str, ...]  # two where prefill and decode differ
     scaling_backends: tuple[str, ...]  # all of this engine's that apply a layer's K and V scales
     reads_per_head_scales: bool = False
+    reads_latent_scale: bool = False  # MLA
     ignores_scales_at_this_head_size: bool = False
     splits_context: bool = False  # context parallelism
     scales_split_context: bool = True
@@ -65,10 +66,12 @@ class LayerFacts:
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerFacts:
+    engine: str = ""
     config: Mapping[str, Any]  # as in the model's config.json
     max_model_len: int
     has_fp8: bool
     stage: Collection[int] | None = None  # under pipeline parallelism, its layers with FP8 caches
+    profile_is_auto: bool = False  # then a layer that cannot be shaped keeps scales alone
 
     attention: AttentionMode = "stock"
     recent_tokens: int = 0

@@ -56,6 +56,9 @@ def merge(reports: Sequence[tuple[WorkerState, bytes]]) -> Snapshot:
         kernels=first.kernels,
         model=first.model,
         profile=first.profile,
+        # Under pipeline parallelism, only the last stage has the draft model.
+        draft_profile=next(filter(None, (worker.draft_profile for worker, _ in reports)), None),
+        probe_distance=first.probe_distance,
         workers=len(reports),
         recent_window=_window([worker for worker, _ in reports]),
         warnings=list(_warnings([worker for worker, _ in reports])),

@@ -24,16 +24,23 @@ def to_writing(layer: LayerFacts) -> str | None:
     return None
 
 
-def to_scales(layer: LayerFacts) -> str | None:
+def to_scales(layer: LayerFacts, *, are_for_latent: bool = False) -> str | None:
     """Why a profile's scales would give wrong results here, and what to do."""
     backend = layer.backend
     if layer.engine_recalculates_scales:
         return "--calculate-kv-scales would overwrite it; drop that flag"
-    if layer.is_mla:
-        return "an MLA cache holds a latent, not the K and V of the profile; unset KVQ_PROFILE"
+    if layer.is_mla and not are_for_latent:
+        return (
+            "an MLA cache holds a latent, not the K and V of the profile; "
+            "calibrate with --engine vllm, or unset KVQ_PROFILE"
+        )
+    if are_for_latent and not layer.is_mla:
+        return "the profile is for an MLA latent, not this cache's K and V; calibrate again"
     if layer.has_block_scales:
         return "this cache has block scales of its own; unset KVQ_PROFILE"
-    if others := set(backend.names).difference(backend.scaling_backends):
+    if layer.is_mla and (unread := to_scaling_a_latent(layer)):
+        return f"{unread}; unset KVQ_PROFILE"
+    if not layer.is_mla and (others := set(backend.names).difference(backend.scaling_backends)):
         return (
             f"the {min(others)} backend is not known to undo K and V scales; "
             f"choose one of {', '.join(backend.scaling_backends)} with --attention-backend"
@@ -52,6 +59,12 @@ def to_scales(layer: LayerFacts) -> str | None:
     return None
 
 
+def to_scaling_a_latent(layer: LayerFacts) -> str | None:
+    if layer.backend.reads_latent_scale and layer.fp8_dtype:
+        return None
+    return f"as it is set up here, {layer.backend.name} reads no scale for MLA's latent"
+
+
 def to_shaping(layer: LayerFacts, shaping: Shaping, *, is_shared: bool) -> str | None:
     """Why an unshaped Q or K could meet a shaped one here, or the result would change."""
     if is_shared or layer.shares_with or layer.has_several_modules:
@@ -66,6 +79,11 @@ def to_shaping(layer: LayerFacts, shaping: Shaping, *, is_shared: bool) -> str |
     if layer.backend.splits_context:
         return "context parallelism attends to keys that are not in the cache; turn it off"
     return _own_way(layer)
+
+
+def may_ever_shape(layer: LayerFacts) -> bool:
+    """Whether the model allows it, under some settings of the engine."""
+    return not (layer.is_mla or layer.has_several_modules or layer.custom_attention)
 
 
 def to_attending(layer: LayerFacts) -> str | None:

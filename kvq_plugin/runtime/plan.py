@@ -14,6 +14,7 @@ from kvq_plugin.shaping.channel_order import channel_order
 from kvq_plugin.shaping.transform import Shaping
 
 STOCK_MODE = "KVQ_ATTENTION is stock"
+_DRAFT = "it is a draft model's, whose errors the served model corrects"
 FITTED_FOR_KVQ = (
     "the profile was fitted for kvq's attention, and gains less under the engine's; "
     "calibrate without --attention kvq"
@@ -34,6 +35,10 @@ class LayerPlan:
 class Refusal:
     cause: str  # with the remedy
     is_about_profile: bool = True
+
+
+class _CannotShape(Exception):
+    """Its message is the cause."""
 
 
 def plan(
@@ -60,12 +65,25 @@ def plan(
     return plans
 
 
+def plan_draft(
+    draft: WorkerFacts, layers: Sequence[LayerFacts], profile: Profile
+) -> dict[str, LayerPlan] | Refusal:
+    """With a profile of its own, which numbers its layers from 0, wherever the engine starts."""
+    numbered = [replace(layer, index=index) for index, layer in enumerate(layers)]
+    if len(layers) == len(profile.layers):  # Only some of a hybrid's layers have a cache.
+        numbered = [replace(one, index=at) for one, at in zip(layers, profile.layers, strict=True)]
+    plans = plan(replace(draft, attention="stock"), numbered, profile)
+    if isinstance(plans, Refusal):
+        return Refusal(plans.cause.replace("KVQ_PROFILE", "KVQ_DRAFT_PROFILE"))
+    return {name: replace(one, stock_attention=_DRAFT) for name, one in plans.items()}
+
+
 def stock_attention(worker: WorkerFacts, layer: LayerFacts) -> str | None:
     """Why the layer keeps the engine's attention kernel. No profile changes that."""
     if worker.attention == "stock":
         return STOCK_MODE
     if layer.index is None:
-        return "it is a draft model's, whose errors the served model corrects"
+        return _DRAFT
     if cause := obstacles.to_attending(layer):
         return cause
     return (
@@ -83,16 +101,22 @@ def _plan_layer(
     writer = next((one for one in layers if one.name == layer.shares_with), layer)
     if profile is None or layer.fp8_dtype is None or writer.index is None:
         return LayerPlan(left_to_engine, notes=tuple(notes))
-    if cause := obstacles.to_scales(layer):
+    if cause := obstacles.to_scales(layer, are_for_latent=writer.index in profile.latent_layers):
         raise InputError(f"cannot be used for {layer.name}: {cause}")
     users = [one for one in layers if writer.name in (one.name, one.shares_with)]
 
     stored = profile.layer(writer.index, writer.heads.total)
     shaping, steps = None, []
     if layer.index is not None and layer.index in profile.shaping:
-        shaping, note = _shaping(worker, layer, layer.index, profile, is_shared=len(users) > 1)
-        wanted, steps = profile.scales_in_force(layer.index), profile.steps(layer.index)
+        try:
+            shaping, note = _shaping(worker, layer, layer.index, profile, is_shared=len(users) > 1)
+        except _CannotShape as error:
+            if not worker.profile_is_auto:
+                raise obstacles.cannot_shape(layer.name, str(error)) from None
+            note = f"scales alone, because {error}"
         notes += [note] if note else []
+    if shaping and layer.index is not None:
+        wanted, steps = profile.scales_in_force(layer.index), profile.steps(layer.index)
     else:
         own = None if layer.index is None else profile.layers.get(layer.index)
         wanted = LayerScales(stored.k_scale, stored.v_scale, own.q_scale if own else None)
@@ -115,7 +139,7 @@ def _shaping(
 ) -> tuple[Shaping, str | None]:
     shaping = profile.shaping_of(index, layer.heads.total, layer.head_size)
     if cause := obstacles.to_shaping(layer, shaping, is_shared=is_shared):
-        raise obstacles.cannot_shape(layer.name, cause)
+        raise _CannotShape(cause)
     try:
         channels = channel_order(
             layer.channels,
@@ -123,9 +147,10 @@ def _shaping(
             fitted_pairs=profile.recipe.rope_pairs,
             has_rope=profile.recipe.rope != NO_ROPE,
             model_type=profile.model.model_type or text_config(worker.config).get("model_type"),
+            is_own_fit=profile.recipe.engine == worker.engine,
         )
     except InputError as error:
-        raise obstacles.cannot_shape(layer.name, str(error)) from None
+        raise _CannotShape(error) from None
     shaping = shaping.of_heads(layer.heads.first, layer.heads.count)
     if channels.order is not None:
         shaping = shaping.for_channels(channels.order)

@@ -26,6 +26,12 @@ class Status(BaseModel):
     kernels: str
     model: ModelIdentity
     profile: ProfileInfo | None
+    draft_profile: ProfileInfo | None = None
+    probe_distance: float | None = Field(
+        default=None,
+        description="How far the model's keys and values were from the profile's at start-up. "
+        "Null if it was not probed.",
+    )
     workers: int
     recent_window: WindowState | None = Field(default=None, description="Null unless kvq attends.")
     warnings: list[str]

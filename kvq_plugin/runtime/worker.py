@@ -13,12 +13,12 @@ from kvq_plugin.formats.fp8 import dtype_name
 from kvq_plugin.ops import kernels
 from kvq_plugin.profile.identity import ModelIdentity
 from kvq_plugin.profile.load import load_profile
-from kvq_plugin.profile.profile import LayerScales
+from kvq_plugin.profile.profile import LayerScales, Profile
 from kvq_plugin.runtime.counters import Counters
 from kvq_plugin.runtime.engine_layer import EngineLayer
 from kvq_plugin.runtime.facts import WorkerFacts
 from kvq_plugin.runtime.obstacles import cannot_shape, to_drafting
-from kvq_plugin.runtime.plan import LayerPlan, Refusal, plan
+from kvq_plugin.runtime.plan import LayerPlan, Refusal, plan, plan_draft
 from kvq_plugin.runtime.profiles import describe
 from kvq_plugin.runtime.readers import Readers
 from kvq_plugin.runtime.worker_report import LayerState, WorkerState
@@ -50,31 +50,33 @@ class WorkerRuntime:
         model = ModelIdentity.from_config(model_config, model_name)
         self.model_config = model_config
         self.readers: Readers | None = None  # of the layers that kvq attends in
-        self._path = profile_path
-        self._profile = load_profile(profile_path) if profile_path else None
-        if self._profile and profile_path:
-            with about_file(profile_path):
-                self._profile.model.require_same_as(model)
+        self.profile: Profile | None = None
         self._layers: list[_Served] = []
         self._has_run = False
-        self._counters = Counters([], torch.device("cpu"))
+        self._counters: list[Counters] = []
         self.state = WorkerState(
             engine=engine,
             versions={"kvq": __version__, engine: engine_version, "torch": torch.__version__},
             kernels="not in use",
             model=model,
-            profile=describe(self._profile, profile_path)
-            if self._profile and profile_path
-            else None,
+            profile=None,
             workers=1,
             replica="",
             layers=[],
         )
+        if profile_path:
+            self.use_profile(load_profile(profile_path), profile_path)
+
+    def use_profile(self, profile: Profile, path: Path) -> None:
+        """Before `attach`."""
+        with about_file(path):
+            profile.model.require_same_as(self.state.model)
+        self.profile, self.state.profile = profile, describe(profile, path)
 
     @property
     def shaping_digest(self) -> str | None:
         """The profile's digest, if it shapes any layer of the model."""
-        has_shaping = self._profile and self._profile.shaping
+        has_shaping = self.profile and self.profile.shaping
         return self.state.profile.sha256 if has_shaping and self.state.profile else None
 
     def attach(
@@ -87,30 +89,49 @@ class WorkerRuntime:
         replica: str,
     ) -> None:
         """Call once the weights are loaded, and before any graph is captured."""
-        plans = plan(worker, [layer.facts for layer in layers], self._profile)
+        plans = plan(worker, [layer.facts for layer in layers], self.profile)
         if isinstance(plans, Refusal):
-            with about_file(self._path) if self._path and plans.is_about_profile else nullcontext():
+            about = self.state.profile if plans.is_about_profile else None
+            with about_file(Path(about.path)) if about else nullcontext():
                 raise InputError(plans.cause)
-        self._layers = [_served(layer, plans[layer.facts.name]) for layer in layers]
-        self.state.layers = [served.state for served in self._layers]
         self.state.workers, self.state.replica = workers, replica
+        self._carry_out(plans, layers, device)
+        if attended := [one.layer for one in self._layers if not one.plan.stock_attention]:
+            self.readers = Readers(worker, [layer.facts for layer in attended], device)
+            for layer, reader in zip(attended, self.readers.by_layer, strict=True):
+                layer.attend_with(reader)
 
-        counted = [served for served in self._layers if served.state.has_counters]
-        self._counters = Counters([served.state.heads.count for served in counted], device)
-        for served, stats in zip(counted, self._counters.layers, strict=True):
+    def attach_draft(
+        self, draft: WorkerFacts, layers: Sequence[EngineLayer], device: torch.device, path: Path
+    ) -> None:
+        """After `attach`, for the layers of a draft model that has a profile of its own."""
+        profile = load_profile(path)
+        with about_file(path):
+            profile.model.require_same_as(ModelIdentity.from_config(draft.config, "the draft"))
+            plans = plan_draft(draft, [layer.facts for layer in layers], profile)
+            if isinstance(plans, Refusal):
+                raise InputError(plans.cause)
+        self.state.draft_profile = describe(profile, path)
+        self._carry_out(plans, layers, device)
+
+    def _carry_out(
+        self, plans: Mapping[str, LayerPlan], layers: Sequence[EngineLayer], device: torch.device
+    ) -> None:
+        added = [_served(layer, plans[layer.facts.name]) for layer in layers]
+        self._layers += added
+        self.state.layers += [served.state for served in added]
+        counted = [served for served in added if served.state.has_counters]
+        self._counters.append(Counters([served.state.heads.count for served in counted], device))
+        for served, stats in zip(counted, self._counters[-1].layers, strict=True):
             served.layer.count_into(stats)
             # Only once, because captured graphs hold the tables' addresses.
             if shaping := served.plan.shaping:
                 tables = ShapingTables.of(shaping, device)
                 served.layer.shape_with(tables, has_offset="offset" in served.plan.steps)
-        if attended := [one.layer for one in self._layers if not one.plan.stock_attention]:
-            self.readers = Readers(worker, [layer.facts for layer in attended], device)
-            for layer, reader in zip(attended, self.readers.by_layer, strict=True):
-                layer.attend_with(reader)
         if counted:
             on_gpu = device.type == "cuda" and kernels.load() is None
             self.state.kernels = "CUDA" if on_gpu else "PyTorch reference"
-        self.adopt_scales()
+        self._adopt_scales(added)
 
     def admit_draft(self, *, reads_served_cache: bool) -> None:
         """For a draft model that has a runner of its own."""
@@ -122,7 +143,10 @@ class WorkerRuntime:
 
     def adopt_scales(self) -> None:
         """After the engine has loaded weights: apply the profile, and note the scales in force."""
-        for served in (one for one in self._layers if one.state.fp8_dtype):
+        self._adopt_scales(self._layers)
+
+    def _adopt_scales(self, layers: Sequence[_Served]) -> None:
+        for served in (one for one in layers if one.state.fp8_dtype):
             planned, state = served.plan.scales, served.state
             if planned:
                 served.layer.set_scales(planned)
@@ -138,7 +162,8 @@ class WorkerRuntime:
                 served.layer.set_scales(served.scales)
 
     def discard_counts(self) -> None:
-        self._counters.reset()
+        for counters in self._counters:
+            counters.reset()
         if self.readers:
             self.readers.reset_counts()
 
@@ -148,8 +173,8 @@ class WorkerRuntime:
         self._has_run = True
 
     def require_shaping_in_force(self) -> None:
-        """After a warm-up that has run every layer."""
-        for served in self._layers:
+        """After a warm-up that has run every layer. It need not reach a draft model."""
+        for served in (one for one in self._layers if one.state.index is not None):
             if served.plan.shaping and not served.layer.was_shaped():
                 raise cannot_shape(served.state.name, BYPASSED)
 
@@ -160,7 +185,7 @@ class WorkerRuntime:
             if self._has_run and not served.plan.left_to_engine and served.state.index is not None:
                 served.state.reason = None if served.layer.was_written() else BYPASSED
         self.state.recent_window = self.readers.state() if self.readers else None
-        return self.state.model_dump_json(), self._counters.to_bytes()
+        return self.state.model_dump_json(), b"".join(one.to_bytes() for one in self._counters)
 
 
 def _served(layer: EngineLayer, plan: LayerPlan) -> _Served:

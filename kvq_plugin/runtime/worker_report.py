@@ -64,6 +64,8 @@ class WorkerState(BaseModel):
     kernels: str
     model: ModelIdentity
     profile: ProfileInfo | None
+    draft_profile: ProfileInfo | None = None
+    probe_distance: float | None = None
     workers: int  # in the whole deployment
     replica: str  # workers of one replica see the same tokens
     layers: list[LayerState]

@@ -55,6 +55,15 @@ class ChannelOrder:
     note: str | None = None
 
 
+def conversion(engine: EngineChannels, head_size: int) -> Tensor:
+    """The engine's channel i is transformers' channel `result[i]`, as far as that is known."""
+    channels = torch.arange(head_size)
+    if engine.origin != "converted":
+        return channels
+    to_halves = channels.view(-1, 2).t().flatten()
+    return to_halves if engine.pairs == "halves" else to_halves.argsort()
+
+
 def channel_order(
     engine: EngineChannels,
     head_size: int,
@@ -62,19 +71,24 @@ def channel_order(
     fitted_pairs: Pairs | None,
     has_rope: bool,
     model_type: str | None,
+    is_own_fit: bool = False,
 ) -> ChannelOrder:
-    """Raises InputError where the two orders differ in a way that is not known."""
+    """Raises InputError where the two orders differ in a way that is not known.
+
+    `is_own_fit` says that this engine ran the model for the fit.
+    """
     family = (model_type or "").removesuffix("_text")
     fitted = fitted_pairs or ("adjacent" if family in _ADJACENT_IN_TRANSFORMERS else "halves")
     if engine.origin == "transformers":
         return ChannelOrder()
     if engine.origin == "converted" and engine.pairs != fitted:
-        to_halves = torch.arange(head_size).view(-1, 2).t().flatten()
         return ChannelOrder(
-            to_halves if engine.pairs == "halves" else to_halves.argsort(),
+            conversion(engine, head_size),
             f"the tables are permuted to the engine's channel order, whose RoPE pairs are "
             f"{engine.pairs} where the fitted ones are {fitted}",
         )
+    if is_own_fit and engine.origin != "converted" and engine.pairs in (None, fitted_pairs):
+        return ChannelOrder()
     if engine.pairs not in (None, fitted):
         raise InputError(
             f"the engine's RoPE pairs are {engine.pairs} and the fitted ones are {fitted}, so its "

@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Mapping, Sized
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
 from kvq_plugin.errors import InputError
 from kvq_plugin.profile.identity import ModelIdentity
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,7 @@ class Attend:
     window: int | None
     ignores_a_common_shift: bool  # of a query's logits; a cap or a sink does not
     shares_with: int | None = None  # the earlier layer whose K and V these are
+    may_be_shaped: bool = True
     # Given Q, K and V, other K and V, and a count: each query reads that many of its last tokens
     # from the others. None where the source cannot do that.
     with_recent: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, int], Tensor] | None = None
@@ -40,6 +43,27 @@ def unchanged(_: int, q: Tensor, k: Tensor, v: Tensor, attend: Attend) -> Tensor
     return attend(q, k, v)
 
 
+class Ranks:
+    """The processes that run one model together, each with its own layers and heads.
+
+    All of them run the same fit, and call these methods at the same points. This one is alone.
+    """
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value."""
+        return [value]
+
+    def copies(self, layer: int, tensor: Tensor) -> Tensor:
+        """The tensors of all ranks that hold this one's KV heads, stacked.
+
+        Copies of a KV head serve different query heads.
+        """
+        return tensor[None]
+
+    def first_head(self, layer: int) -> int:
+        return 0
+
+
 class Source(Protocol):
     @property
     def identity(self) -> ModelIdentity: ...
@@ -53,6 +77,13 @@ class Source(Protocol):
         """The most tokens that the model holds, if it says."""
 
     @property
+    def longest_run(self) -> int | None:
+        """The most tokens that `run` takes, where that is fewer."""
+
+    @property
+    def ranks(self) -> Ranks: ...
+
+    @property
     def dtype(self) -> torch.dtype: ...
 
     @property
@@ -63,7 +94,7 @@ class Source(Protocol):
 
 
 def require_attention(source: Source, tapped_layers: Sized) -> None:
-    if not tapped_layers:
+    if not any(source.ranks.gather(len(tapped_layers))):
         raise InputError(
             f"{source.identity.name} has no layer that uses transformers' attention interface"
         )

@@ -11,7 +11,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from kvq_plugin.engines.settings import DISABLED_PEER, REMEDY, peers_profile, profile_path
+from kvq_plugin.engines.settings import (
+    DISABLED_PEER,
+    REMEDY,
+    is_profile_auto,
+    peers_profile,
+    profile_path,
+)
 
 logger = logging.getLogger("sglang.kvq")
 
@@ -95,7 +101,7 @@ def install() -> None:
             _changed[hook] = f"{hook.target} has changed ({error})"
     if START in _changed:
         message = f"kvq cannot work with this SGLang: {_changed[START]}. {REMEDY}"
-        if profile_path() or peers_profile():
+        if profile_path() or is_profile_auto() or peers_profile():
             raise SystemExit(message)
         logger.error("%s SGLang keeps its own write.", message)
         return

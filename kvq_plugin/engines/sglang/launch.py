@@ -25,6 +25,12 @@ def _with_model_flag(arguments: Sequence[str]) -> list[str]:
     return [*leading, *model_flag, *rest]
 
 
+def model_flags(max_model_len: int | None, device: str | None) -> list[str]:
+    """For the options of `kvq calibrate` that the engines spell differently."""
+    values = {"--context-length": max_model_len, "--device": device}
+    return [f"{flag}={value}" for flag, value in values.items() if value]
+
+
 def environment() -> dict[str, str]:
     """SGLang loads every plugin, unless SGLANG_PLUGINS lists some."""
     chosen = os.environ.get("SGLANG_PLUGINS")

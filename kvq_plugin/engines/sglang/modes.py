@@ -1,9 +1,9 @@
-"""The settings under which SGLang's steps are not those that kvq's attention knows."""
+"""The settings under which SGLang's steps are not those that kvq knows."""
 
 from typing import Any
 
 import sglang
-from sglang.srt.runtime_context import get_exec, get_memory, get_parallel, get_spec
+from sglang.srt.runtime_context import get_exec, get_memory, get_model, get_parallel, get_spec
 
 from kvq_plugin.engines.sglang import TESTED_VERSIONS, hooks
 from kvq_plugin.version import is_among
@@ -36,6 +36,27 @@ def unread_because(owner: Any, backend_names: tuple[str, ...]) -> str | None:
         "unified memory does not say how large the cache is": get_memory().enable_unified_memory,
     }
     return _first(causes) or hooks.problem([hooks.SIZING]) or _other_backend(owner)
+
+
+def unrun_because(runner: Any) -> str | None:
+    """Why kvq cannot run the model at start-up."""
+    if not is_among(sglang.__version__, TESTED_VERSIONS):
+        return f"that needs SGLang {' or '.join(TESTED_VERSIONS)}, not {sglang.__version__}"
+    run, parallel = get_exec(), get_parallel()
+    return _first(
+        {
+            "the weights are still loading": get_model().is_startup_weight_load_overlap,
+            "the cache has no memory until graphs are captured": (
+                runner.token_to_kv_pool.post_capture_active
+            ),
+            "context parallelism splits each request": (
+                parallel.dcp_enabled or parallel.attn_cp_size > 1
+            ),
+            "elastic ranks do not start together": run.moe.elastic_ep_backend,
+            "the model has an encoder": runner.model_config.is_encoder_decoder,
+            "the model generates by diffusion": run.dllm.dllm_algorithm,
+        }
+    )
 
 
 def extra_mask(owner: Any, module: Any) -> str | None:

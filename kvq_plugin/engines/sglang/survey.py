@@ -15,7 +15,7 @@ from sglang.srt.runtime_context import (
 
 from kvq_plugin.engines.channels import channels_of
 from kvq_plugin.engines.model_tree import Place, places_in
-from kvq_plugin.engines.settings import attention_mode, recent_tokens
+from kvq_plugin.engines.settings import attention_mode, is_profile_auto, recent_tokens
 from kvq_plugin.engines.sglang import modes, writer
 from kvq_plugin.engines.sglang.layer import SglangLayer, SharingLayer
 from kvq_plugin.formats.fp8 import FORMATS
@@ -34,6 +34,8 @@ def worker_facts(owner: Any, max_requests: int) -> WorkerFacts:
     stage = range(owner.layer_info.start_layer, owner.layer_info.end_layer)
     chunk = schedule.chunked_prefill_size or 0
     return WorkerFacts(
+        engine="SGLang",
+        profile_is_auto=is_profile_auto(),
         config=config_as_in_transformers(config.hf_config),
         max_model_len=config.context_len,
         has_fp8=owner.kv_cache_dtype in FORMATS,
@@ -48,9 +50,8 @@ def worker_facts(owner: Any, max_requests: int) -> WorkerFacts:
 
 
 def cached_layers(runner: Any) -> list[SglangLayer]:
-    names = (runner.prefill_attention_backend_str, runner.decode_attention_backend_str)
     layers = []
-    for modules, expected in _layers(runner, names):
+    for modules, expected in layers_of(runner):
         pool = _holder(runner.token_to_kv_pool, modules[0].layer_id)
         facts = replace(
             expected,
@@ -58,8 +59,16 @@ def cached_layers(runner: Any) -> list[SglangLayer]:
             has_block_scales=writer.has_block_scales(pool),
             unhooked_because=writer.obstacle(pool),
         )
+        if runner.is_draft_worker:
+            facts = replace(facts, name=f"draft.{facts.name}", index=None)
         layers.append((SharingLayer if facts.shares_with else SglangLayer)(runner, modules, facts))
     return layers
+
+
+def layers_of(runner: Any) -> Iterator[tuple[list[Any], LayerFacts]]:
+    """Each layer's modules, and its facts but for those of its pool."""
+    names = (runner.prefill_attention_backend_str, runner.decode_attention_backend_str)
+    return _layers(runner, names)
 
 
 def expected_layers(sizer: Any) -> list[LayerFacts]:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from pkgutil import resolve_name
 from typing import Any
 
 import sglang
@@ -10,12 +11,14 @@ from sglang.srt.distributed.communication_op import control_request_all_gather_o
 from sglang.srt.managers.io_struct import GetInternalStateReqOutput
 from sglang.srt.runtime_context import get_parallel
 
-from kvq_plugin.engines.settings import REMEDY, peers_profile, profile_path
+from kvq_plugin.engines.settings import REMEDY, draft_profile_path, peers_profile, profile_path
 from kvq_plugin.engines.sglang import REPORT_REQUEST, RESET_REQUEST, TESTED_VERSIONS, hooks
 from kvq_plugin.engines.sglang.peers import has_peers
+from kvq_plugin.engines.startup import Startup
 from kvq_plugin.engines.transfer import require_agreed_profile
 from kvq_plugin.formats.fp8 import FORMATS
-from kvq_plugin.runtime.announcement import announce, warn
+from kvq_plugin.runtime.announcement import NO_DRAFT, announce, announce_draft, warn
+from kvq_plugin.runtime.facts import WorkerFacts
 from kvq_plugin.runtime.readers import Readers
 from kvq_plugin.runtime.worker import WorkerRuntime
 from kvq_plugin.runtime.worker_report import WorkerState
@@ -33,34 +36,50 @@ def start(stock: Callable[[Any], None], runner: Any) -> None:
         if has_fp8 or peers_profile():
             raise RuntimeError(f"kvq cannot write this SGLang's cache: {problem}. {REMEDY}")
         return
-    if runner.is_draft_worker:
-        _require_own_cache(runner)
-        return
-    from kvq_plugin.engines.sglang import survey  # It needs all that the hooks have confirmed.
+    from kvq_plugin.engines.sglang import modes, survey  # They need all that the hooks confirm.
 
-    parallel = get_parallel()
-    _served_pool = runner.token_to_kv_pool
+    if runner.is_draft_worker:
+        _start_draft(runner)
+        return
     worker = survey.worker_facts(runner, runner.req_to_token_pool.req_to_token.shape[0] - 1)
-    _runtime = WorkerRuntime(
-        engine="SGLang",
+    _served_pool = runner.token_to_kv_pool
+    runtime = _runtime = WorkerRuntime(
+        engine=worker.engine,
         engine_version=sglang.__version__,
         model_name=runner.model_config.model_path,
         model_config=worker.config,
         profile_path=profile_path(),
     )
+    if draft_profile_path() and runner.spec_algorithm.is_none():
+        warn(runtime.state, hooks.logger, NO_DRAFT)
+    unrun_because = modes.unrun_because(runner)
+    startup = Startup(runtime, hooks.logger, has_fp8=has_fp8, unrun_because=unrun_because)
+    startup.run(
+        lambda: get_parallel().world_group,
+        lambda: resolve_name(f"{__package__}.live:SglangModel")(runner, worker),
+        lambda: _attach(runtime, runner, worker, knows_model=startup.knows_model),
+    )
+
+
+def _attach(runtime: WorkerRuntime, runner: Any, worker: WorkerFacts, *, knows_model: bool) -> None:
+    from kvq_plugin.engines.sglang import survey
+
+    parallel, has_fp8 = get_parallel(), worker.has_fp8
     replicas = parallel.num_dp_ranks // parallel.attn_dp_size
-    _runtime.attach(
+    runtime.attach(
         worker,
         survey.cached_layers(runner) if has_fp8 else [],
         torch.device(runner.device),
         workers=parallel.tp_size * parallel.pp_size * replicas,
         replica=f"{parallel.dp_rank or 0}/{parallel.attn_dp_rank}",
     )
-    announce(_runtime.state, hooks.logger, has_fp8=has_fp8, tested=TESTED_VERSIONS)
-    if _runtime.readers:
-        _start_attending(runner, _runtime.readers, _runtime.state)
+    announce(
+        runtime.state, hooks.logger, has_fp8=has_fp8, tested=TESTED_VERSIONS, is_probed=knows_model
+    )
+    if runtime.readers:
+        _start_attending(runner, runtime.readers, runtime.state)
     if has_peers(runner.server_args):
-        require_agreed_profile(_runtime, hooks.logger, has_fp8=has_fp8)
+        require_agreed_profile(runtime, hooks.logger, has_fp8=has_fp8)
 
 
 def _start_attending(runner: Any, readers: Readers, state: WorkerState) -> None:
@@ -74,11 +93,23 @@ def _start_attending(runner: Any, readers: Readers, state: WorkerState) -> None:
     flash_attn.take_over(report)
 
 
-def _require_own_cache(draft: Any) -> None:
+def _start_draft(runner: Any) -> None:
+    from kvq_plugin.engines.sglang import survey
+
+    if _runtime is None:
+        return
     # A frozen-KV draft has a pool of its own, and swaps the served one in for each step.
-    is_frozen = hasattr(draft.model, "bind_frozen_kv_context")
-    if _runtime:
-        _runtime.admit_draft(reads_served_cache=is_frozen or draft.token_to_kv_pool is _served_pool)
+    is_frozen = hasattr(runner.model, "bind_frozen_kv_context")
+    reads_served_cache = is_frozen or runner.token_to_kv_pool is _served_pool
+    _runtime.admit_draft(reads_served_cache=reads_served_cache)
+    if (path := draft_profile_path()) is None:
+        return
+    if reads_served_cache or runner.kv_cache_dtype not in FORMATS:
+        warn(_runtime.state, hooks.logger, NO_DRAFT)
+        return
+    draft = survey.worker_facts(runner, 1)
+    _runtime.attach_draft(draft, survey.cached_layers(runner), torch.device(runner.device), path)
+    announce_draft(_runtime.state, hooks.logger)
 
 
 def capture_graphs(stock: Callable[[Any], None], scheduler: Any) -> None:

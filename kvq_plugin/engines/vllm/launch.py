@@ -21,6 +21,13 @@ def command(arguments: Sequence[str]) -> list[str]:
     return [program, "serve", *with_cache_dtype(arguments, "fp8")]
 
 
+def model_flags(max_model_len: int | None, device: str | None) -> list[str]:
+    """For the options of `kvq calibrate` that the engines spell differently."""
+    if device:
+        raise InputError("vLLM takes no --device; choose its GPUs with CUDA_VISIBLE_DEVICES")
+    return [f"--max-model-len={max_model_len}"] if max_model_len else []
+
+
 def environment() -> dict[str, str]:
     """vLLM loads an endpoint only if VLLM_PLUGINS names it, and then nothing that it omits."""
     chosen = os.environ.get("VLLM_PLUGINS")

@@ -28,6 +28,8 @@ _SCALING_BACKENDS = (
     "TRITON_ATTN_DIFFKV",
     "ROCM_ATTN",
 )
+_LATENT_SCALING_BACKENDS = ("FLASHMLA", "FLASHINFER_MLA", "TRITON_MLA")
+_RUNNER = "vllm.v1.worker.gpu.model_runner"
 _FUSED_WRITES = ("fuse_rope_kvcache", "fuse_qk_norm_rope_kvcache")
 
 
@@ -50,6 +52,25 @@ def decode_tokens(vllm_config: Any) -> int:
     return int(1 + speculation.num_speculative_tokens)
 
 
+def unrun_because(worker: Any) -> str | None:
+    """Why kvq cannot run the model at start-up."""
+    if not is_among(vllm.__version__, ATTENDED_VERSIONS):
+        return f"that needs vLLM {' or '.join(ATTENDED_VERSIONS)}, not {vllm.__version__}"
+    if type(worker.model_runner).__module__ != _RUNNER:
+        return f"the model is run by {type(worker.model_runner).__name__}, which kvq does not know"
+    model, parallel = worker.vllm_config.model_config, worker.vllm_config.parallel_config
+    context_ranks = parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size
+    causes = {
+        "context parallelism splits each request": context_ranks > 1,
+        "microbatching splits each step": parallel.use_ubatching,
+        "elastic ranks do not start together": parallel.enable_elastic_ep,
+        "the model has an encoder": model.is_encoder_decoder,
+        "the model pools, and does not generate": model.runner_type == "pooling",
+        "the model generates by diffusion": getattr(model, "is_diffusion", False),
+    }
+    return next((cause for cause, holds in causes.items() if holds), None)
+
+
 def facts_of(
     name: str,
     layer: Any,
@@ -69,7 +90,7 @@ def facts_of(
         has_certain_index=is_draft or len(numbers) == 1,
         heads=heads,
         head_size=layer.head_size,
-        backend=_backend(layer, config.parallel_config),
+        backend=_backend(layer, config),
         fp8_dtype=_fp8_dtype(layer),
         channels=channels,
         is_mla=layer.get_attn_backend().is_mla(),
@@ -93,8 +114,8 @@ def facts_of(
     )
 
 
-def _backend(layer: Any, parallel: Any) -> BackendFacts:
-    backend = layer.get_attn_backend()
+def _backend(layer: Any, config: Any) -> BackendFacts:
+    backend, parallel = layer.get_attn_backend(), config.parallel_config
     ranks = max(parallel.decode_context_parallel_size, parallel.prefill_context_parallel_size)
     return BackendFacts(
         names=(backend.get_name(),),
@@ -102,6 +123,9 @@ def _backend(layer: Any, parallel: Any) -> BackendFacts:
         reads_per_head_scales=backend.get_name() == "FLASH_ATTN"
         and isinstance(layer.impl, Fp8Writer)
         and backend.supports_per_head_quant_scales(),
+        # An FP8 prefill gathers the cached latents without their scale.
+        reads_latent_scale=backend.get_name() in _LATENT_SCALING_BACKENDS
+        and not getattr(config.attention_config, "use_prefill_query_quantization", False),
         splits_context=ranks > 1,
     )
 

@@ -1,15 +1,18 @@
-"""Version 3: version 2, plus a checksum and three more facts about the fit."""
+"""Version 3: version 2, plus a checksum, more facts about the fit, latent scales and a probe."""
 
 import hashlib
 import json
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any, Literal
 
 import torch
+from pydantic import BaseModel
 from torch import Tensor
 
 from kvq_plugin.errors import InputError
 from kvq_plugin.formats.fp8 import dtype_name
+from kvq_plugin.profile.probe import Probe
 from kvq_plugin.profile.profile import Profile
 from kvq_plugin.profile.versions import v1, v2
 from kvq_plugin.text_formats import validated
@@ -22,17 +25,42 @@ class StoredRecipe(v1.StoredRecipe):
     rope_pairs: Literal["halves", "adjacent"] | None = None
     dtype: str | None = None
     attention: Literal["kvq"] | None = None
+    engine: str | None = None
+
+
+class StoredProbe(BaseModel):
+    tokens: list[int]
+    keys: list[int]  # layers
+    values: list[int]
 
 
 class Header(v2.Header):
     recipe: StoredRecipe
+    latent_layers: list[int] | None = None
+    probe: StoredProbe | None = None
 
 
 def read(fields: Any, tensors: Any) -> Profile:
-    profile = v2.read_shaped(validated(Header, fields), tensors)
+    header = validated(Header, fields)
+    stored = header.probe or StoredProbe(tokens=[], keys=[], values=[])
+    sides = {"keys": stored.keys, "values": stored.values}
+    names = [probe_name(index, side) for side, layers in sides.items() for index in layers]
+    profile = v2.read_shaped(header, tensors, names)
     if CHECKSUM_KEY not in tensors.metadata():
         raise InputError(f"is damaged: it has no checksum; {DAMAGED}")
-    return profile
+    keys, values = (
+        {index: v2.read_table(tensors, probe_name(index, side)) for index in layers}
+        for side, layers in sides.items()
+    )
+    return replace(
+        profile,
+        latent_layers=frozenset(header.latent_layers or ()),
+        probe=Probe(tuple(stored.tokens), keys, values) if header.probe else None,
+    )
+
+
+def probe_name(index: int, side: str) -> str:
+    return f"layers.{index}.probe.{side}"
 
 
 def checksum(header: str, tensors: Iterable[tuple[str, Tensor]]) -> str:

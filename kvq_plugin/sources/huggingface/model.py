@@ -14,7 +14,7 @@ from kvq_plugin.errors import InputError
 from kvq_plugin.profile.identity import ModelIdentity
 from kvq_plugin.sources.huggingface import precision, weights
 from kvq_plugin.sources.huggingface.tap import tapped
-from kvq_plugin.sources.protocol import Tap, unchanged
+from kvq_plugin.sources.protocol import Ranks, Tap, unchanged
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,8 @@ class LoadedModel:
     tokenizer: Any
     identity: ModelIdentity
     dtype: torch.dtype
+    longest_run = None
+    ranks = Ranks()
 
     @property
     def config(self) -> dict[str, Any]:

@@ -1,0 +1,155 @@
+"""An engine's model as a source of Q, K and V. An adapter says how its engine runs a request."""
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvq_plugin.engines.live import attention
+from kvq_plugin.engines.live.checkpoint import Checkpoint
+from kvq_plugin.engines.live.ranks import EngineRanks
+from kvq_plugin.errors import InputError
+from kvq_plugin.profile.identity import ModelIdentity
+from kvq_plugin.runtime import obstacles
+from kvq_plugin.runtime.facts import LayerFacts, WorkerFacts
+from kvq_plugin.runtime.reader import Softmax
+from kvq_plugin.shaping.channel_order import conversion
+from kvq_plugin.sources.protocol import Attend, Tap, unchanged
+
+# Prefills the tokens as one request, with RoPE at the given positions.
+Request = Callable[[list[int], Tensor], None]
+
+
+@dataclass(frozen=True)
+class LiveLayer:
+    module: Any
+    facts: LayerFacts
+    softmax: Softmax
+
+    @property
+    def index(self) -> int:
+        assert self.facts.index is not None
+        return self.facts.index
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether `observe` computes what the layer would. If not, the engine's kernel must."""
+        return not (self.facts.is_mla or self.facts.custom_attention or self.facts.extra_mask)
+
+
+class LiveModel(ABC):
+    longest_run: int | None = None
+
+    def __init__(
+        self,
+        worker: WorkerFacts,
+        checkpoint: Checkpoint,
+        layers: Sequence[LiveLayer],
+        *,
+        world: Any,
+        tensor_group: Any,
+    ) -> None:
+        self.worker, self.checkpoint, self.layers = worker, checkpoint, layers
+        self.identity = ModelIdentity.from_config(worker.config, checkpoint.name)
+        self.config: Mapping[str, Any] = worker.config
+        self.context, self.dtype = worker.max_model_len, checkpoint.dtype
+        heads = {layer.index: layer.facts.heads for layer in layers}
+        self.ranks = EngineRanks(world, tensor_group, heads)
+        self._by_name = {layer.facts.name: layer for layer in layers}
+        self._shared = {layer.facts.shares_with for layer in layers}
+        self._kept: dict[str, tuple[Tensor, Tensor]] = {}
+        self._request: Request | None = None
+        self._tap: Tap = unchanged
+        self._tokens = 0
+
+    @functools.cached_property
+    def tokenizer(self) -> Any:
+        return self.checkpoint.load_tokenizer()
+
+    @abstractmethod
+    def requests(self) -> AbstractContextManager[Request]:
+        """Makes the worker ready to run requests eagerly, and afterwards leaves it as it was."""
+
+    @abstractmethod
+    def intercept(self, layer: LiveLayer, stock: Callable[..., Any], *args: Any, **kw: Any) -> Any:
+        """Stands for the layer's `forward`, and hands Q, K and V to `observe`."""
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """`run` works inside this."""
+        with ExitStack() as stack:
+            self._request = stack.enter_context(self.requests())
+            for layer in self.layers:
+                own = functools.partial(self.intercept, layer, layer.module.forward)
+                stack.enter_context(replaced(layer.module, "forward", own))
+            stack.callback(self._kept.clear)
+            yield
+
+    def run(self, tap: Tap, tokens: list[int], positions: Tensor | None = None) -> None:
+        assert self._request is not None
+        self._tap, self._tokens = tap, len(tokens)
+        try:
+            for row in torch.atleast_2d(
+                torch.arange(len(tokens)) if positions is None else positions
+            ):
+                self._request(tokens, row)
+        finally:
+            self._tap = unchanged  # It holds the fit's memory.
+
+    def observe(
+        self,
+        layer: LiveLayer,
+        query: Tensor,
+        key: Tensor | None,
+        value: Tensor | None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        """The attention's output, [rows, channels]. Rows past the request's tokens are padding."""
+        facts = layer.facts
+        softmax = layer.softmax if sinks is None else layer.softmax._replace(sinks=sinks)
+        if writer := self._by_name.get(facts.shares_with or ""):
+            key, value = self._kept[writer.facts.name]
+        if key is None or value is None or min(query.itemsize, key.itemsize) < 2:
+            raise InputError(f"cannot see Q, K and V in {facts.name}: the model rounds them itself")
+        if facts.name in self._shared:
+            self._kept[facts.name] = (key.clone(), value.clone())
+
+        q, k, v = (
+            x[: self._tokens].reshape(self._tokens, heads, -1).transpose(0, 1)[None].float()
+            for x, heads in (
+                (query, facts.heads.count * (1 if facts.is_mla else facts.group)),
+                (key, facts.heads.count),
+                (value, facts.heads.count),
+            )
+        )
+        # A profile has transformers' order of channels, so that it serves in any engine.
+        if facts.channels.origin == "converted":
+            order = conversion(facts.channels, q.shape[-1]).argsort().to(q.device)
+            q, k = q[..., order], k[..., order]
+        attend = Attend(
+            functools.partial(attention.attend, softmax),
+            scaling=softmax.scale,
+            window=softmax.sliding_window,
+            ignores_a_common_shift=not softmax.cap and softmax.sinks is None,
+            shares_with=writer.index if writer else None,
+            may_be_shaped=obstacles.may_ever_shape(facts),
+        )
+        output = self._tap(layer.index, q, k, v, attend)[0].flatten(1).to(query.dtype)
+        return torch.nn.functional.pad(output, (0, 0, 0, len(query) - self._tokens))
+
+
+@contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """An attribute of the instance. Afterwards, one that came from its class does so again."""
+    before = {name: vars(owner)[name]} if name in vars(owner) else {}
+    vars(owner)[name] = value
+    try:
+        yield
+    finally:
+        del vars(owner)[name]
+        vars(owner).update(before)
