@@ -92,3 +92,9 @@ def test_bad_input_is_named_and_an_old_profile_stays(tiny_model, text_path, tmp_
     bloom = save_model(tmp_path / "bloom", "bloom")
     assert "attention interface" in refusal("calibrate", bloom, "-o", output, "--text", text_path)
     assert output.read_bytes() == b"old"
+
+
+def test_options_that_do_not_suit_the_engine_are_refused(tiny_model, tmp_path):
+    command = ["calibrate", tiny_model, "-o", tmp_path / "p"]
+    assert "engine flags need --engine" in refusal(*command, "--", "--tp=2")
+    assert "CUDA_VISIBLE_DEVICES" in refusal(*command, "--engine=vllm", "--device=cuda:1")

@@ -7,7 +7,7 @@ import torch
 
 from kvq_plugin.runtime import obstacles
 from kvq_plugin.runtime.facts import BackendFacts, LayerFacts, WorkerFacts
-from kvq_plugin.runtime.plan import Refusal, plan
+from kvq_plugin.runtime.plan import Refusal, plan, plan_draft
 from kvq_plugin.runtime.sharding import HeadShard
 from kvq_plugin.shaping.channel_order import EngineChannels
 from support.models import make_profile, make_shaped_profile
@@ -221,3 +221,43 @@ def test_a_fit_for_k_alone_is_noted_under_the_stock_attention():
     profile = replace(SHAPED, recipe=SHAPED.recipe.model_copy(update={"attention": "kvq"}))
     assert attention("auto", profile).notes == attention("stock", SHAPED).notes == ()
     assert "calibrate without --attention kvq" in attention("stock", profile).notes[0]
+
+
+def test_a_latents_scale_is_used_only_where_the_backend_reads_one():
+    latent = replace(make_profile(heads=1), latent_layers=frozenset({0}))
+    mla = {"is_mla": True, "heads": HeadShard(0, 1, 1)}
+    reading = backend(names=("c",), reads_latent_scale=True)
+    assert planned(latent, **mla, **reading).scales.k_scale == 0.125
+    assert "a reads no scale for MLA's latent" in planned(latent, **mla).cause
+    assert "calibrate with --engine vllm" in planned(SCALES, **mla, **reading).cause
+    assert "is for an MLA latent" in planned(latent).cause
+
+
+def test_auto_keeps_scales_alone_where_a_named_profile_is_refused():
+    layer = replace(LAYER, fp8_dtype=E5M2)
+    assert "its cache is float8_e5m2" in plan(WORKER, [layer], SHAPED).cause
+    found = plan(replace(WORKER, profile_is_auto=True), [layer], SHAPED)["first"]
+    assert (found.shaping, found.steps) == (None, ())
+    assert found.scales.k_scale.equal(plan(WORKER, [layer], SCALES)["first"].scales.k_scale)
+    assert found.notes[0].startswith("scales alone, because its cache is float8_e5m2")
+
+
+def test_an_engine_accepts_its_own_order_of_channels_only_from_its_own_fit():
+    layer = replace(LAYER, channels=EngineChannels("halves", "custom"))
+    recipe = SHAPED.recipe.model_copy(update={"engine": "A", "rope_pairs": "halves"})
+    plans = [
+        plan(replace(WORKER, engine=one), [layer], replace(SHAPED, recipe=recipe)) for one in "AB"
+    ]
+    assert plans[0]["first"].shaping.mixing.equal(SHAPED.shaping[0].mixing)
+    assert "in a way that kvq does not know" in plans[1].cause
+
+
+def test_a_drafts_layers_take_its_profile_in_order_and_keep_the_engines_attention():
+    layers = [replace(LAYER, name=f"layers.{32 + at}", index=None) for at in range(3)]
+    worker = replace(WORKER, attention="kvq")
+    plans = list(plan_draft(worker, layers, SHAPED).values())
+    assert plans[1].shaping.mixing.equal(SHAPED.shaping[1].mixing)
+    assert plans[2].scales.k_scale.equal(SHAPED.layers[2].k_scale)
+    assert all("draft model's" in one.stock_attention for one in plans)
+    unscaled = [replace(layer, has_block_scales=True) for layer in layers]
+    assert plan_draft(worker, unscaled, SHAPED).cause.endswith("unset KVQ_DRAFT_PROFILE")

@@ -1,5 +1,6 @@
 """Runs `kvq` as a user would."""
 
+import json
 import sys
 
 from typer.testing import CliRunner
@@ -28,3 +29,9 @@ def refusal(*arguments):
     line = result.stderr.splitlines()[-1]
     assert line.startswith("kvq: ")
     return line
+
+
+def verified_kl(model, profile, *flags):
+    """By variant, as `kvq verify` measures it."""
+    found = succeed("verify", model, "--profile", profile, "--json", "--no-recall", *flags)
+    return json.loads(found)["kl"]

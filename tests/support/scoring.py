@@ -19,7 +19,9 @@ def tokens_of(model, text, count):
 
 @torch.inference_mode()
 def exact_log_probs(model, tokens, attention=None):
-    network = transformers.AutoModelForCausalLM.from_pretrained(
+    is_multimodal = hasattr(transformers.AutoConfig.from_pretrained(model), "vision_config")
+    auto = "AutoModelForImageTextToText" if is_multimodal else "AutoModelForCausalLM"
+    network = getattr(transformers, auto).from_pretrained(
         model, dtype=torch.float32, attn_implementation=attention
     )
     return (

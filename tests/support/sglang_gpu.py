@@ -2,10 +2,12 @@
 
 import contextlib
 import json
+import time
 from importlib.util import find_spec
 
 import pytest
 
+from kvq_plugin.admin.source import MAX_AGE_SECONDS
 from kvq_plugin.bench.server import running
 from support.commands import KVQ
 
@@ -39,3 +41,8 @@ def serving(folder, model, **variants):
         for server in servers.values():
             server.wait_until_ready()
         yield servers
+
+
+def status_of(server):
+    time.sleep(MAX_AGE_SECONDS)
+    return json.loads(server.request("/v1/kvq/status")[1])

@@ -37,6 +37,11 @@ ENGINE = {
 FLAGS = [f"--{name.replace('_', '-')}={value}" for name, value in ENGINE.items()]
 # Inductor tunes its kernels by timing, so two compiled engines need not give the same bytes.
 UNCOMPILED = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": [1, 4]}
+DEFAULTS = {
+    "uneven_scales": False,
+    "max_num_seqs": None,
+    "compilation_config": {"cudagraph_capture_sizes": [4, 16, 32]},
+}
 
 
 def run_engine(folder, name, environment, arguments):
@@ -52,6 +57,16 @@ def run_engine(folder, name, environment, arguments):
         )
     assert run.returncode == 0, log.read_text()[-6000:]
     return {**torch.load(output), "log": log.read_text()}
+
+
+def run_all(folder, arguments, **variants):
+    """Each variant is its environment, and what it changes in the arguments."""
+    with ThreadPoolExecutor() as pool:
+        runs = {
+            name: pool.submit(run_engine, folder, name, environment, DEFAULTS | arguments | changes)
+            for name, (environment, changes) in variants.items()
+        }
+        return {name: run.result() for name, run in runs.items()}
 
 
 def run_both(folder, *, profile=None, stock_only=None, **arguments):

@@ -4,6 +4,8 @@ import time
 from logging import Logger
 from pathlib import Path
 
+import torch
+
 from kvq_plugin.engines.live import fitting
 from kvq_plugin.engines.live.model import LiveModel
 from kvq_plugin.engines.settings import profile_store
@@ -23,7 +25,7 @@ _PROGRESS_LINES = 5
 
 
 def provide(runtime: WorkerRuntime, model: LiveModel, logger: Logger) -> None:
-    layers = fitting.all_layers(model)
+    start, layers = time.monotonic(), fitting.all_layers(model)
     if cause := fitting.obstacle(layers):
         warn(runtime.state, logger, f"KVQ_PROFILE=auto fits nothing: {cause}.")
         return
@@ -32,7 +34,9 @@ def provide(runtime: WorkerRuntime, model: LiveModel, logger: Logger) -> None:
         logger.info("kvq fits scales alone for this model, because MLA's latent cannot be shaped.")
     stored = model.ranks.on_first(lambda: StoredProfile(profile_store(), _key(model, settings)))
     if profile := model.ranks.on_first(stored.find):
-        logger.info("kvq reuses the profile in %s.", stored.path)
+        logger.info(
+            "kvq reuses the profile %s, found in %.1f s.", stored.path, time.monotonic() - start
+        )
     else:
         fitted = _fit(model, settings, stored.path, logger)
         profile = model.ranks.on_first(lambda: stored.keep(fitted))
@@ -64,7 +68,10 @@ def _key(model: LiveModel, settings: Settings) -> str:
 
 def _fit(model: LiveModel, settings: Settings, path: Path, logger: Logger) -> Profile:
     logger.info("kvq fits a %s profile, once, and stores it in %s.", settings.recipe, path)
-    start, lines = time.monotonic(), 0
+    start, lines, on_gpu = time.monotonic(), 0, torch.cuda.is_initialized()
+    if on_gpu:
+        torch.cuda.reset_peak_memory_stats()
+    held = torch.cuda.memory_allocated()
 
     def log_progress(share: float) -> None:
         nonlocal lines
@@ -75,5 +82,6 @@ def _fit(model: LiveModel, settings: Settings, path: Path, logger: Logger) -> Pr
     profile = fitting.fit(
         model, settings, text.CALIBRATION_TEXT, on_progress=log_progress, on_warning=logger.warning
     )
-    logger.info("kvq fitted the profile in %.1f s.", time.monotonic() - start)
+    peak = f" and {(torch.cuda.max_memory_allocated() - held) / 1e9:.2f} GB" if on_gpu else ""
+    logger.info("kvq fitted the profile in %.1f s%s.", time.monotonic() - start, peak)
     return profile

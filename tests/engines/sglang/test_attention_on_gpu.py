@@ -2,27 +2,20 @@
 
 import contextlib
 import json
-import time
 
 import pytest
 
-from kvq_plugin.admin.source import MAX_AGE_SECONDS
 from support import sglang_audit
 from support.commands import succeed
 from support.models import SINKS, save_eagle_draft, save_model
 from support.scoring import BASE_MODEL, TEXT, tokens_of
-from support.sglang_gpu import MARKS, STOCK, serving
+from support.sglang_gpu import MARKS, STOCK, serving, status_of
 from support.sglang_scoring import decode, kl_of, regret_in_mixed_batches, reuse_rows
 
 pytestmark = MARKS
 
 OURS = {"KVQ_ATTENTION": "kvq"}
 SPECULATION = ["--speculative-num-steps=3", "--speculative-num-draft-tokens=4"]
-
-
-def status_of(server):
-    time.sleep(MAX_AGE_SECONDS)
-    return json.loads(server.request("/v1/kvq/status")[1])
 
 
 def kl_along(model, servers, tokens, stride):

@@ -1,7 +1,6 @@
 """kvq's attention in real vLLM, with its default compilation. Every figure is of decoded tokens."""
 
 import json
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -10,26 +9,11 @@ from kvq_plugin.runtime.merge import merge_reports
 from support.commands import succeed
 from support.models import SINKS, save_eagle_draft, save_model
 from support.scoring import BASE_MODEL, TEXT, exact_log_probs, kl_from, tokens_of
-from support.vllm_gpu import MARKS, STOCK, run_engine
+from support.vllm_gpu import MARKS, STOCK, run_all
 
 pytestmark = MARKS
 
 OURS = {"KVQ_ATTENTION": "kvq"}
-DEFAULTS = {
-    "uneven_scales": False,
-    "max_num_seqs": None,
-    "compilation_config": {"cudagraph_capture_sizes": [4, 16, 32]},
-}
-
-
-def run_all(folder, arguments, **variants):
-    """Each variant is its environment, and what it changes in the arguments."""
-    with ThreadPoolExecutor() as pool:
-        runs = {
-            name: pool.submit(run_engine, folder, name, environment, DEFAULTS | arguments | changes)
-            for name, (environment, changes) in variants.items()
-        }
-        return {name: run.result() for name, run in runs.items()}
 
 
 def test_smollm2_at_8192_tokens(tmp_path):

@@ -1,0 +1,40 @@
+"""`--profile auto`, the probe and draft profiles, in real SGLang on its default backend."""
+
+import json
+
+from support import architectures
+from support.commands import succeed
+from support.scoring import BASE_MODEL, TEXT, tokens_of
+from support.sglang_gpu import MARKS, STOCK, serving, status_of
+from support.sglang_scoring import decode, kl_of
+
+pytestmark = MARKS
+
+
+def test_auto_fits_a_hybrid_model_and_serves_it(tmp_path):
+    model = architectures.save_qwen3_5(tmp_path / "model")
+    flags = ["--dtype=bfloat16", "--skip-tokenizer-init", "--max-mamba-cache-size=64"]
+    ours = ({"KVQ_PROFILE": "auto", "KVQ_PROFILE_DIR": str(tmp_path / "store")}, *flags)
+    tokens = tokens_of(model, TEXT, 900)
+    with serving(tmp_path, model, stock=(STOCK, *flags), ours=ours) as servers:
+        replies = {name: decode(one, [tokens, tokens[450:]]) for name, one in servers.items()}
+        status = status_of(servers["ours"])
+    kl = {name: kl_of(model, found) for name, found in replies.items()}
+    print("KL of decoded tokens, Qwen3.5:", json.dumps(kl))
+    assert (status["profile"]["recipe"]["engine"], status["warnings"]) == ("SGLang", [])
+    assert kl["ours"] < kl["stock"] / 3
+
+
+def test_the_model_is_probed_and_a_draft_has_its_own_profile(tmp_path):
+    succeed("calibrate", BASE_MODEL, "--recipe=precise", "-o", tmp_path / "p")
+    flags = ["--profile", tmp_path / "p", "--draft-profile", tmp_path / "p"]
+    flags += ["--speculative-algorithm=STANDALONE", f"--speculative-draft-model-path={BASE_MODEL}"]
+    flags += ["--speculative-num-steps=3", "--speculative-num-draft-tokens=4"]
+    flags += ["--speculative-eagle-topk=1", "--attention-backend=fa3"]
+    with serving(tmp_path, BASE_MODEL, ours=({}, *flags)) as servers:
+        (reply,) = decode(servers["ours"], [tokens_of(BASE_MODEL, TEXT, 900)], new=128)
+        status = status_of(servers["ours"])
+    print(f"Probe: {status['probe_distance']}; accepted: {reply.details['spec_accept_rate']}")
+    assert (status["probe_distance"] < 0.04, status["warnings"]) == (True, [])
+    assert [bool(one["steps"]) for one in status["layers"] if one["index"] is None] == [True] * 30
+    assert reply.details["spec_accept_rate"] > 0.8  # The draft is the served model itself.

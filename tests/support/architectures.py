@@ -1,0 +1,126 @@
+"""Tiny checkpoints of kinds that only an engine serves as users have them.
+
+Their keys are mostly a constant in a few channels, as real models' are, so FP8 costs them much.
+"""
+
+import json
+import shutil
+
+import torch
+
+from support.models import editing, save_model
+from support.reordered_models import save_llama4, save_mistral
+
+_TOWER = {"depth": 1, "hidden_size": 64, "intermediate_size": 64, "num_heads": 1}
+_IMAGE_TOKENS = {
+    "image_token_id": 255,
+    "video_token_id": 254,
+    "vision_start_token_id": 253,
+    "vision_end_token_id": 252,
+}
+
+
+def save_llama4_moe(folder):
+    """Each second layer has experts, and the fourth has no RoPE."""
+    experts = {"interleave_moe_layer_step": 2, "num_local_experts": 2}
+    return save_llama4(folder, multimodal=True, **experts)
+
+
+def save_qwen3_vl(folder):
+    rope = {"rope_theta": 1e6, "mrope_section": [12, 10, 10], "mrope_interleaved": True}
+    return _save_qwen(folder, "qwen3_vl", rope, {"deepstack_visual_indexes": [0]}, size=0.1, key_gain=14)
+
+
+def save_qwen3_5(folder):
+    """Linear attention, which keeps a state, comes before each layer with a cache."""
+    rope = {
+        "rope_theta": 1e6,
+        "partial_rotary_factor": 0.5,
+        "mrope_section": [6, 5, 5],
+        "mrope_interleaved": True,
+    }
+    return _save_qwen(
+        folder,
+        "qwen3_5",
+        rope,
+        {},
+        size=0.05,
+        key_gain=39,
+        num_hidden_layers=4,
+        layer_types=["linear_attention", "full_attention"] * 2,
+        linear_num_key_heads=2,
+        linear_num_value_heads=4,
+    )
+
+
+def _save_qwen(folder, model_type, rope, tower, *, size, key_gain, **text):
+    text |= {
+        "head_dim": 64,
+        "initializer_range": size,
+        "rope_parameters": {"rope_type": "default", **rope},
+    }
+    tower = _TOWER | tower | {"out_hidden_size": 256}
+    save_model(
+        folder,
+        model_type,
+        text_config=text,
+        vision_config=tower,
+        initializer_range=size,
+        **_IMAGE_TOKENS,
+    )
+    slow = [31, 63] if model_type == "qwen3_vl" else [62, 63]
+    with editing(folder) as (weights, _):
+        for name, weight in weights.items():
+            if name.endswith("embed_tokens.weight"):
+                weight[:, 0] = 3
+            elif name.endswith("self_attn.k_proj.weight"):
+                rows = weight.view(-1, 64, weight.shape[1])
+                rows[:, :, 0] = 0
+                rows[:, slow, 0] = 4
+            elif name.endswith("self_attn.k_norm.weight"):
+                weight += key_gain  # The norm would otherwise shrink all but the constant channels.
+    return folder
+
+
+def save_deepseek(folder):
+    """Its latents lie far past FP8's range, which only a scale mends."""
+    save_model(
+        folder,
+        "deepseek_v3",
+        num_attention_heads=16,
+        num_key_value_heads=16,
+        q_lora_rank=None,
+        first_k_dense_replace=2,
+        n_routed_experts=4,
+        num_experts_per_tok=4,
+        n_group=1,
+        topk_group=1,
+        moe_intermediate_size=128,
+        num_nextn_predict_layers=0,
+        initializer_range=0.05,
+    )
+    with editing(folder) as (weights, _):
+        for name, weight in weights.items():
+            if name.endswith("kv_a_layernorm.weight"):
+                weight *= 1024
+            elif name.endswith("kv_b_proj.weight"):
+                weight /= 1024
+    return folder
+
+
+def save_modelopt_fp8(folder, source):
+    """As ModelOpt exports a model. `source` gets the same weights, dequantised."""
+    with editing(save_mistral(source)) as (weights, _):
+        linear = [name for name in weights if name.endswith("_proj.weight")]
+        # One scale, since the engine fuses projections, and would otherwise round them again.
+        scale = max(weights[name].abs().max() for name in linear) / 448
+        codes = {name: (weights[name] / scale).to(torch.float8_e4m3fn) for name in linear}
+        weights |= {name: one.float() * scale for name, one in codes.items()}
+    with editing(shutil.copytree(source, folder)) as (weights, _):
+        for name, one in codes.items():
+            weights |= {name: one, f"{name}_scale": scale.clone()}
+            weights[name.replace(".weight", ".input_scale")] = torch.tensor(0.25)
+    scheme = {"quant_algo": "FP8", "kv_cache_quant_algo": None, "exclude_modules": ["lm_head"]}
+    described = {"producer": {"name": "modelopt", "version": "0.33.0"}, "quantization": scheme}
+    (folder / "hf_quant_config.json").write_text(json.dumps(described))
+    return folder
