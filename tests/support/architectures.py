@@ -8,8 +8,8 @@ import shutil
 
 import torch
 
-from support.models import editing, save_model
-from support.reordered_models import save_llama4, save_mistral
+from support.models import editing, save_model, save_model_with_key_offsets
+from support.reordered_models import save_llama4
 
 _TOWER = {"depth": 1, "hidden_size": 64, "intermediate_size": 64, "num_heads": 1}
 _IMAGE_TOKENS = {
@@ -23,7 +23,7 @@ _IMAGE_TOKENS = {
 def save_llama4_moe(folder):
     """Each second layer has experts, and the fourth has no RoPE."""
     experts = {"interleave_moe_layer_step": 2, "num_local_experts": 2}
-    return save_llama4(folder, multimodal=True, **experts)
+    return save_llama4(folder, multimodal=True, eos_token_id=0, **experts)
 
 
 def save_qwen3_vl(folder):
@@ -31,7 +31,7 @@ def save_qwen3_vl(folder):
     return _save_qwen(folder, "qwen3_vl", rope, {"deepstack_visual_indexes": [0]}, size=0.1, key_gain=14)
 
 
-def save_qwen3_5(folder):
+def save_qwen3_5(folder, *, multimodal=True):
     """Linear attention, which keeps a state, comes before each layer with a cache."""
     rope = {
         "rope_theta": 1e6,
@@ -43,7 +43,7 @@ def save_qwen3_5(folder):
         folder,
         "qwen3_5",
         rope,
-        {},
+        {} if multimodal else None,
         size=0.05,
         key_gain=39,
         num_hidden_layers=4,
@@ -56,18 +56,16 @@ def save_qwen3_5(folder):
 def _save_qwen(folder, model_type, rope, tower, *, size, key_gain, **text):
     text |= {
         "head_dim": 64,
+        "eos_token_id": 0,
         "initializer_range": size,
         "rope_parameters": {"rope_type": "default", **rope},
     }
-    tower = _TOWER | tower | {"out_hidden_size": 256}
-    save_model(
-        folder,
-        model_type,
-        text_config=text,
-        vision_config=tower,
-        initializer_range=size,
-        **_IMAGE_TOKENS,
-    )
+    if tower is None:
+        save_model(folder, f"{model_type}_text", **text)
+    else:
+        tower = _TOWER | tower | {"out_hidden_size": 256}
+        whole = {"text_config": text, "vision_config": tower, "initializer_range": size}
+        save_model(folder, model_type, **whole, **_IMAGE_TOKENS)
     slow = [31, 63] if model_type == "qwen3_vl" else [62, 63]
     with editing(folder) as (weights, _):
         for name, weight in weights.items():
@@ -90,6 +88,7 @@ def save_deepseek(folder):
         num_attention_heads=16,
         num_key_value_heads=16,
         q_lora_rank=None,
+        eos_token_id=0,
         first_k_dense_replace=2,
         n_routed_experts=4,
         num_experts_per_tok=4,
@@ -110,7 +109,7 @@ def save_deepseek(folder):
 
 def save_modelopt_fp8(folder, source):
     """As ModelOpt exports a model. `source` gets the same weights, dequantised."""
-    with editing(save_mistral(source)) as (weights, _):
+    with editing(save_model_with_key_offsets(source, eos_token_id=0)) as (weights, _):
         linear = [name for name in weights if name.endswith("_proj.weight")]
         # One scale, since the engine fuses projections, and would otherwise round them again.
         scale = max(weights[name].abs().max() for name in linear) / 448

@@ -20,7 +20,9 @@ def unread_because(owner: Any, backend_names: tuple[str, ...]) -> str | None:
         return "kvq attends only beside FlashAttention-3, which the fa3 backend runs"
     run = get_exec()
     causes = {
-        "speculation drafts a tree; use a top-k or breadth of 1": (
+        # Each length of match adds a branch, and SGLang then moves the accepted tokens.
+        "n-gram drafts branch, even at a breadth of 1": owner.spec_algorithm.is_ngram(),
+        "speculation drafts a tree; use a top-k of 1": (
             (get_spec().speculative_eagle_topk or 1) > 1
         ),
         "UNO drafts with the served layers": owner.spec_algorithm.is_uno(),

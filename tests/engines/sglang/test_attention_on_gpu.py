@@ -15,6 +15,7 @@ from support.sglang_scoring import decode, kl_of, regret_in_mixed_batches, reuse
 pytestmark = MARKS
 
 OURS = {"KVQ_ATTENTION": "kvq"}
+ROOM_FOR_SIX_WINDOWS = "--max-total-tokens=24576"
 SPECULATION = ["--speculative-num-steps=3", "--speculative-num-draft-tokens=4"]
 
 
@@ -52,7 +53,7 @@ def test_smollm2_at_8192_tokens(tmp_path):
 @pytest.mark.parametrize(
     ("model_type", "overrides", "page_size"),
     [
-        ("gemma2", {"head_dim": 256, "sliding_window": 100, "attn_logit_softcapping": 3.0}, 1),
+        ("gemma2", {"head_dim": 256, "sliding_window": 100, "attn_logit_softcapping": 3.0, "hidden_act": "gelu_pytorch_tanh"}, 1),
         ("gpt_oss", SINKS, 16),
     ],
     ids=["capped logits and heads of 256", "sinks, a sliding pool and pages of 16"],
@@ -73,7 +74,7 @@ def test_other_attention(tmp_path, model_type, overrides, page_size):
 def audited(folder, *flags, **environment):
     """A server, and a list for its replies. They must be accurate, and no entry stale."""
     audit, replies = folder / "audit", []
-    ours = (sglang_audit.install(audit) | OURS | environment, *flags)
+    ours = (sglang_audit.install(audit) | OURS | environment, ROOM_FOR_SIX_WINDOWS, *flags)
     with serving(folder, BASE_MODEL, ours=ours) as servers:
         yield servers["ours"], replies
         status, counts = status_of(servers["ours"]), sglang_audit.counts(audit)
@@ -93,7 +94,7 @@ def text():
 
 
 def test_no_stale_entry_is_read_after_mixed_batches_and_retraction(tmp_path, text):
-    flags = ["--chunked-prefill-size=256", "--enable-mixed-chunk"]
+    flags = ["--chunked-prefill-size=256", "--enable-mixed-chunk", "--max-total-tokens=16384"]
     retraction = {"SGLANG_TEST_RETRACT": "1", "SGLANG_TEST_RETRACT_INTERVAL": "20"}
     with audited(tmp_path, *flags, **retraction) as (server, replies):
         replies += reuse_rows(server, text, 800)
@@ -106,17 +107,18 @@ def test_no_stale_entry_is_read_after_mixed_batches_and_retraction(tmp_path, tex
 def test_no_stale_entry_is_read_after_pages_come_back_from_the_host(tmp_path, text):
     with audited(tmp_path, "--enable-hierarchical-cache", "--page-size=16") as (server, replies):
         replies += reuse_rows(server, text, 800)
-        evicting = [[index, *text[:4000]] for index in range(5)]
+        evicting = [[index, *text[:4000]] for index in range(8)]
         decode(server, evicting, new=2)
         replies += decode(server, [reply.tokens[:-3] for reply in replies[:6]])
     assert any(reply.details["cached_tokens_details"]["host"] for reply in replies[-6:])
 
 
 def test_no_stale_entry_is_read_after_sleep_or_a_beam_search(tmp_path, text):
-    with audited(tmp_path, "--enable-memory-saver") as (server, replies):
+    with audited(tmp_path, "--enable-memory-saver", "--admin-api-key=secret") as (server, replies):
         replies += reuse_rows(server, text, 800)
         for route in ("release", "resume"):
-            assert server.request(f"/{route}_memory_occupation", {"tags": ["kv_cache"]})[0] == 200
+            tags = {"tags": ["kv_cache"]}
+            assert server.request(f"/{route}_memory_occupation", tags, key="secret")[0] == 200
         replies += reuse_rows(server, text[5:], 800)
         beams = {"beam_width": 3, "max_new_tokens": 24, "ignore_eos": True}
         status, reply = server.request(
@@ -126,14 +128,13 @@ def test_no_stale_entry_is_read_after_sleep_or_a_beam_search(tmp_path, text):
         assert status_of(server)["recent_window"]["share"] < 1
 
 
-@pytest.mark.parametrize("algorithm", ["NGRAM", "EAGLE"])
+@pytest.mark.parametrize("algorithm", ["STANDALONE", "EAGLE"])
 def test_no_stale_entry_is_read_after_rejected_draft_tokens(tmp_path, text, algorithm):
-    flags = [f"--speculative-algorithm={algorithm}", "--attention-backend=fa3", *SPECULATION]
-    if algorithm == "NGRAM":
-        flags += ["--speculative-ngram-max-bfs-breadth=1"]
-    else:
+    draft = BASE_MODEL  # With no window, it disagrees now and then.
+    if algorithm == "EAGLE":
         draft = save_eagle_draft(tmp_path / "draft", BASE_MODEL, "LlamaForCausalLMEagle")
-        flags += [f"--speculative-draft-model-path={draft}", "--speculative-eagle-topk=1"]
+    flags = [f"--speculative-algorithm={algorithm}", f"--speculative-draft-model-path={draft}"]
+    flags += ["--speculative-eagle-topk=1", "--attention-backend=fa3", *SPECULATION]
     with audited(tmp_path, *flags) as (server, replies):
         replies += reuse_rows(server, text, 800)
     rates = [reply.details["spec_accept_rate"] for reply in replies]

@@ -12,7 +12,7 @@ pytestmark = MARKS
 
 
 def test_auto_fits_a_hybrid_model_and_serves_it(tmp_path):
-    model = architectures.save_qwen3_5(tmp_path / "model")
+    model = architectures.save_qwen3_5(tmp_path / "model", multimodal=False)
     flags = ["--dtype=bfloat16", "--skip-tokenizer-init", "--max-mamba-cache-size=64"]
     ours = ({"KVQ_PROFILE": "auto", "KVQ_PROFILE_DIR": str(tmp_path / "store")}, *flags)
     tokens = tokens_of(model, TEXT, 900)

@@ -18,7 +18,7 @@ pytestmark = MARKS
 
 # These need no compiler, which would take minutes.
 KERNELS = {"moe_backend": "triton", "gdn_prefill_backend": "triton"}
-GRAPHS = '--compilation-config={"cudagraph_capture_sizes": [4]}'
+SERVER = ['--compilation-config={"cudagraph_capture_sizes": [4]}', f"--kv-cache-memory-bytes={2**28}"]
 
 
 def fit(model, path, *flags, recipe="precise"):
@@ -93,7 +93,7 @@ def test_a_latent_gets_a_scale(tmp_path, backend):
 
 def status_of(model, log, *flags, **environment):
     """Once the server has answered a prompt, and its answer."""
-    with running([*KVQ, "serve", model, *FLAGS, GRAPHS, *flags], log, environment) as server:
+    with running([*KVQ, "serve", model, *FLAGS, *SERVER, *flags], log, environment) as server:
         server.wait_until_ready()
         prompt = "The capital of France is Paris. The capital of Italy is"
         body = {"prompt": prompt, "max_tokens": 48, "temperature": 0, "ignore_eos": True}
@@ -117,7 +117,7 @@ def test_a_fine_tune_gives_a_warning_and_a_draft_has_its_own_profile(tmp_path):
     succeed("calibrate", BASE_MODEL, "--recipe=precise", "-o", tmp_path / "p")
     draft = {"method": "draft_model", "model": BASE_MODEL, "num_speculative_tokens": 3}
     flags = ["--profile", tmp_path / "p", "--draft-profile", tmp_path / "p"]
-    flags += [f"--speculative-config={json.dumps(draft)}", f"--kv-cache-memory-bytes={2**28}"]
+    flags += [f"--speculative-config={json.dumps(draft)}"]
     status, text, metrics = status_of(CHAT_MODEL, tmp_path / "log", *flags)
     (warning,) = status["warnings"]
     print("Distance of the chat model from the base model:", status["probe_distance"])
@@ -134,7 +134,7 @@ def test_a_fine_tune_gives_a_warning_and_a_draft_has_its_own_profile(tmp_path):
 
 
 def test_another_order_of_channels_stops_it(tmp_path):
-    model = save_model_with_key_offsets(tmp_path / "model")
+    model = save_model_with_key_offsets(tmp_path / "model", eos_token_id=0)
     succeed("calibrate", model, "--recipe=precise", "-o", tmp_path / "p")
     with pytest.raises(RuntimeError):
         status_of(
