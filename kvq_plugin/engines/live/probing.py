@@ -14,7 +14,7 @@ from kvq_plugin.runtime.announcement import warn
 from kvq_plugin.runtime.obstacles import SCALES_ONLY
 from kvq_plugin.runtime.worker_report import WorkerState
 
-# docs/profiles.md has the distances of rounding, of quantised weights and of a fine-tune.
+# docs/engine-fit.md has the distances of rounding and of a fine-tune.
 MAX_DISTANCE = 0.08
 
 
