@@ -2,8 +2,11 @@
 
 The first token of a sequence attends only to itself, so moving it changes nothing but the rotation
 of its Q and K. That shows the rotation in every layer without knowing how the model spells it.
+In most models, every token of a sequence that repeats one token is like the first. A few sequences
+then show all positions.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -17,6 +20,7 @@ LOGARITHMIC_SHIFTS, UNIFORM_SHIFTS = 128, 64
 _FIRST_SHIFT = 64
 _PROBES_AT_ONCE = 64
 _MAX_MISFIT = 1e-3  # of a unit vector, squared; bf16 alone gives about 1e-5
+_MAX_CHANGE = 1e-5
 
 
 @dataclass(frozen=True)
@@ -59,18 +63,38 @@ def measure_rotations(
     model: Source, token: int, *, last_shift: int, max_model_len: int
 ) -> dict[int, Rotations]:
     """For each attention layer. They do nothing where position acts in another way, as in GPT-2."""
-    seen: dict[int, list[Tensor]] = {}
+    shifts, last = _shifts(last_shift), max_model_len - 1
+    length = min(_PROBES_AT_ONCE, max_model_len, model.longest_run or max_model_len)
+    seen, are_alike = _probe(model, token, shifts.split(max(length - 1, 1)), last)
+    # A recurrent layer, a sink or a learnt position sets the tokens apart.
+    if not all(model.ranks.gather(are_alike)):
+        seen, _ = _probe(model, token, shifts[:, None].split(_PROBES_AT_ONCE), last)
+    require_attention(model, seen)
+    return {layer: rotations_of(vectors) for layer, vectors in seen.items()}
+
+
+def _probe(
+    model: Source, token: int, runs: Sequence[Tensor], last_position: int
+) -> tuple[dict[int, Tensor], bool]:
+    """Each layer's Q and K at each shift, and whether V, which RoPE leaves alone, never changed."""
+    turned: dict[int, list[Tensor]] = {}
+    values: dict[int, list[Tensor]] = {}
 
     def tap(layer: int, q: Tensor, k: Tensor, v: Tensor, attend: Attend) -> Tensor:
-        seen.setdefault(layer, []).append(torch.cat([q[:, :, 0], k[:, :, 0]], dim=1))
+        for found, x in ((turned, torch.cat([q, k], dim=1)), (values, v)):
+            found.setdefault(layer, []).append(x[:, :, :-1].transpose(1, 2).flatten(0, 1).clone())
         return attend(q, k, v)
 
-    for shifts in _shifts(last_shift).split(_PROBES_AT_ONCE):
+    for shifts in runs:
         # Some RoPEs choose their frequencies by the last position, as an engine by its limit.
-        positions = torch.stack([shifts, torch.full_like(shifts, max_model_len - 1)], dim=1)
-        model.run(tap, [token, token], positions)
-    require_attention(model, seen)
-    return {layer: rotations_of(torch.cat(vectors)) for layer, vectors in seen.items()}
+        positions = torch.nn.functional.pad(shifts, (0, 1), value=last_position)
+        model.run(tap, [token] * positions.shape[-1], positions)
+    are_alike = all(_are_alike(torch.cat(parts).float()) for parts in values.values())
+    return {layer: torch.cat(parts) for layer, parts in turned.items()}, are_alike
+
+
+def _are_alike(vectors: Tensor) -> bool:
+    return bool((vectors - vectors[0]).square().sum() <= _MAX_CHANGE * vectors.square().sum())
 
 
 def rotations_of(vectors: Tensor) -> Rotations:

@@ -3,6 +3,7 @@ import torch
 
 from kvq_plugin.fit.rotary import measure_rotations
 from kvq_plugin.sources.huggingface.model import load_model
+from support.architectures import save_qwen3_5
 from support.models import save_model
 
 LAST_SHIFT = 900
@@ -58,3 +59,21 @@ def test_the_mean_moment_is_that_of_the_turned_vectors(tmp_path):
     turned = x * turn.cos + x[turn.partner] * turn.sin
     torch.testing.assert_close(turn.mean_vector(x), turned.mean(0))
     torch.testing.assert_close(turn.mean_moment(x.outer(x)), turned.T @ turned / len(turned))
+
+
+@pytest.mark.parametrize(("is_hybrid", "probed"), [(False, 192 + 4), (True, 192 + 4 + 2 * 192)])
+@torch.inference_mode()
+def test_each_position_runs_alone_only_where_a_state_sets_tokens_apart(
+    tmp_path, monkeypatch, is_hybrid, probed
+):
+    folder = save_qwen3_5(tmp_path, multimodal=False) if is_hybrid else save_model(tmp_path)
+    model, counts = load_model(str(folder), device="cpu"), []
+    run = type(model).run
+
+    def counted(self, tap, tokens, positions):
+        counts.append(positions.numel())
+        return run(self, tap, tokens, positions)
+
+    monkeypatch.setattr(type(model), "run", counted)
+    rotations = measure_rotations(model, 7, last_shift=LAST_SHIFT, max_model_len=1024)
+    assert ({one.pairs for one in rotations.values()}, sum(counts)) == ({"halves"}, probed)

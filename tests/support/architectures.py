@@ -28,7 +28,9 @@ def save_llama4_moe(folder):
 
 def save_qwen3_vl(folder):
     rope = {"rope_theta": 1e6, "mrope_section": [12, 10, 10], "mrope_interleaved": True}
-    return _save_qwen(folder, "qwen3_vl", rope, {"deepstack_visual_indexes": [0]}, size=0.1, key_gain=14)
+    return _save_qwen(
+        folder, "qwen3_vl", rope, {"deepstack_visual_indexes": [0]}, size=0.1, key_gain=14
+    )
 
 
 def save_qwen3_5(folder, *, multimodal=True):
@@ -94,6 +96,8 @@ def save_deepseek(folder):
         num_experts_per_tok=4,
         n_group=1,
         topk_group=1,
+        topk_method="noaux_tc",
+        scoring_func="sigmoid",
         moe_intermediate_size=128,
         num_nextn_predict_layers=0,
         initializer_range=0.05,

@@ -27,7 +27,13 @@ SHAPES = {
 }
 
 # For gpt_oss, whose every other layer has a sliding window.
-SINKS = {"head_dim": 64, "sliding_window": 100, "num_local_experts": 2, "num_experts_per_tok": 2, "dtype": "bfloat16"}
+SINKS = {
+    "head_dim": 64,
+    "sliding_window": 100,
+    "num_local_experts": 2,
+    "num_experts_per_tok": 2,
+    "dtype": "bfloat16",
+}
 
 
 def save_model(folder, model_type="llama", *, shard_size="1GB", **overrides):
@@ -65,7 +71,9 @@ def save_gemma4(folder, **overrides):
 
 def save_eagle_draft(folder, served, architecture):
     """One random layer on top of a Llama, so nearly all of its drafts are rejected."""
-    config = transformers.AutoConfig.from_pretrained(served, num_hidden_layers=1, tie_word_embeddings=False)
+    config = transformers.AutoConfig.from_pretrained(
+        served, num_hidden_layers=1, tie_word_embeddings=False
+    )
     transformers.AutoModel.from_config(config).save_pretrained(folder)
     with editing(folder) as (weights, saved):
         del weights["norm.weight"], weights["layers.0.input_layernorm.weight"]

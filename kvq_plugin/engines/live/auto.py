@@ -67,7 +67,7 @@ def _key(model: LiveModel, settings: Settings) -> str:
 
 
 def _fit(model: LiveModel, settings: Settings, path: Path, logger: Logger) -> Profile:
-    logger.info("kvq fits a %s profile, once, and stores it in %s.", settings.recipe, path)
+    logger.info("kvq fits the %s recipe, once, and stores it in %s.", settings.recipe, path)
     start, lines, on_gpu = time.monotonic(), 0, torch.cuda.is_initialized()
     if on_gpu:
         torch.cuda.reset_peak_memory_stats()

@@ -53,7 +53,16 @@ def test_smollm2_at_8192_tokens(tmp_path):
 @pytest.mark.parametrize(
     ("model_type", "overrides", "page_size"),
     [
-        ("gemma2", {"head_dim": 256, "sliding_window": 100, "attn_logit_softcapping": 3.0, "hidden_act": "gelu_pytorch_tanh"}, 1),
+        (
+            "gemma2",
+            {
+                "head_dim": 256,
+                "sliding_window": 100,
+                "attn_logit_softcapping": 3.0,
+                "hidden_act": "gelu_pytorch_tanh",
+            },
+            1,
+        ),
         ("gpt_oss", SINKS, 16),
     ],
     ids=["capped logits and heads of 256", "sinks, a sliding pool and pages of 16"],

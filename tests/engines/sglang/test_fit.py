@@ -92,7 +92,7 @@ def test_replicas_share_one_auto_profile_which_a_copy_under_another_name_reuses(
         first, second = pool.map(start, ("first", "second"), (model, model))
     third = start("third", shutil.copytree(model, tmp_path / "renamed"))
     (entry,) = store.iterdir()
-    assert "kvq fits a precise profile" in first[1] + second[1]
+    assert "kvq fits the precise recipe" in first[1] + second[1]
     assert "kvq reuses the profile" in third[1]
     for status, _, reply in (first, second, third):
         assert status["profile"] == first[0]["profile"]

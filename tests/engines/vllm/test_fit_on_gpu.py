@@ -18,7 +18,10 @@ pytestmark = MARKS
 
 # These need no compiler, which would take minutes.
 KERNELS = {"moe_backend": "triton", "gdn_prefill_backend": "triton"}
-SERVER = ['--compilation-config={"cudagraph_capture_sizes": [4]}', f"--kv-cache-memory-bytes={2**28}"]
+SERVER = [
+    '--compilation-config={"cudagraph_capture_sizes": [4]}',
+    f"--kv-cache-memory-bytes={2**28}",
+]
 
 
 def fit(model, path, *flags, recipe="precise"):
@@ -105,7 +108,7 @@ def status_of(model, log, *flags, **environment):
 def test_auto_fits_once_for_each_set_of_weights(tmp_path):
     store, log = {"KVQ_PROFILE_DIR": str(tmp_path / "store")}, tmp_path / "log"
     first, text, _ = status_of(BASE_MODEL, log, "--profile=auto", **store)
-    assert "kvq fits a precise profile" in log.read_text()
+    assert "kvq fits the precise recipe" in log.read_text()
     assert (text.split()[0], first["warnings"]) == ("Rome.", [])
     assert all(layer["steps"] and layer["attended_by_kvq"] for layer in first["layers"])
     second, text, _ = status_of(BASE_MODEL, log, KVQ_PROFILE="auto", **store)
