@@ -36,12 +36,13 @@ void decode_attention_op(Tensor query, Tensor output, Tensor key_cache, Tensor v
                          int64_t query_tokens, double softmax_scale,
                          std::optional<int64_t> sliding_window, std::optional<double> softcap,
                          std::optional<Tensor> sinks, std::optional<Tensor> query_starts,
-                         std::optional<Tensor> recent, std::optional<Tensor> recent_spans) {
+                         std::optional<Tensor> recent, std::optional<Tensor> recent_spans,
+                         std::optional<Tensor> steps, std::optional<Tensor> recent_steps) {
   const Named named{"query", query};
   const int device = require_one_gpu({named, {"key_cache", key_cache}});
   AttentionParams params{};
   const PagedSequences& kv = params.kv =
-      describe_sequences(key_cache, value_cache, block_table, k_scale, v_scale);
+      describe_sequences(key_cache, value_cache, block_table, k_scale, v_scale, steps);
   params.lengths = integers({"seq_lens", seq_lens}, {kv.sequences}, named);
   params.float_type = float_type_of(query, "query");
   require_head_rows(named);
@@ -81,7 +82,9 @@ void decode_attention_op(Tensor query, Tensor output, Tensor key_cache, Tensor v
   require(recent.has_value() == recent_spans.has_value(),
           "recent and recent_spans must be given together");
   if (recent) {
-    params.recent = describe_ring(*recent, named, kv.heads,
+    require(steps.has_value() == recent_steps.has_value(),
+            "recent must come from RecentWindow for this cache's format");
+    params.recent = describe_ring(*recent, recent_steps, named, kv.heads,
                                   std::max(kv.sides[0].head_size, kv.sides[1].head_size));
     params.recent_spans =
         integers<RecentSpan>({"recent_spans", *recent_spans}, {kv.sequences, 2}, named);
@@ -114,7 +117,8 @@ FloatType describe_fresh(KvSide (&sides)[2], const Tensor& key, const Tensor& va
 
 void write_recent_op(Tensor key, Tensor value, Tensor slots, int64_t skip_slot, Tensor k_scale,
                      Tensor v_scale, Tensor query_starts, Tensor seq_lens, int64_t query_tokens,
-                     Tensor leases, Tensor recent, Tensor contents, Tensor recent_spans) {
+                     Tensor leases, Tensor recent, Tensor contents, Tensor recent_spans,
+                     std::optional<Tensor> recent_steps) {
   const Named named{"key", key};
   const int device =
       require_one_gpu({named, {"slots", slots}, {"k_scale", k_scale}, {"v_scale", v_scale}});
@@ -137,7 +141,10 @@ void write_recent_op(Tensor key, Tensor value, Tensor slots, int64_t skip_slot, 
   params.lengths = integers({"seq_lens", seq_lens}, {sequences}, named);
   params.query_starts = integers({"query_starts", query_starts}, {sequences + 1}, named);
   params.leases = integers<RecentLease>({"leases", leases}, {sequences, 2}, named);
-  params.ring = describe_ring(recent, named, key.size(1), std::max(key.size(2), value.size(2)));
+  require(!recent_steps || key.size(2) == value.size(2),
+          "in a kvq4 window, value must have the shape of key");
+  params.ring =
+      describe_ring(recent, recent_steps, named, key.size(1), std::max(key.size(2), value.size(2)));
   params.contents = integers<RecentContents>({"contents", contents}, {params.ring.rows, 3}, named);
   params.spans = integers<RecentSpan>({"recent_spans", recent_spans}, {sequences, 2}, named);
   run(write_recent, params, device);
@@ -145,12 +152,13 @@ void write_recent_op(Tensor key, Tensor value, Tensor slots, int64_t skip_slot, 
 
 void gather_context_op(Tensor key, Tensor value, Tensor key_cache, Tensor value_cache,
                        Tensor block_table, Tensor k_scale, Tensor v_scale, Tensor pieces,
-                       Tensor starts, Tensor key_out, Tensor value_out) {
+                       Tensor starts, Tensor key_out, Tensor value_out,
+                       std::optional<Tensor> steps) {
   const Named named{"key", key};
   const int device = require_one_gpu({named, {"key_cache", key_cache}});
   GatherParams params{};
   const PagedSequences& kv = params.kv =
-      describe_sequences(key_cache, value_cache, block_table, k_scale, v_scale);
+      describe_sequences(key_cache, value_cache, block_table, k_scale, v_scale, steps);
   params.float_type = describe_fresh(params.fresh, key, value);
   params.fresh_tokens = std::min(key.size(0), kMaxCount);
   params.piece_count = std::max<int64_t>(starts.numel() - 1, 1);

@@ -14,6 +14,7 @@ constexpr int64_t kNoSkip = -1;
 
 struct SideArguments {
   Named rows, cache, scale;
+  int values_per_byte = 1;
 };
 
 inline int64_t scale_stride(const Named& scale, int64_t heads) {
@@ -33,15 +34,16 @@ inline void require_head_rows(const Named& rows) {
           " must be [tokens, heads, head_size], not ", ShapeOf{rows.tensor});
 }
 
-// Of [slots, heads, head_size] or [pages, page_size, heads, head_size] bytes.
+// Of [slots, heads, ...] or [pages, page_size, heads, ...].
 inline PagedCache<int64_t> describe_cache(const Tensor& cache) {
   const auto sizes = cache.sizes(), strides = cache.strides();
   const bool paged = sizes.size() == 4 && sizes[1] > 1;
+  const int64_t bytes = cache.element_size();
   return {
       .data = static_cast<char*>(cache.data_ptr()),
-      .head_stride = strides[sizes.size() - 2],
-      .slot_stride = strides[paged ? 1 : 0],
-      .page_gap = paged ? strides[0] - sizes[1] * strides[1] : 0,
+      .head_stride = strides[sizes.size() - 2] * bytes,
+      .slot_stride = strides[paged ? 1 : 0] * bytes,
+      .page_gap = paged ? (strides[0] - sizes[1] * strides[1]) * bytes : 0,
   };
 }
 
@@ -55,10 +57,11 @@ inline KvSide describe_side(const SideArguments& side, int64_t tokens) {
           " must have under 2^31 tokens, of under 2^31 values each");
 
   const size_t dims = cache_sizes.size();
+  const int64_t bytes = sizes[2] / side.values_per_byte;
   require((dims == 3 || dims == 4) && cache_sizes[dims - 2] == sizes[1] &&
-              cache_sizes[dims - 1] == sizes[2],
-          side.cache.name, " must be [slots, ", sizes[1], ", ", sizes[2],
-          "] or [blocks, block_size, ", sizes[1], ", ", sizes[2], "], not ", ShapeOf{cache});
+              cache_sizes[dims - 1] * side.values_per_byte == sizes[2],
+          side.cache.name, " must be [slots, ", sizes[1], ", ", bytes, "] or [blocks, block_size, ",
+          sizes[1], ", ", bytes, "], not ", ShapeOf{cache});
   return {
       .rows = rows.data_ptr(),
       .cache = describe_cache(cache),
@@ -149,11 +152,11 @@ inline Transfer describe(const SideArguments& k, const SideArguments& v, const N
 inline Transfer describe_write(const Tensor& key, const Tensor& value, const Tensor& key_cache,
                                const Tensor& value_cache, const Tensor& slots,
                                const Tensor& k_scale, const Tensor& v_scale, int64_t skip_slot,
-                               const std::optional<Tensor>& stats) {
-  auto [params, device] =
-      describe({{"key", key}, {"key_cache", key_cache}, {"k_scale", k_scale}},
-               {{"value", value}, {"value_cache", value_cache}, {"v_scale", v_scale}},
-               {"slots", slots}, skip_slot);
+                               const std::optional<Tensor>& stats, int values_per_byte = 1) {
+  auto [params, device] = describe(
+      {{"key", key}, {"key_cache", key_cache}, {"k_scale", k_scale}, values_per_byte},
+      {{"value", value}, {"value_cache", value_cache}, {"v_scale", v_scale}, values_per_byte},
+      {"slots", slots}, skip_slot);
   require_no_overlap(key_cache, "key_cache");
   require_no_overlap(value_cache, "value_cache");
   params.stats = describe_stats(stats, {"key_cache", key_cache}, params.heads);

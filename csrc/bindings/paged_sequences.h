@@ -1,7 +1,7 @@
 // Checks a cache that is read through a block table, and its recent window, and describes them.
 #pragma once
 
-#include "bindings/kv_transfer.h"
+#include "bindings/kvq4_cache.h"
 #include "cache/paged_sequences.h"
 #include "cache/recent_window.h"
 
@@ -47,29 +47,36 @@ As* integers(const Named& tensor, std::initializer_list<int64_t> shape, const Na
   return static_cast<As*>(tensor.tensor.data_ptr());
 }
 
-inline CachedSide describe_cached_side(const Named& cache, const Named& scale) {
+inline CachedSide describe_cached_side(const Named& cache, const Named& scale, bool has_steps) {
   const auto sizes = cache.tensor.sizes();
   require(sizes.size() == 3 || sizes.size() == 4, cache.name,
           " must be [slots, heads, head_size] or [blocks, block_size, heads, head_size], not ",
           ShapeOf{cache.tensor});
-  const int64_t heads = sizes[sizes.size() - 2], head_size = sizes.back();
-  require_readable_heads(cache);
-  require_aligned_rows(cache, kKvPackWidth);
+  const int64_t heads = sizes[sizes.size() - 2],
+                head_size = sizes.back() * (has_steps ? kKvq4ValuesPerByte : 1);
+  if (!has_steps) {
+    require_readable_heads(cache);
+    require_aligned_rows(cache, kKvPackWidth);
+  }
   return {describe_cache(cache.tensor), static_cast<const float*>(scale.tensor.data_ptr()),
           int(scale_stride(scale, heads)), int(head_size)};
 }
 
 inline PagedSequences describe_sequences(const Tensor& key_cache, const Tensor& value_cache,
                                          const Tensor& block_table, const Tensor& k_scale,
-                                         const Tensor& v_scale) {
+                                         const Tensor& v_scale,
+                                         const std::optional<Tensor>& steps) {
   require_one_gpu({{"key_cache", key_cache},
                    {"value_cache", value_cache},
                    {"block_table", block_table},
                    {"k_scale", k_scale},
                    {"v_scale", v_scale}});
   PagedSequences kv{};
-  kv.sides[0] = describe_cached_side({"key_cache", key_cache}, {"k_scale", k_scale});
-  kv.sides[1] = describe_cached_side({"value_cache", value_cache}, {"v_scale", v_scale});
+  if (steps) kv.steps = describe_steps(key_cache, value_cache, *steps);
+  kv.sides[0] =
+      describe_cached_side({"key_cache", key_cache}, {"k_scale", k_scale}, steps.has_value());
+  kv.sides[1] =
+      describe_cached_side({"value_cache", value_cache}, {"v_scale", v_scale}, steps.has_value());
   kv.fp8_type = common_format({"key_cache", key_cache}, {"value_cache", value_cache});
   require_same_slots({"key_cache", key_cache}, {"value_cache", value_cache});
   require(block_table.scalar_type() == ScalarType::Int && block_table.dim() == 2 &&
@@ -87,16 +94,27 @@ inline PagedSequences describe_sequences(const Tensor& key_cache, const Tensor& 
   return kv;
 }
 
-inline RecentRing describe_ring(const Tensor& ring, const Named& beside, int64_t heads,
-                                int64_t width) {
+inline RecentRing describe_ring(const Tensor& ring, const std::optional<Tensor>& steps,
+                                const Named& beside, int64_t heads, int64_t head_size) {
   require_one_gpu({beside, {"recent", ring}});
   const auto sizes = ring.sizes();
+  const int64_t width = steps ? head_size / kKvq4ValuesPerByte : head_size;
   require(ring.scalar_type() == ScalarType::Byte && ring.is_contiguous() && sizes.size() == 6 &&
               sizes[1] == heads && sizes[2] > 0 && sizes[2] <= 65535 && sizes[3] == 2 &&
               sizes[4] == 2 && sizes[5] == width &&
               reinterpret_cast<uintptr_t>(ring.data_ptr()) % kKvPackWidth == 0,
           "recent must come from RecentWindow for these heads");
+  if (steps) {
+    require_one_gpu({beside, {"recent_steps", *steps}});
+    require(steps->scalar_type() == ScalarType::Half && steps->is_contiguous() &&
+                steps->dim() == 4 &&
+                std::equal(sizes.begin(), sizes.begin() + 3, steps->sizes().begin()) &&
+                steps->size(3) == 2 &&
+                reinterpret_cast<uintptr_t>(steps->data_ptr()) % kStepPairBytes == 0,
+            "recent must come from RecentWindow for these heads");
+  }
   return {static_cast<char*>(ring.data_ptr()),
+          steps ? static_cast<char*>(steps->data_ptr()) : nullptr,
           int(sizes[0]),
           int(heads),
           int(sizes[2]),

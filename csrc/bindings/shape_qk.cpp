@@ -2,7 +2,7 @@
 
 #include <torch/csrc/stable/library.h>
 
-#include "bindings/kv_transfer.h"
+#include "bindings/kvq4_cache.h"
 #include "bindings/run.h"
 
 namespace kvq {
@@ -79,15 +79,28 @@ void write_shaped_kv_op(Tensor query, Tensor query_out, bool round_query, Tensor
                         Tensor gain, Tensor mixing, Tensor feedback, Tensor key, Tensor value,
                         Tensor key_cache, Tensor value_cache, Tensor slots, Tensor k_scale,
                         Tensor v_scale, int64_t skip_slot, std::optional<Tensor> stats,
-                        std::optional<Tensor> key_copy) {
+                        std::optional<Tensor> key_copy, std::optional<Tensor> steps) {
+  const auto step_cache =
+      steps ? describe_steps(key_cache, value_cache, *steps) : PagedCache<int64_t>{};
   const auto [kv, device] =
-      describe_write(key, value, key_cache, value_cache, slots, k_scale, v_scale, skip_slot, stats);
+      describe_write(key, value, key_cache, value_cache, slots, k_scale, v_scale, skip_slot, stats,
+                     steps ? kKvq4ValuesPerByte : 1);
   require(kv.fp8_type == Fp8Type::kE4M3, "key_cache must be float8_e4m3fn to hold shaped keys");
   const ShapeParams params{kv,
                            {describe_query(query, query_out, key, kv.tokens, round_query),
                             {rows_of(key), {}, ShapedForm::kCache, 1},
                             describe_copy(key, key_copy)},
-                           describe_tables(key, offset, gain, mixing, feedback)};
+                           describe_tables(key, offset, gain, mixing, feedback),
+                           step_cache};
+  if (steps) {
+    require_no_overlap(*steps, "steps");
+    const auto& [queries, keys, copy] = params.sides;
+    require(!round_query && bytes_of(kv.float_type) == 2 && is_packed(queries.input) &&
+                is_packed(queries.output) && is_packed(keys.input) && is_packed(rows_of(value)) &&
+                (!key_copy || is_packed(copy.output)),
+            "kvq4 takes 16-bit Q, K and V whose heads are contiguous and start at multiples of 8 "
+            "elements, and does not round Q");
+  }
   run(shape_qk, params, device);
 }
 
@@ -110,7 +123,8 @@ void shape_qk_op(Tensor query, Tensor query_out, bool round_query, Tensor offset
       {describe_query(query, query_out, key, kv.tokens, round_query),
        {rows_of(key), describe_output({"key_out", key_out}, {"key", key}), ShapedForm::kRounded, 1},
        describe_copy(key, key_copy)},
-      describe_tables(key, offset, gain, mixing, feedback)};
+      describe_tables(key, offset, gain, mixing, feedback),
+      {}};
   run(shape_qk, params, device);
 }
 

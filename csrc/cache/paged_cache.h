@@ -23,6 +23,8 @@ struct PagedCache {
   }
 };
 
+constexpr int kStepPairBytes = 4;  // K's and V's steps of one head and token, in kvq4
+
 // Narrows numbers to 32 bits, and remembers whether they all fitted.
 class Narrowing {
  public:

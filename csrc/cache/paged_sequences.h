@@ -13,7 +13,8 @@ struct CachedSide {
 };
 
 struct PagedSequences {
-  CachedSide sides[2];  // K, V
+  CachedSide sides[2];        // K, V
+  PagedCache<int64_t> steps;  // of kvq4, whose sides have the same strides; else null
   Fp8Type fp8_type;
   int heads;
   const int32_t* block_table;  // [sequences, pages]

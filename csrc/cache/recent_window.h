@@ -1,4 +1,4 @@
-// Each request's last tokens, unrounded. kvq_plugin/ops/attention/window.py describes the layout.
+// Each request's last tokens. kvq_plugin/ops/attention/window.py describes the layout.
 #pragma once
 
 #include "cache/fast_divisor.h"
@@ -10,16 +10,21 @@ struct alignas(8) RecentSpan {
   int32_t row, start;
 };
 
-// [rows, heads, tokens, low or high byte, K or V, width], of fp16 values over the cache's scale.
-// With its bytes in two planes, a token reaches the tensor cores by the same moves as FP8 codes.
+// [rows, heads, tokens, low or high part, K or V, width], of values over the cache's scale, at
+// twice the cache's bits. In two planes, a token reaches the tensor cores by the same moves as its
+// codes.
 struct RecentRing {
-  char* data;  // null for no window
+  char* data;   // null for no window
+  char* steps;  // beside kvq4: fp16 [rows, heads, tokens, K or V]
   int rows, heads, tokens, width;
   FastDivisor<> by_tokens;
 
-  __host__ __device__ char* plane(int row, int head, uint32_t position, int byte, int side) const {
-    const uint32_t entry = by_tokens.remainder(position);
-    return data + (((int64_t{row} * heads + head) * tokens + entry) * 4 + byte * 2 + side) * width;
+  __host__ __device__ int64_t entry(int row, int head, uint32_t position) const {
+    return (int64_t{row} * heads + head) * tokens + by_tokens.remainder(position);
+  }
+
+  __host__ __device__ char* plane(int row, int head, uint32_t position, int part, int side) const {
+    return data + (entry(row, head, position) * 4 + part * 2 + side) * width;
   }
 };
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "formats/fp8.cuh"
+#include "formats/kvq4.cuh"
 
 namespace kvq {
 
@@ -10,6 +11,8 @@ namespace kvq {
 template <typename Fp8>
 struct Fp8Codec {
   using Code = Fp8;
+  static constexpr int kValuesPerByte = 1;
+  static constexpr bool kHasSteps = false;     // a further scale for each vector
   static constexpr float kMax = kFp8Max<Fp8>;  // the largest magnitude at a scale of 1
 
   // Each is built from a scale, and converts a Pack.
@@ -67,6 +70,12 @@ using ShapedCodec = E4M3Codec;  // the format that shaped Q and K are rounded to
 template <typename Body>
 cudaError_t dispatch_codec(Fp8Type type, Body body) {
   return type == Fp8Type::kE4M3 ? body(E4M3Codec{}) : body(E5M2Codec{});
+}
+
+// The same, for a kernel that reads kvq4 too.
+template <typename Body>
+cudaError_t dispatch_codec(Fp8Type type, bool has_steps, Body body) {
+  return has_steps ? body(Kvq4Codec{}) : dispatch_codec(type, body);
 }
 
 }  // namespace kvq

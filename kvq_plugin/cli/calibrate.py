@@ -27,8 +27,11 @@ def calibrate(
         ),
     ] = None,
     recipe: Annotated[
-        str, typer.Option(help="absmax (scales), precise (also shapes Q and K), or a recipe file.")
-    ] = "absmax",
+        str | None,
+        typer.Option(
+            help="absmax (scales; the default), precise (also shapes Q and K), or a recipe file."
+        ),
+    ] = None,
     text: options.Text = None,
     max_model_len: Annotated[
         int | None,
@@ -49,8 +52,11 @@ def calibrate(
             "attention. kvq fits for K alone: quicker, and better under kvq's attention only."
         ),
     ] = None,
+    cache: Annotated[
+        str | None, typer.Option(help="fp8 (the default), or kvq4, which implies precise.")
+    ] = None,
 ) -> None:
-    """Measure a model's K, V and Q, and save a profile that fits them to FP8."""
+    """Measure a model's K, V and Q, and save a profile that fits them to the cache."""
     from kvq_plugin.fit.recipes import RECIPES, fit_profile
     from kvq_plugin.fit.settings import Settings
     from kvq_plugin.profile.native import save_profile
@@ -61,18 +67,18 @@ def calibrate(
         raise InputError(f"--max-model-len can be at most {MAX_MODEL_LEN}; give the one you serve")
     if engine_flags and engine is None:
         raise InputError(f"{engine_flags[0]} is no option of kvq's; engine flags need --engine")
-    fields: dict[str, Any] = {"recipe": recipe}
-    if recipe.lower() not in RECIPES:
+    fields: dict[str, Any] = {} if recipe is None else {"recipe": recipe}
+    if recipe is not None and recipe.lower() not in RECIPES:
         if not Path(recipe).is_file():
             names = ", ".join(RECIPES)
             raise InputError(f"--recipe must be {names} or a recipe file, not {recipe!r}")
         with about_file(Path(recipe)):
-            fields = validated(Settings, read_json(Path(recipe))).model_dump()
-    flags = {"per": per, "headroom": headroom, "attention": attention}
+            fields = validated(Settings, read_json(Path(recipe))).model_dump(exclude_unset=True)
+    flags = {"per": per, "headroom": headroom, "attention": attention, "cache": cache}
     fields |= {name: value for name, value in flags.items() if value is not None}
     settings = validated(Settings, fields)
     path = text or texts.CALIBRATION_TEXT
-    require_replaceable(output, path, Path(recipe))
+    require_replaceable(output, path, *([Path(recipe)] if recipe else []))
     texts.check(path)
 
     if engine:
@@ -106,7 +112,8 @@ def calibrate(
     if profile.latent_layers:
         typer.echo("It holds scales alone for MLA, whose latent cannot be shaped.")
     elif profile.recipe.rope:
+        for_cache = f" for --kv-cache-dtype {profile.recipe.cache}" if profile.recipe.cache else ""
         typer.echo(
-            f"It shapes Q and K in {len(profile.shaping)} layers, "
+            f"It shapes Q and K in {len(profile.shaping)} layers{for_cache}, "
             f"for contexts of up to {profile.recipe.max_model_len:,} tokens."
         )

@@ -34,6 +34,11 @@ class Attention(str, Enum):
     STOCK = "stock"
 
 
+class Cache(str, Enum):
+    FP8 = "fp8"
+    KVQ4 = "kvq4"
+
+
 class Engine(str, Enum):
     VLLM = "vllm"
     SGLANG = "sglang"

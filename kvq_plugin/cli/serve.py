@@ -34,7 +34,7 @@ def serve(
         Path | None, typer.Option(help="The draft model's. The same as setting KVQ_DRAFT_PROFILE.")
     ] = None,
 ) -> None:
-    """Run an engine's server with the FP8 cache and kvq's endpoint. The page is at /kvq."""
+    """Run an engine's server with a quantised cache and kvq's endpoint. The page is at /kvq."""
     from kvq_plugin.profile.load import load_profile
 
     environment = {**os.environ, **engine.launch.environment()}
@@ -43,11 +43,13 @@ def serve(
         environment["KVQ_PROFILE"] = settings.AUTO
     else:
         paths["KVQ_PROFILE"] = Path(profile) if profile else settings.profile_path()
+    caches = {}
     for variable, chosen in paths.items():
         if chosen:
-            load_profile(chosen)  # A bad one should not cost the user an engine start.
+            # A bad one should not cost the user an engine start.
+            caches[variable] = load_profile(chosen).recipe.cache
             environment[variable] = str(chosen.expanduser().absolute())
-    command = engine.launch.command(arguments)
+    command = engine.launch.command(arguments, caches.get("KVQ_PROFILE"))
     for path in flags.unread_configs(arguments):
         warn(f"the engine ignores --config={path}; write --config {path}")
     os.execve(command[0], command, environment)

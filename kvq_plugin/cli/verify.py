@@ -38,6 +38,12 @@ def verify(
         ),
     ] = window.DEFAULT_TOKENS,
     recall: Annotated[bool, typer.Option(help="Also test copying codes from far back.")] = True,
+    cache: Annotated[
+        options.Cache | None,
+        typer.Option(
+            case_sensitive=False, help="The format to measure. By default, the profile's."
+        ),
+    ] = None,
 ) -> None:
     """Measure what FP8 costs a model: as the engines ship it, with kvq, and with a profile.
 
@@ -49,6 +55,12 @@ def verify(
     if attention == options.Attention.STOCK and not profile:
         raise InputError("--attention stock leaves nothing to compare; give a --profile")
     scales = load_profile(profile) if profile else None
+    fitted = options.Cache((scales and scales.recipe.cache) or options.Cache.FP8)
+    if cache and cache != fitted:
+        flag = f"--cache {cache.value}"
+        raise InputError(f"{flag} needs a --profile made with `kvq calibrate {flag}`")
+    if fitted != options.Cache.FP8 and attention == options.Attention.STOCK:
+        raise InputError(f"only kvq's attention reads {fitted.value}; leave out --attention")
     text = text or texts.VERIFICATION_TEXT
     texts.check(text)
     if report:

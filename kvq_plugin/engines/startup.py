@@ -6,13 +6,20 @@ from typing import TYPE_CHECKING, Any
 
 from kvq_plugin.engines.job import Job
 from kvq_plugin.engines.live.ranks import gather
-from kvq_plugin.engines.settings import is_probe_on, is_profile_auto
+from kvq_plugin.engines.settings import is_probe_on, is_profile_auto, profile_path
 from kvq_plugin.errors import InputError
 from kvq_plugin.runtime.announcement import warn
+from kvq_plugin.runtime.obstacles import KVQ4_NEEDS_A_PROFILE
 from kvq_plugin.runtime.worker import WorkerRuntime
 
 if TYPE_CHECKING:
     from kvq_plugin.engines.live.model import LiveModel
+
+
+def require_profile_for_kvq4() -> None:
+    """The plan would refuse too, but only once the weights are loaded."""
+    if not (profile_path() or is_profile_auto() or Job.from_environment()):
+        raise InputError(KVQ4_NEEDS_A_PROFILE)
 
 
 class Startup:

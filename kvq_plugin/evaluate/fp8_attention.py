@@ -1,7 +1,8 @@
-"""A tap that rounds attention's inputs as an FP8 engine does, through kvq's own ops."""
+"""A tap that rounds attention's inputs as an engine's cache does, through kvq's own ops."""
 
 import dataclasses
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from kvq_plugin.ops.cache.op import read_kv, write_kv
 from kvq_plugin.ops.cache.stats import WriteStats
 from kvq_plugin.ops.matrices.quantize import dequantize, quantize
 from kvq_plugin.profile.profile import LayerScales, Profile
+from kvq_plugin.shaping.kvq4_round_trip import round_trip
 from kvq_plugin.shaping.op import write_shaped_kv
 from kvq_plugin.shaping.tables import ShapingTables
 from kvq_plugin.shaping.transform import Shaping
@@ -36,6 +38,12 @@ class Seen(NamedTuple):
     unrounded_k: Tensor  # shaped, if K is
     unrounded_v: Tensor
 
+    @classmethod
+    def of(cls, rows: Iterable[Tensor], q: Tensor, k: Tensor, v: Tensor) -> "Seen":
+        """From [tokens, heads, head_size], in the dtypes of the model's own."""
+        pairs = zip(rows, (q, k, v, k, v), strict=True)
+        return cls(*(x.transpose(0, 1)[None].to(like.dtype) for x, like in pairs))
+
     def attended(self, attend: Attend, recent_tokens: int) -> Tensor:
         if not recent_tokens:
             return attend(self.q, self.k, self.v)
@@ -49,14 +57,20 @@ class Fp8Layer:
     """One layer's way from the model's Q, K and V to those that attention sees in an engine."""
 
     def __init__(
-        self, scales: LayerScales, shaping: Shaping | None, k: Tensor, *, fp8_query: bool = True
+        self,
+        scales: LayerScales,
+        shaping: Shaping | None,
+        k: Tensor,
+        *,
+        fp8_query: bool = True,
+        is_kvq4: bool = False,
     ) -> None:
         self._tables = ShapingTables.of(shaping, k.device) if shaping else None
         self._k_scale = (shaping.key_scale if shaping else scales.k_scale).to(k.device)
         self._v_scale = scales.v_scale.to(k.device)
         q_scale = torch.ones(1) if scales.q_scale is None else scales.q_scale.max()
         self._q_scale = q_scale.to(k.device)
-        self._fp8_query = fp8_query
+        self._fp8_query, self._is_kvq4 = fp8_query, is_kvq4
         self.stats = WriteStats(k.shape[1], k.device)
 
     @classmethod
@@ -77,10 +91,14 @@ class Fp8Layer:
         scales = profile.layer(layer if shares_with is None else shares_with, heads)
         scales = dataclasses.replace(scales, q_scale=profile.layers.get(layer, _STOCK).q_scale)
         shaping = profile.shaping_of(layer, heads, head_size) if layer in profile.shaping else None
-        return cls(scales, shaping, k, fp8_query=fp8_query)
+        return cls(scales, shaping, k, fp8_query=fp8_query, is_kvq4=bool(profile.recipe.cache))
 
     def rounded(self, q: Tensor, k: Tensor, v: Tensor) -> Seen:
         """For a whole sequence."""
+        if self._is_kvq4 and self._tables:
+            query, key, value = (x[0].transpose(0, 1).to(k.dtype) for x in (q, k, v))
+            scales = (self._k_scale, self._v_scale)
+            return Seen.of(round_trip(query, key, value, scales, self._tables, self.stats), q, k, v)
         caches = [
             torch.empty_like(
                 x[0].transpose(0, 1),
@@ -113,8 +131,7 @@ class Fp8Layer:
             if self._fp8_query:
                 query = dequantize(*quantize(query, self._q_scale), query.dtype)
         found = (query, *read_kv(key_cache, value_cache, slots, *scales, k.dtype), unrounded, value)
-        pairs = zip(found, (q, k, v, k, v), strict=True)
-        return Seen(*(x.transpose(0, 1)[None].to(like.dtype) for x, like in pairs))
+        return Seen.of(found, q, k, v)
 
 
 class Fp8Attention:

@@ -5,12 +5,22 @@ import html
 import io
 from collections.abc import Iterable, Mapping, Sequence
 
-from kvq_plugin.evaluate.verify import UNQUANTISED, Verification
+from kvq_plugin.evaluate.verify import FP8, UNQUANTISED, Verification
 
 HEADER = ("Cache", "KL (nats)", "Recall KL", "Top-1 agreement", "Perplexity", "Clipped values")
-LABELS = {"stock": "Stock FP8", "kvq": "kvq, flag alone", "profile": "With the profile"}
-COLOURS = {"stock": "#d55e00", "kvq": "#56b4e9", "profile": "#0072b2"}
-_NAMES = {"stock": "stock FP8", "kvq": "the flag alone", "profile": "the profile"}
+LABELS = {
+    "stock": "Stock FP8",
+    "kvq": "kvq, flag alone",
+    "profile": "With the profile",
+    "kvq4": "kvq4",
+}
+COLOURS = {"stock": "#d55e00", "kvq": "#56b4e9", "profile": "#0072b2", "kvq4": "#009e73"}
+_NAMES = {
+    "stock": "stock FP8",
+    "kvq": "the flag alone",
+    "profile": "the profile",
+    "kvq4": "the kvq4 cache",
+}
 _VERDICTS = {
     "better": "{} is better than {}.",
     "same": "{} and {} are the same within the noise.",
@@ -37,7 +47,7 @@ def rows(result: Verification) -> Sequence[Sequence[str]]:
         )
     ] + [
         (
-            LABELS[name],
+            LABELS[_variant(result, name)],
             f"{result.kl[name]:.5f}",
             f"{recall.kl[name]:.5f}" if recall else "",
             f"{result.top1[name]:.2%}",
@@ -49,7 +59,7 @@ def rows(result: Verification) -> Sequence[Sequence[str]]:
 
 
 def summary(result: Verification) -> str:
-    *_, baseline, judged = (_NAMES[name] for name in result.kl)
+    *_, baseline, judged = (_NAMES[_variant(result, name)] for name in result.kl)
     sentences = [
         _VERDICTS[result.verdict].format(judged.capitalize(), baseline),
         f"KL gaps under {result.noise:.5f} are noise.",
@@ -57,7 +67,8 @@ def summary(result: Verification) -> str:
         f"Stock attention has Q {'in FP8' if result.fp8_query else 'unquantised'}.",
     ]
     if result.attention == "kvq":
-        sentences.append(f"kvq's reads each token's last {result.recent_tokens} unrounded.")
+        how = "unrounded" if result.cache == FP8 else "in 8 bits"
+        sentences.append(f"kvq's reads each token's last {result.recent_tokens} {how}.")
     if recall := result.recall:
         sentences.append(
             f"Recall is copying codes within {recall.tokens:,} tokens; "
@@ -68,18 +79,28 @@ def summary(result: Verification) -> str:
 
 
 def page(result: Verification) -> str:
-    title = html.escape(f"What FP8 costs {result.model}")
+    title = html.escape(
+        f"What {'FP8' if result.cache == FP8 else result.cache} costs {result.model}"
+    )
     table = _row("th", HEADER) + "".join(_row("td", row) for row in rows(result))
     layers = list(result.error_by_layer["stock"])
-    errors = {name: list(by_layer.values()) for name, by_layer in result.error_by_layer.items()}
+    by_position = {_variant(result, name): kl for name, kl in result.kl_by_position.items()}
+    errors = {
+        _variant(result, name): list(by_layer.values())
+        for name, by_layer in result.error_by_layer.items()
+    }
     return (
         f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{title}</title>'
         f"<style>{_STYLE}</style><h1>{title}</h1><p>{summary(result)}</p><table>{table}</table>"
         "<h2>By position</h2><p>The mean KL from the unquantised model, along the sequence.</p>"
-        f"{_plot(result.positions, result.kl_by_position, 'position', 'KL (nats)')}"
+        f"{_plot(result.positions, by_position, 'position', 'KL (nats)')}"
         "<h2>By layer</h2><p>The error that each layer's rounding adds to its attention output.</p>"
         f"{_plot(layers, errors, 'layer', 'relative error')}</html>\n"
     )
+
+
+def _variant(result: Verification, name: str) -> str:
+    return result.cache if name == "profile" and result.cache != FP8 else name
 
 
 def _row(tag: str, cells: Iterable[str]) -> str:

@@ -19,7 +19,7 @@ from kvq_plugin.sources import text
 from kvq_plugin.sources.huggingface.model import LoadedModel
 from kvq_plugin.sources.protocol import Tap, require_attention, unchanged
 
-UNQUANTISED = "unquantised"
+UNQUANTISED, FP8 = "unquantised", "fp8"
 RECALL_TOKENS = 2048  # at most
 POSITIONS_AT_ONCE = 256
 BLOCK_TOKENS = 32  # neighbouring tokens' errors are not independent
@@ -48,6 +48,7 @@ class Verification(BaseModel):
     length: int
     fp8_query: bool  # under the stock attention
     attention: str
+    cache: str = FP8  # the profile's
     recent_tokens: int
     kl: dict[str, float]
     top1: dict[str, float]
@@ -82,12 +83,15 @@ def verify(
     if model.context and length > model.context:
         raise InputError(f"--length is {length}, but the model holds {model.context} tokens")
     last_position = _last_position(model, profile, length)
+    cache = (profile and profile.recipe.cache) or FP8
     sequences = _select(text.sequences(path, model.tokenizer, length), max_tokens, path)
     variants: dict[str, tuple[Profile | None, Reading]] = {
         "stock": (None, reading := Reading(fp8_query))
     }
     if attention == "kvq":
-        variants["kvq"] = (None, reading := Reading(False, recent_tokens))
+        reading = Reading(False, recent_tokens)
+        if cache == FP8:  # No other format serves without a profile.
+            variants["kvq"] = (None, reading)
     if profile:
         variants["profile"] = (profile, reading)
     taps = {name: Fp8Attention(*variant, by_layer=by_layer) for name, variant in variants.items()}
@@ -120,6 +124,7 @@ def verify(
         length=longest,
         fp8_query=fp8_query,
         attention=attention,
+        cache=cache,
         recent_tokens=reading.recent_tokens,
         kl=mean_kl,
         top1=_means(variants, agrees[1:]),

@@ -33,6 +33,18 @@ def candidates(moments: Moments, *, may_offset: bool, rounds_query: bool = True)
     return [full, dataclasses.replace(full, offset=zero), unmixed, plain]
 
 
+def kvq4_candidates(moments: Moments, *, may_offset: bool) -> list[Shaping]:
+    """A fitted matrix, and then a fixed rotation. Four bits are too few for keys as they are."""
+    mean = moments.key_mean * may_offset
+    key = moments.key - mean[:, :, None] * mean[:, None]
+    unmixed = _unmixed(moments.query, key, mean)
+    found = (
+        _fitted(moments.query, key, moments.key_spread, mean, False, iterations, is_even=True)
+        for iterations in (solver.ITERATIONS, 0)
+    )
+    return [by_head([one, unmixed], (~one.is_invertible()).long()) for one in found]
+
+
 def by_head(shapings: Sequence[Shaping], choices: Tensor) -> Shaping:
     """Head h takes its tables from `shapings[choices[h]]`."""
     heads = torch.arange(len(choices)).to(choices)
@@ -44,8 +56,16 @@ def by_head(shapings: Sequence[Shaping], choices: Tensor) -> Shaping:
 
 
 def _fitted(
-    query: Tensor, key: Tensor, key_spread: Tensor, offset: Tensor, rounds_query: bool
+    query: Tensor,
+    key: Tensor,
+    key_spread: Tensor,
+    offset: Tensor,
+    rounds_query: bool,
+    iterations: int = solver.ITERATIONS,
+    *,
+    is_even: bool = False,
 ) -> Shaping:
+    """`is_even` gives all of K's channels one size, for a format whose levels are evenly spaced."""
     gain = (_floored(_diagonal(query)) / _floored(_diagonal(key))) ** 0.25
     factors = gain[:, :, None] * gain[:, None]
     smoothed = (query / factors, key * factors, (key_spread + UNSEEN_SPREAD * key) * factors)
@@ -53,8 +73,10 @@ def _fitted(
     problem = solver.Problem(query, key, key_spread if rounds_query else None)
 
     start = solver.starting_matrix(key.shape[-1]).to(key).expand_as(key)
-    mixing = solver.minimise(problem, start)
+    mixing = solver.minimise(problem, start, iterations)
     query_size, key_size = map(_diagonal, problem.mixed(mixing)[:2])
+    if is_even:
+        query_size = (query_size * key_size).mean(-1, keepdim=True) / key_size
     # Rounded before it is inverted, so that only one side's rounding parts the two.
     mixing = (mixing * (query_size / key_size)[..., None] ** 0.25).half().double()
     # Q gets its feedback either way, for an engine that keeps its own attention.

@@ -9,12 +9,14 @@ from torch import Tensor
 
 from kvq_plugin.errors import InputError
 from kvq_plugin.fit import absmax, join
-from kvq_plugin.fit.candidates import candidates
+from kvq_plugin.fit.candidates import candidates, kvq4_candidates
 from kvq_plugin.fit.moments import ContextMoments
 from kvq_plugin.fit.rotary import Rotations, measure_rotations
 from kvq_plugin.fit.samples import SEQUENCE_TOKENS, Corpus, Sample, first_tokens
 from kvq_plugin.fit.settings import Settings
 from kvq_plugin.fit.trial import Placement, Trial
+from kvq_plugin.formats import kvq4
+from kvq_plugin.ops.cache import kvq4 as kvq4_cache
 from kvq_plugin.profile.profile import Profile
 from kvq_plugin.profile.rope import NO_ROPE, describe_rope
 from kvq_plugin.shaping.transform import MAX_HEAD_SIZE, Shaping
@@ -54,9 +56,23 @@ class _Fit:
 
     def solve(self, layer: int, settings: Settings) -> None:
         moments = self.moments.pop(layer).means(partial(self._model.ranks.copies, layer))
-        rounds_query = settings.attention == "stock"
-        found = candidates(moments, may_offset=self._may_offset[layer], rounds_query=rounds_query)
-        self.trials[layer] = Trial(found, settings.headroom, rounds_query=rounds_query)
+        may_offset, rounds_query = self._may_offset[layer], settings.attention == "stock"
+        if is_kvq4 := settings.cache == kvq4.NAME:
+            found = kvq4_candidates(moments, may_offset=may_offset)
+        else:
+            found = candidates(moments, may_offset=may_offset, rounds_query=rounds_query)
+        self.trials[layer] = Trial(
+            found, settings.headroom, rounds_query=rounds_query, is_kvq4=is_kvq4
+        )
+
+    def obstacle_to_kvq4(self) -> str | None:
+        """Once a sample has been surveyed."""
+        for layer, rotations in self._rotations.items():
+            if cause := kvq4_cache.obstacle(rotations.head_size):
+                return f"layer {layer}: {cause}"
+            if layer not in self.moments:
+                return f"layer {layer}'s keys cannot be shaped, as with MLA or a shared cache"
+        return None
 
     def try_on(self, sample: Sample) -> None:
         def tap(layer: int, q: Tensor, k: Tensor, v: Tensor, attend: Attend) -> Tensor:
@@ -110,6 +126,9 @@ def calibrate(
 
     for sample in corpus.samples(held_out=False, on_progress=stage(0)):
         fit.survey(sample)
+    if settings.cache == kvq4.NAME:
+        for cause in filter(None, model.ranks.gather(fit.obstacle_to_kvq4())):
+            raise InputError(f"this model cannot have a {kvq4.NAME} cache: {cause}; use FP8")
     for done, layer in enumerate(layers := sorted(fit.moments), start=1):
         fit.solve(layer, settings)
         stage(1)(done / len(layers))
@@ -121,6 +140,7 @@ def calibrate(
     recipe = absmax.recipe_of(model, settings, path, corpus.tokens, length).model_copy(
         update={
             "attention": None if settings.attention == "stock" else "kvq",
+            "cache": kvq4.NAME if settings.cache == kvq4.NAME else None,
             "rope": rope,
             "rope_pairs": pairs.pop() if len(pairs) == 1 else None,
         }

@@ -2,6 +2,7 @@
 
 import dataclasses
 from enum import IntEnum
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from torch import Tensor
 from kvq_plugin.fit.candidates import by_head
 from kvq_plugin.fit.moments import Copies, no_copies
 from kvq_plugin.profile.profile import scale_for
+from kvq_plugin.shaping.kvq4_round_trip import round_trip
 from kvq_plugin.shaping.op import shape_qk
 from kvq_plugin.shaping.tables import ShapingTables
 from kvq_plugin.shaping.transform import KEY, QUERY, Shaping
@@ -27,12 +29,17 @@ class Placement(IntEnum):
 
 
 class Trial:
-    """The last candidate stands for scales alone, which the others must beat."""
+    """The last candidate is the plainest, which the others must beat."""
 
     def __init__(
-        self, candidates: list[Shaping], headroom: float, *, rounds_query: bool = True
+        self,
+        candidates: list[Shaping],
+        headroom: float,
+        *,
+        rounds_query: bool = True,
+        is_kvq4: bool = False,
     ) -> None:
-        self._rounds_query = rounds_query
+        self._rounded = _in_kvq4 if is_kvq4 else partial(_in_fp8, rounds_query=rounds_query)
         self._candidates, self._headroom = candidates, headroom * EXTRA_HEADROOM
         heads, device = candidates[0].heads, candidates[0].offset.device
         self._peaks = torch.zeros(len(candidates), heads, 2, device=device)
@@ -43,14 +50,14 @@ class Trial:
         exact = attend(q, k, v).float()
         for index, shaping in enumerate(self._candidates):
             self._peaks[index] = self._peaks[index].maximum(_peaks(shaping, q, k))
-            rounded = _rounded(
-                self._in_range(shaping, self._peaks[index]), q, k, self._rounds_query
-            )
-            errors = (attend(*rounded, v) - exact).square().sum((0, 1, 3))
+            rows = (x[0].transpose(0, 1).to(k.dtype) for x in (q, k))
+            shaped = self._rounded(self._in_range(shaping, self._peaks[index]), *rows)
+            rounded = [x.transpose(0, 1)[None].to(q.dtype) for x in shaped]
+            errors = (attend(rounded[0], rounded[1], v) - exact).square().sum((0, 1, 3))
             self._errors[index, :, placement] += errors.view(shaping.heads, -1).sum(1)
 
     def best(self, copies: Copies = no_copies) -> Shaping:
-        """Each head takes its least error among those that beat scales alone in every placement."""
+        """Each head takes its least error among those that beat the plainest in every placement."""
         errors = copies(self._errors).sum(0)
         errors, plain = errors.nan_to_num(torch.inf), errors[-1]
         is_better = (errors <= plain).all(-1) & (errors < plain).any(-1)
@@ -69,12 +76,14 @@ class Trial:
         )
 
 
-def _rounded(shaping: Shaping, q: Tensor, k: Tensor, rounds_query: bool) -> tuple[Tensor, Tensor]:
-    query, key = (x[0].transpose(0, 1).to(k.dtype) for x in (q, k))
-    query, key = shape_qk(
-        query, key, shaping.key_scale, ShapingTables.of(shaping, k.device), round_query=rounds_query
-    )
-    return query.transpose(0, 1)[None].to(q.dtype), key.transpose(0, 1)[None]
+def _in_fp8(shaping: Shaping, q: Tensor, k: Tensor, *, rounds_query: bool) -> tuple[Tensor, Tensor]:
+    tables = ShapingTables.of(shaping, k.device)
+    return shape_qk(q, k, shaping.key_scale, tables, round_query=rounds_query)
+
+
+def _in_kvq4(shaping: Shaping, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+    scales = (shaping.key_scale, shaping.key_scale)
+    return round_trip(q, k, k, scales, ShapingTables.of(shaping, k.device))[:2]
 
 
 def _peaks(shaping: Shaping, q: Tensor, k: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 
+from kvq_plugin.formats.kvq4 import LAYOUT_VERSION
 from kvq_plugin.profile.profile import Profile
 from kvq_plugin.profile.versions import v2
 
@@ -18,4 +19,6 @@ def digest(profile: Profile) -> str:
         checksum.update(f"layer {index}".encode())
         for table in v2.TABLES:
             checksum.update(getattr(shaping, table).cpu().numpy().tobytes())
+    if profile.recipe.cache:  # So peers agree on the layout too.
+        checksum.update(f"{profile.recipe.cache} layout {LAYOUT_VERSION}".encode())
     return checksum.hexdigest()

@@ -35,6 +35,7 @@ class Recipe(BaseModel):
     dtype: str | None = None  # in which the model ran
     attention: Literal["kvq"] | None = None  # set where a shaping was fitted for K alone
     engine: str | None = None  # set where an engine ran the model, and not transformers
+    cache: Literal["kvq4"] | None = None  # set where the shaping is for that format, and not FP8
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,10 @@ class Profile:
         if self.shaping and not (self.recipe.max_model_len and self.recipe.rope):
             raise InputError("does not say which context and RoPE its shaping was fitted for")
         require_layers(set(self.layers), set(self.shaping) | self.latent_layers)
+        if self.recipe.cache and (unshaped := self.layers.keys() - self.shaping.keys()):
+            raise InputError(
+                f"is for {self.recipe.cache}, but does not shape layer {min(unshaped)}"
+            )
         if self.probe:
             self.probe.check(self.model.vocabulary)
         for index, shaping in self.shaping.items():

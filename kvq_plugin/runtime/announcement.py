@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from logging import Logger
 
+from kvq_plugin.formats import kvq4
 from kvq_plugin.runtime.model_names import is_same_model
 from kvq_plugin.runtime.plan import STOCK_MODE
 from kvq_plugin.runtime.worker_report import WorkerState
@@ -42,13 +43,14 @@ def announce_window(state: WorkerState, logger: Logger) -> None:
     if not (window and window.tokens):
         return
     if window.requests:
-        line = "kvq reads the last %d tokens of up to %d requests unrounded, in %.1f MiB."
-        logger.info(line, window.tokens, window.requests, window.bytes / 2**20)
+        line = "kvq reads the last %d tokens of up to %d requests %s, in %.1f MiB."
+        how = "unrounded" if window.bits == 16 else f"at {window.bits} bits"
+        logger.info(line, window.tokens, window.requests, how, window.bytes / 2**20)
     else:
         warn(
             state,
             logger,
-            f"No request gets a recent window: one of {window.tokens} tokens would take over 2% "
+            f"No request gets a recent window: one of {window.tokens} tokens would take too much "
             "of the KV cache's memory. Enlarge the cache, or lower KVQ_RECENT_TOKENS.",
         )
 
@@ -69,12 +71,13 @@ def warn(state: WorkerState, logger: Logger, warning: str) -> None:
 
 def _takeover_line(state: WorkerState) -> str:
     taken = [layer for layer in state.layers if layer.reason is None]
+    kind = "4-bit" if any(layer.cache_format == kvq4.NAME for layer in taken) else "FP8"
     line = (
-        f"kvq {state.versions['kvq']} writes the FP8 KV cache of "
+        f"kvq {state.versions['kvq']} writes the {kind} KV cache of "
         f"{len(taken)} of {len(state.layers)} layers"
     )
     if taken:
-        kinds = sorted({f"{layer.backend}, {layer.fp8_dtype}" for layer in taken})
+        kinds = sorted({f"{layer.backend}, {layer.cache_format}" for layer in taken})
         line += f" ({'; '.join(kinds)})"
     if state.profile:
         line += f", with the scales of {state.profile.path}"

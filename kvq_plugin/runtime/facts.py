@@ -37,7 +37,8 @@ class LayerFacts:
     heads: HeadShard
     head_size: int
     backend: BackendFacts
-    fp8_dtype: torch.dtype | None  # None unless its cache is plain FP8
+    fp8_dtype: torch.dtype | None  # None unless its cache is plain FP8, or has such scales
+    is_kvq4: bool = False  # then its scales and range are E4M3's
     channels: EngineChannels = field(default_factory=EngineChannels)
     has_certain_index: bool = True
 
@@ -47,6 +48,7 @@ class LayerFacts:
     shares_with: str | None = None  # the layer whose cache it reads
     has_several_modules: bool = False
     engine_recalculates_scales: bool = False
+    kvq4_obstacle: str | None = None  # a setting of the engine that assumes its own layout
 
     # Who writes it
     unhooked_because: str | None = None  # why the adapter's hook leaves the write to the engine
@@ -69,7 +71,7 @@ class WorkerFacts:
     engine: str = ""
     config: Mapping[str, Any]  # as in the model's config.json
     max_model_len: int
-    has_fp8: bool
+    has_fp8: bool  # or kvq4
     stage: Collection[int] | None = None  # under pipeline parallelism, its layers with FP8 caches
     profile_is_auto: bool = False  # then a layer that cannot be shaped keeps scales alone
 

@@ -99,6 +99,7 @@ def _status(parts: list[_Part]) -> LayerStatus:
         name=layer.name,
         index=layer.index,
         backend=layer.backend,
+        cache_format=layer.cache_format,
         written_by_kvq=reason is None,
         reason=reason,
         attended_by_kvq=stock is None,

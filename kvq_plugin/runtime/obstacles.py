@@ -5,10 +5,15 @@ from collections.abc import Iterable
 from kvq_plugin.errors import InputError
 from kvq_plugin.formats.fp8 import SHAPED_FORMAT, dtype_name
 from kvq_plugin.ops.attention.checks import MAX_HEAD_SIZE, PACK
-from kvq_plugin.runtime.facts import LayerFacts
+from kvq_plugin.ops.cache import kvq4 as kvq4_cache
+from kvq_plugin.runtime.facts import LayerFacts, WorkerFacts
 from kvq_plugin.shaping.transform import Shaping
 
 SCALES_ONLY = "a profile made with --recipe absmax has no such limit"
+KVQ4_NEEDS_A_PROFILE = (
+    "a kvq4 cache needs a profile that was fitted for it: set KVQ_PROFILE=auto, or make one with "
+    "`kvq calibrate --cache kvq4`"
+)
 
 
 def to_writing(layer: LayerFacts) -> str | None:
@@ -109,6 +114,19 @@ def to_attending(layer: LayerFacts) -> str | None:
     if layer.value_head_size not in (None, layer.head_size):
         return "its K and V have heads of different sizes"
     return None
+
+
+def to_kvq4(worker: WorkerFacts, layer: LayerFacts) -> str | None:
+    """The engine has no kernel for that format, so kvq must do everything in the layer."""
+    if layer.index is None:
+        return "it is a draft model's, which needs a cache dtype of its own"
+    if worker.attention == "stock":
+        return "KVQ_ATTENTION is stock, and only kvq's attention reads this format"
+    return layer.kvq4_obstacle or to_attending(layer) or kvq4_cache.obstacle(layer.head_size)
+
+
+def cannot_have_kvq4(layer_name: str, cause: str) -> str:
+    return f"{layer_name} cannot have a kvq4 cache: {cause}; use an FP8 cache"
 
 
 def to_attending_fast(layer: LayerFacts, decode_tokens: int) -> str | None:

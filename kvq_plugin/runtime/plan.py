@@ -45,7 +45,10 @@ def plan(
     worker: WorkerFacts, layers: Sequence[LayerFacts], profile: Profile | None
 ) -> dict[str, LayerPlan] | Refusal:
     """A plan for each layer's name, or why the engine must not start."""
+    if cause := kvq4_refusal(worker, layers):
+        return Refusal(cause, is_about_profile=False)
     try:
+        _require_same_format(layers, profile)
         plans = {layer.name: _plan_layer(worker, layer, layers, profile) for layer in layers}
         if profile and worker.has_fp8:
             _require_taken(worker, layers, profile)
@@ -78,6 +81,14 @@ def plan_draft(
     return {name: replace(one, stock_attention=_DRAFT) for name, one in plans.items()}
 
 
+def kvq4_refusal(worker: WorkerFacts, layers: Sequence[LayerFacts]) -> str | None:
+    """What no profile would mend."""
+    for layer in layers:
+        if layer.is_kvq4 and (cause := obstacles.to_kvq4(worker, layer)):
+            return obstacles.cannot_have_kvq4(layer.name, cause)
+    return None
+
+
 def stock_attention(worker: WorkerFacts, layer: LayerFacts) -> str | None:
     """Why the layer keeps the engine's attention kernel. No profile changes that."""
     if worker.attention == "stock":
@@ -88,7 +99,7 @@ def stock_attention(worker: WorkerFacts, layer: LayerFacts) -> str | None:
         return cause
     return (
         obstacles.to_attending_fast(layer, worker.decode_tokens)
-        if worker.attention == "auto"
+        if worker.attention == "auto" and not layer.is_kvq4
         else None
     )
 
@@ -111,6 +122,8 @@ def _plan_layer(
         try:
             shaping, note = _shaping(worker, layer, layer.index, profile, is_shared=len(users) > 1)
         except _CannotShape as error:
+            if layer.is_kvq4:
+                raise InputError(obstacles.cannot_have_kvq4(layer.name, str(error))) from None
             if not worker.profile_is_auto:
                 raise obstacles.cannot_shape(layer.name, str(error)) from None
             note = f"scales alone, because {error}"
@@ -155,6 +168,18 @@ def _shaping(
     if channels.order is not None:
         shaping = shaping.for_channels(channels.order)
     return shaping, channels.note
+
+
+def _require_same_format(layers: Sequence[LayerFacts], profile: Profile | None) -> None:
+    is_for_kvq4 = bool(profile and profile.recipe.cache)
+    for layer in (one for one in layers if one.fp8_dtype and one.index is not None):
+        if layer.is_kvq4 and not is_for_kvq4:
+            raise InputError(obstacles.KVQ4_NEEDS_A_PROFILE)
+        if is_for_kvq4 and not layer.is_kvq4:
+            raise InputError(
+                "was fitted for a kvq4 cache, not FP8; use --kv-cache-dtype kvq4, "
+                "or calibrate without --cache"
+            )
 
 
 def _require_taken(worker: WorkerFacts, layers: Sequence[LayerFacts], profile: Profile) -> None:

@@ -65,6 +65,7 @@ def snapshot_of(profile: Profile, path: Path) -> Snapshot:
             reason="no engine is attached",
             stock_attention="no engine is attached",
             fp8_dtype=dtype_name(PROFILE_FORMAT.dtype),
+            cache_format=profile.recipe.cache or dtype_name(PROFILE_FORMAT.dtype),
             source="profile",
             steps=profile.steps(index),
         )

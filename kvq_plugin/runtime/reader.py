@@ -1,4 +1,4 @@
-"""One layer's attention over its FP8 cache, in any engine."""
+"""One layer's attention over its quantised cache, in any engine."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -43,29 +43,31 @@ class LayerReader:
         softmax: Softmax,
         batch: Batch,
         prefill_kernel: Kernel,
+        steps: Tensor | None = None,
     ) -> None:
         """`key` and `value` are the step's new tokens, unrounded. The cache has them already."""
         query, key, value = (
             x if has_aligned_rows(x, PACK) else x.contiguous() for x in (query, key, value)
         )
-        ring = spans = None
+        ring = ring_steps = spans = None
         if self.window and self.leases is not None:
             ring, leases = self.window.ring, self.leases[: len(batch.seq_lens)]
-            spans = torch.empty_like(leases)
+            ring_steps, spans = self.window.steps, torch.empty_like(leases)
             torch.ops.kvq.write_recent.default(
                 key, value, batch.slots, batch.padding_slot, *scales, batch.query_starts,
                 batch.seq_lens, batch.query_tokens, leases, ring, self.window.contents, spans,
+                ring_steps,
             )  # fmt: skip
             spans = spans[batch.decodes.start : batch.decodes.stop]
         if batch.decodes:
             block_table, seq_lens, query_starts = batch.decoded
             torch.ops.kvq.decode_attention.default(
                 query, output, *caches, block_table, seq_lens, *scales, batch.decode_tokens,
-                *softmax, query_starts, ring, spans,
+                *softmax, query_starts, ring, spans, steps, ring_steps,
             )  # fmt: skip
         if batch.chunks:
             calls = batch.prefill_calls(self.workspace_tokens, softmax.sliding_window)
             cached = (*caches, batch.block_table, *scales)
             prefill_attention(
-                query, key, value, output, cached, calls, self.workspace, prefill_kernel
+                query, key, value, output, cached, calls, self.workspace, prefill_kernel, steps
             )

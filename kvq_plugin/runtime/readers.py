@@ -13,6 +13,8 @@ from kvq_plugin.runtime.worker_report import WindowState
 
 # Under 2%, because an engine may end up with a slightly smaller cache than it first estimates.
 WINDOW_SHARE = 0.019
+# kvq4 leans on the window, so all requests get one, up to this share of the memory.
+_KVQ4_WINDOW_SHARE = 0.5
 _WORKSPACE_BYTES, _WORKSPACE_TOKENS = 256 * 2**20, 65536
 
 
@@ -32,7 +34,7 @@ def workspace_bytes(worker: WorkerFacts, layers: Sequence[LayerFacts]) -> int:
 
 def window_bytes(worker: WorkerFacts, layers: Sequence[LayerFacts], cache_bytes: int) -> int:
     """What the windows take beside a cache of this size: whole rows, for as many as fit."""
-    return _rows_beside(worker, layers, cache_bytes) * _row_bytes(worker, layers)
+    return window_rows(worker, layers, cache_bytes) * _row_bytes(worker, layers)
 
 
 class Readers:
@@ -50,14 +52,26 @@ class Readers:
     def window_bytes(self, cache_bytes: int) -> int:
         return window_bytes(self._worker, self._layers, cache_bytes)
 
-    def allocate_windows(self, cache_bytes: int, pool: AbstractContextManager[object]) -> None:
-        """Before any graph that will serve is captured. The rings come from the cache's `pool`."""
-        self._rows = _rows_beside(self._worker, self._layers, cache_bytes)
+    def allocate_windows(
+        self, cache_bytes: int, pool: AbstractContextManager[object], budget: int | None = None
+    ) -> None:
+        """Before any graph that will serve is captured. The rings come from the cache's `pool`.
+
+        `budget` is what the engine first had for the cache and the windows together.
+        """
+        is_kvq4 = self._layers[0].is_kvq4
+        basis = budget if is_kvq4 and budget else min(cache_bytes, budget or cache_bytes)
+        self._rows = window_rows(self._worker, self._layers, basis)
         self.leases = Leases(self._rows, self._worker.max_requests, self._device)
         if self._rows:
             shapes = [(layer.heads.count, layer.head_size) for layer in self._layers]
             windows = RecentWindow.for_layers(
-                self._rows, self._worker.recent_tokens, shapes, self._device, pool
+                self._rows,
+                self._worker.recent_tokens,
+                shapes,
+                self._device,
+                pool,
+                has_steps=is_kvq4,
             )
             for reader, window in zip(self.by_layer, windows, strict=True):
                 reader.window, reader.leases = window, self.leases.table
@@ -73,6 +87,7 @@ class Readers:
     def state(self) -> WindowState:
         return WindowState(
             tokens=self._worker.recent_tokens,
+            bits=8 if self._layers[0].is_kvq4 else 16,
             requests=self._rows,
             bytes=self._rows * self._row_bytes,
             request_steps=self.leases.request_steps,
@@ -80,15 +95,18 @@ class Readers:
         )
 
 
-def _rows_beside(worker: WorkerFacts, layers: Sequence[LayerFacts], cache_bytes: int) -> int:
+def window_rows(worker: WorkerFacts, layers: Sequence[LayerFacts], cache_bytes: int) -> int:
     row_bytes = _row_bytes(worker, layers)
-    rows = int(max(cache_bytes, 0) * WINDOW_SHARE) // row_bytes if row_bytes else 0
+    share = _KVQ4_WINDOW_SHARE if layers[0].is_kvq4 else WINDOW_SHARE
+    rows = int(max(cache_bytes, 0) * share) // row_bytes if row_bytes else 0
     return min(rows, worker.max_requests)
 
 
 def _row_bytes(worker: WorkerFacts, layers: Sequence[LayerFacts]) -> int:
     return sum(
-        RecentWindow.bytes_per_row(worker.recent_tokens, layer.heads.count, layer.head_size)
+        RecentWindow.bytes_per_row(
+            worker.recent_tokens, layer.heads.count, layer.head_size, has_steps=layer.is_kvq4
+        )
         for layer in layers
     )
 

@@ -10,6 +10,9 @@ class LayerStatus(BaseModel):
     name: str
     index: int | None = Field(description="Null for a draft model's layer.")
     backend: str | None
+    cache_format: str | None = Field(
+        default=None, description="An FP8 dtype, or kvq4. Null for any other cache."
+    )
     written_by_kvq: bool
     reason: str | None = Field(description="Why kvq does not write this layer.")
     attended_by_kvq: bool = False
@@ -52,7 +55,7 @@ class Head(BaseModel):
 class LayerScalesReport(BaseModel):
     name: str
     index: int | None
-    fp8_dtype: str
+    fp8_dtype: str = Field(description="Whose range the scales map to. kvq4 has E4M3's.")
     source: ScaleSource
     shares_with: str | None = Field(description="The layer whose cache this one reads.")
     tokens: int | None

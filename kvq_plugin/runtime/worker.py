@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from kvq_plugin.errors import InputError, about_file
+from kvq_plugin.formats import kvq4
 from kvq_plugin.formats.fp8 import dtype_name
 from kvq_plugin.ops import kernels
 from kvq_plugin.profile.identity import ModelIdentity
@@ -190,6 +191,7 @@ class WorkerRuntime:
 
 def _served(layer: EngineLayer, plan: LayerPlan) -> _Served:
     facts = layer.facts
+    fp8_dtype = dtype_name(facts.fp8_dtype) if facts.fp8_dtype else None
     state = LayerState(
         name=facts.name,
         index=facts.index,
@@ -199,7 +201,8 @@ def _served(layer: EngineLayer, plan: LayerPlan) -> _Served:
         stock_attention=plan.stock_attention,
         has_counters=plan.left_to_engine is None or plan.shaping is not None,
         shares_with=facts.shares_with,
-        fp8_dtype=dtype_name(facts.fp8_dtype) if facts.fp8_dtype else None,
+        fp8_dtype=fp8_dtype,
+        cache_format=kvq4.NAME if facts.is_kvq4 else fp8_dtype,
         steps=list(plan.steps),
         notes=list(plan.notes),
     )

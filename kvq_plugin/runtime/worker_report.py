@@ -33,6 +33,7 @@ class LayerState(BaseModel):
     has_counters: bool = False
     shares_with: str | None = None
     fp8_dtype: str | None = None
+    cache_format: str | None = None  # that dtype, or kvq4
     source: ScaleSource = "default"
     k_scale: list[float] = []
     v_scale: list[float] = []
@@ -46,7 +47,8 @@ class LayerState(BaseModel):
 
 
 class WindowState(BaseModel):
-    tokens: int = Field(description="How many of a request's last tokens are read unrounded.")
+    tokens: int = Field(description="How many of a request's last tokens a window holds.")
+    bits: int = Field(default=16, description="Of each value in it: 16 beside FP8, 8 beside kvq4.")
     requests: int = Field(description="How many requests can have a window at once, on a worker.")
     bytes: int = Field(description="On a worker.")
     request_steps: int = Field(description="Each step counts once for each of its requests.")

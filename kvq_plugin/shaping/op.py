@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from kvq_plugin.formats.fp8 import SHAPED_FORMAT, format_of
+from kvq_plugin.ops.attention.checks import PACK, has_aligned_rows
 from kvq_plugin.ops.cache import checks as kv_checks
+from kvq_plugin.ops.cache import kvq4 as kvq4_cache
 from kvq_plugin.ops.cache.reference import NO_SKIP
 from kvq_plugin.ops.cache.stats import WriteStats, check_buffer
 from kvq_plugin.ops.checks import require_no_overlap, require_one_device, require_same_shape
@@ -37,18 +39,20 @@ def write_shaped_kv(
     round_query: bool = True,
     stats: WriteStats | None = None,
     key_copy: Tensor | None = None,
+    steps: Tensor | None = None,
+    skip_slot: int = NO_SKIP,
 ) -> Tensor:
     """`write_kv` of shaped K, in the same launch as the shaped Q that it returns.
 
     Q has scale 1. Its rows past the last slot are not written. The statistics are of shaped values,
     and count Q's clipped values for the tokens that are stored. `key_copy` is filled with shaped K
-    that is not rounded.
+    that is not rounded. With `steps`, the cache is kvq4, and Q must stay unrounded.
     """
     query_out = query.new_empty(query.shape, dtype=query_dtype)
     torch.ops.kvq.write_shaped_kv.default(
         query, query_out, round_query, *tables,
         key, value, key_cache, value_cache, slots, k_scale, v_scale,
-        NO_SKIP, None if stats is None else stats.buffer, key_copy,
+        skip_slot, None if stats is None else stats.buffer, key_copy, steps,
     )  # fmt: skip
     return query_out
 
@@ -78,12 +82,28 @@ def shape_qk(
 def _check_write(
     query: Tensor, query_out: Tensor, round_query: bool, tables: ShapingTables, *write: Any
 ) -> None:
-    kv_checks.check_write(*write[:9])
     key, _, key_cache, _, slots, *_ = write
-    _check_copy(key, *write[9:])
+    if len(write) > 10 and write[10] is not None:
+        _check_kvq4_write(query, round_query, *write)
+    else:
+        kv_checks.check_write(*write[:9])
+    _check_copy(key, *write[9:10])
     if format_of(key_cache.dtype) != SHAPED_FORMAT:
         raise ValueError("key_cache must be float8_e4m3fn to hold shaped keys")
     _check_query(query, query_out, round_query, tables, key, tokens=slots.shape[0])
+
+
+def _check_kvq4_write(query: Tensor, round_query: bool, *write: Any) -> None:
+    key, value, key_cache, value_cache, *place, _, steps = write
+    kvq4_cache.check(key_cache, value_cache, steps)
+    kv_checks.check_write(key, value, key_cache, value_cache, *place, values_per_byte=2)
+    require_no_overlap(steps, "steps")
+    rows = (query, key, value)
+    if round_query or key.itemsize != 2 or not all(has_aligned_rows(x, PACK) for x in rows):
+        raise ValueError(
+            "kvq4 takes 16-bit Q, K and V whose heads are contiguous and start at multiples of 8 "
+            "elements, and does not round Q"
+        )
 
 
 def _check_shape(
@@ -155,7 +175,7 @@ def _with_tables(function: Callable[..., None]) -> Callable[..., None]:
 define_op(
     f"write_shaped_kv({_SHARED_ARGUMENTS}, Tensor value, Tensor(b!) key_cache, "
     "Tensor(c!) value_cache, Tensor slots, Tensor k_scale, Tensor v_scale, int skip_slot, "
-    "Tensor(d!)? stats, Tensor(e!)? key_copy=None) -> ()",
+    "Tensor(d!)? stats, Tensor(e!)? key_copy=None, Tensor(f!)? steps=None) -> ()",
     check=_with_tables(_check_write),
     reference=_with_tables(reference.write_shaped_kv),
 )

@@ -1,12 +1,17 @@
 """What the shaping ops compute. The kernel differs only in the order in which it adds."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from kvq_plugin.formats import kvq4
 from kvq_plugin.formats.fp8 import SHAPED_FORMAT
+from kvq_plugin.formats.kvq4 import KVQ4
+from kvq_plugin.ops.cache import kvq4 as kvq4_cache
 from kvq_plugin.ops.cache import reference as kv_reference
-from kvq_plugin.ops.cache.stats import count_clipped_query
+from kvq_plugin.ops.cache.stats import count_clipped_query, count_values
 from kvq_plugin.shaping.tables import ShapingTables
 from kvq_plugin.shaping.transform import KEY, PANEL, QUERY
 
@@ -28,13 +33,16 @@ def write_shaped_kv(
     skip_slot: int,
     stats: Tensor | None,
     key_copy: Tensor | None = None,
+    steps: Tensor | None = None,
 ) -> None:
     tokens, scale = len(slots), k_scale.reshape(-1, 1)
     _copy_key(key[:tokens], key_copy, tables, scale)
-    key = _adjusted(key[:tokens], tables, KEY, scale, feeds_back=True)
-    kv_reference.write_kv(
-        key * scale, value, key_cache, value_cache, slots, k_scale, v_scale, skip_slot, stats
-    )
+    place = (slots, k_scale, v_scale, skip_slot, stats)
+    if steps is None:
+        key = _adjusted(key[:tokens], tables, KEY, scale, feeds_back=True)
+        kv_reference.write_kv(key * scale, value, key_cache, value_cache, *place)
+    else:
+        _write_kvq4(tables, key[:tokens], value[:tokens], (key_cache, value_cache, steps), *place)
     query = _shape_query(query[:tokens], query_out[:tokens], round_query, tables)
     if stats is not None:
         # A padding token's Q may hold anything, and its output is never used.
@@ -63,6 +71,32 @@ def shape_qk(
         count_clipped_query(stats, _is_clipped(query, round_query))
 
 
+def _write_kvq4(
+    tables: ShapingTables,
+    key: Tensor,
+    value: Tensor,
+    caches: tuple[Tensor, Tensor, Tensor],
+    slots: Tensor,
+    k_scale: Tensor,
+    v_scale: Tensor,
+    skip_slot: int,
+    stats: Tensor | None,
+) -> None:
+    k_scale, v_scale = k_scale.reshape(-1, 1), v_scale.reshape(-1, 1)
+    keys = _mixed(key, tables, KEY, k_scale)
+    key_step = kvq4.step_of(keys, largest=KVQ4.max / kvq4.TOP_LEVEL)
+    keys = _fed_back(kvq4.in_steps(keys, key_step), tables, KEY, kvq4.rounding_error)
+    keys, key_step = _as_half(keys).transpose(0, 1), key_step.transpose(0, 1)
+    values = kvq4_cache.prepared(value, v_scale, kvq4_cache.V)
+    value_step = kvq4.step_of(values)
+    steps = torch.cat([key_step, value_step], dim=-1)
+    encoded = (kvq4.pack(keys), KVQ4.encode(values, value_step), steps)
+    stored = kv_reference.write_encoded(encoded, caches, slots, skip_slot, stats)
+    if stats is not None and len(slots):
+        count_values(stats, kvq4_cache.K, keys * (key_step * k_scale), k_scale, stored, KVQ4)
+        count_values(stats, kvq4_cache.V, value, v_scale, stored, KVQ4)
+
+
 def _copy_key(key: Tensor, copy: Tensor | None, tables: ShapingTables, scale: Tensor) -> None:
     if copy is not None:
         copy[: len(key)] = _adjusted(key, tables, KEY, scale, feeds_back=False) * scale
@@ -87,22 +121,34 @@ def _adjusted(
     rows: Tensor, tables: ShapingTables, side: int, scale: Tensor, *, feeds_back: bool
 ) -> Tensor:
     """Shaped rows over their scale, each channel carrying its share of the earlier ones' errors."""
-    (tokens, row_heads, head_size), (heads, width) = rows.shape, tables.offset.shape
-    group = row_heads // heads
-    # [heads, tokens * group, width]
-    x = pad(rows.float(), (0, width - head_size)).unflatten(1, (heads, group))
+    x = _mixed(rows, tables, side, scale)
+    if feeds_back:
+        x = _fed_back(x, tables, side, _rounding_error)
+    by_token = x.unflatten(1, (len(rows), rows.shape[1] // len(x))).transpose(0, 1)
+    return _as_half(by_token.flatten(1, 2))
+
+
+def _mixed(rows: Tensor, tables: ShapingTables, side: int, scale: Tensor) -> Tensor:
+    """[KV heads, tokens * group, head_size]."""
+    head_size, (heads, width) = rows.shape[-1], tables.offset.shape
+    x = pad(rows.float(), (0, width - head_size)).unflatten(1, (heads, -1))
     x = x.transpose(0, 1).flatten(1, 2)
     if side == KEY:
         x = x - tables.offset[:, None]
     x = _as_half(x * (tables.gain[:, side] * scale.reciprocal())[:, None])
     # fp16 factors are exact in TF32 too, so torch's matmul precision does not matter.
-    mixing, feedback = tables.matrices(side)
-    x = x @ mixing.mT
-    for end in range(PANEL, head_size, PANEL) if feeds_back else ():
-        error = _rounding_error(_as_half(x[..., end - PANEL : end]))
-        x[..., end:] += error @ feedback[:, end:, end - PANEL : end].mT
-    x = x[..., :head_size].unflatten(1, (tokens, group))
-    return _as_half(x.transpose(0, 1).flatten(1, 2))
+    mixing, _ = tables.matrices(side)
+    return (x @ mixing.mT)[..., :head_size]
+
+
+def _fed_back(
+    x: Tensor, tables: ShapingTables, side: int, error_of: Callable[[Tensor], Tensor]
+) -> Tensor:
+    head_size, (_, feedback) = x.shape[-1], tables.matrices(side)
+    for end in range(PANEL, head_size, PANEL):
+        error = error_of(_as_half(x[..., end - PANEL : end]))
+        x[..., end:] += error @ feedback[:, end:head_size, end - PANEL : end].mT
+    return x
 
 
 def _as_half(x: Tensor) -> Tensor:

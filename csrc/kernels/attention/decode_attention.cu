@@ -1,12 +1,14 @@
 #include "common/launch.cuh"
 #include "formats/codec.cuh"
 #include "kernels/attention/combine.cuh"
+#include "kernels/attention/fp8_tiles.cuh"
+#include "kernels/attention/kvq4_tiles.cuh"
 #include "kernels/attention/row_set.cuh"
 
 namespace kvq {
 namespace {
 
-// If one warp can serve all rows, each takes one of a stage's tiles. Otherwise the warps form 2 or
+// If one warp can serve all rows, they share out a stage's tiles. Otherwise the warps form 2 or
 // 4 teams with rows of their own, and each team shares out all the tiles.
 struct WarpRole {
   int teams, first_row, first_tile, tile_stride;
@@ -20,30 +22,31 @@ struct WarpRole {
   }
 };
 
-template <typename Codec, int kWidth, int kSets>
-__device__ void attend_to_stage(const AttentionParams& work, RowSet<kWidth> (&sets)[kSets],
+template <typename Codec, int kWidth>
+using TilesOf = std::conditional_t<Codec::kHasSteps, Kvq4Tiles<kWidth>, Fp8Tiles<kWidth, Codec>>;
+
+template <typename Tiles, int kSets>
+__device__ void attend_to_stage(const AttentionParams& work, RowSet<Tiles> (&sets)[kSets],
                                 const Stage& stage, uint32_t address, const WarpRole& role) {
-  constexpr int kTileBytes = TileLayout<kWidth>::kBytes;
-  const int tokens =
-      min(stage.end - stage.start, stage.is_recent ? kRecentStageTokens : kStageTokens);
+  constexpr int kTokens = 1 << Tiles::kStageBits;
+  const int tokens = min(stage.end - stage.start, stage.is_recent ? kTokens / 2 : kTokens);
 #pragma unroll 1
   for (int tile = role.first_tile; tile * kTileTokens < tokens; tile += role.tile_stride) {
     const int start = stage.start + tile * kTileTokens;
     if (stage.is_recent) {
-      attend_to_tile(work, sets, RecentTile<kWidth>{address + 2 * tile * kTileBytes}, start,
-                     stage.end);
+      attend_to_tile(work, sets, typename Tiles::Recent(address, tile), start, stage.end);
     } else {
-      attend_to_tile(work, sets, CachedTile<kWidth, Codec>{address + tile * kTileBytes}, start,
-                     stage.end);
+      attend_to_tile(work, sets, typename Tiles::Cached(address, tile), start, stage.end);
     }
   }
 }
 
 // Merges the warps' results, and gives each row's to `emit`. `spent_stage` is the one just read.
-template <int kWidth, int kSets, typename Emit>
-__device__ void merge_warps(RowSet<kWidth> (&sets)[kSets], void* spent_stage, int rows, int teams,
+template <typename Tiles, int kSets, typename Emit>
+__device__ void merge_warps(RowSet<Tiles> (&sets)[kSets], void* spent_stage, int rows, int teams,
                             Emit emit) {
-  static_assert(sizeof(WarpResults<kWidth>) <= stage_bytes(kWidth));
+  constexpr int kWidth = Tiles::kWidth;
+  static_assert(sizeof(WarpResults<kWidth>) <= stage_bytes(kWidth, false));
   constexpr int kItemsPerRow = kWidth / Partial::kChannels;
   __shared__ float2 totals[kAttentionWarps][kSetRows];
   auto& results = *static_cast<WarpResults<kWidth>*>(spent_stage);
@@ -74,7 +77,8 @@ __device__ void merge_warps(RowSet<kWidth> (&sets)[kSets], void* spent_stage, in
 template <typename Codec, int kWidth, int kSets>
 __global__ void __launch_bounds__(kAttentionThreads, attention_residency(kWidth, kSets))
     attend_kernel(const __grid_constant__ AttentionPlan plan) {
-  constexpr int kStageBytes = stage_bytes(kWidth);
+  using Tiles = TilesOf<Codec, kWidth>;
+  constexpr int kStageBytes = stage_bytes(kWidth, Codec::kHasSteps);
   extern __shared__ __align__(128) char stages[];
   const Column column(plan);
   const Schedule schedule(plan, column,
@@ -85,7 +89,7 @@ __global__ void __launch_bounds__(kAttentionThreads, attention_residency(kWidth,
 
   const float value_scale = column.scale_of(plan.work.kv.sides[1]);
   Cursor cursor(schedule, schedule.begin());
-  StageLoader<kWidth> loader(plan, schedule, cursor, column.head);
+  StageLoader<Tiles> loader(plan, schedule, cursor, column.head);
 #pragma unroll 1
   for (int ahead = 0; ahead < kPipelineDepth - 1; ++ahead)
     loader.fetch(shared_address(stages) + ahead * kStageBytes);
@@ -97,7 +101,7 @@ __global__ void __launch_bounds__(kAttentionThreads, attention_residency(kWidth,
     const bool has_start = cursor.stage == cursor.sequence_start;
     const bool has_end = cursor.sequence_end <= schedule.end();
     const WarpRole role(rows, kSets * kSetRows);
-    RowSet<kWidth> sets[kSets];
+    RowSet<Tiles> sets[kSets];
 #pragma unroll
     for (int set = 0; set < kSets; ++set) {
       sets[set].start(plan, column, cursor.sequence, role.first_row + set * kSetRows,
@@ -108,8 +112,8 @@ __global__ void __launch_bounds__(kAttentionThreads, attention_residency(kWidth,
       __syncthreads();
       loader.fetch(shared_address(stages) + spent * kStageBytes);
       if (role.first_row < rows) {
-        attend_to_stage<Codec>(plan.work, sets, cursor.positions(),
-                               shared_address(stages) + current * kStageBytes, role);
+        attend_to_stage(plan.work, sets, cursor.positions(Tiles::kStageBits),
+                        shared_address(stages) + current * kStageBytes, role);
       }
       spent = current;
       current = current + 1 < kPipelineDepth ? current + 1 : 0;
@@ -119,7 +123,8 @@ __global__ void __launch_bounds__(kAttentionThreads, attention_residency(kWidth,
     // Any sooner, and the waiting blocks would take room from these.
     if (!has_more) let_next_kernel_start();
     merge_warps(sets, stages + spent * kStageBytes, rows, role.teams,
-                [&](const Partial& result, int row, int channel) {
+                [&](Partial result, int row, int channel) {
+                  Tiles::restore(result, plan.work.kv.sides[1].head_size);
                   if (has_start && has_end)
                     return result.write_output(plan, column, value_scale, first_query, row,
                                                channel);
@@ -177,7 +182,7 @@ int64_t attention_workspace_bytes(const AttentionParams& params, int device) {
 }
 
 cudaError_t decode_attention(const AttentionParams& params, DeviceStream stream) {
-  return dispatch_codec(params.kv.fp8_type, [&](auto codec) {
+  return dispatch_codec(params.kv.fp8_type, params.kv.steps.data, [&](auto codec) {
     return for_each_launch(params, stream.device, [&](const AttentionLaunch& chosen) {
       return launch_attention<decltype(codec)>(chosen, stream);
     });

@@ -1,9 +1,9 @@
 // How decode attention divides its work.
 //
-// A stage is 64 cached tokens of one sequence, or 32 of its recent window. The stages of the whole
-// batch form one list, which is cut into equal ranges, so a ragged batch keeps every block equally
-// busy. A block streams one range for one KV head. The blocks of a range run side by side, and
-// between them read whole tokens, wherever the layout puts the heads.
+// A stage is 64 cached tokens of one sequence (128 in kvq4), or half as many of its recent window.
+// The stages of the whole batch form one list, which is cut into equal ranges, so a ragged batch
+// keeps every block equally busy. A block streams one range for one KV head. The blocks of a range
+// run side by side, and between them read whole tokens, wherever the layout puts the heads.
 //
 // A sequence that lies in one range gets its output at once. One that is split leaves a partial
 // result in each range, and a second kernel combines those.
@@ -16,8 +16,9 @@ namespace kvq {
 
 constexpr int kAttentionWarps = 4, kAttentionThreads = kAttentionWarps * kWarpSize;
 constexpr int kTileTokens = 16;  // that a warp attends to at once
-constexpr int kStageTokens = kAttentionWarps * kTileTokens;
-constexpr int kRecentStageTokens = kStageTokens / 2;  // at two bytes a value
+
+// A stage has two to this power of cached tokens.
+constexpr __host__ __device__ int stage_bits(bool has_steps) { return has_steps ? 7 : 6; }
 
 // A query row is one query head of one token. A warp serves one or two sets of rows, and rows
 // beyond what a block serves take further passes over the cache.
@@ -31,7 +32,12 @@ constexpr int attention_width(int64_t head_size) {
   return head_size <= 64 ? 64 : head_size <= 128 ? 128 : head_size <= 256 ? 256 : 0;
 }
 
-constexpr __host__ __device__ int stage_bytes(int width) { return kStageTokens * 2 * width; }
+constexpr __host__ __device__ int tile_bytes(int width) { return kTileTokens * 2 * width; }
+
+constexpr __host__ __device__ int stage_bytes(int width, bool has_steps) {
+  return kAttentionWarps * tile_bytes(width) + (has_steps * kStepPairBytes << stage_bits(true));
+}
+
 constexpr int kPipelineDepth = 3;  // in stages
 
 // The blocks on an SM that registers and shared memory allow.
@@ -48,7 +54,7 @@ struct alignas(16) Split {
 struct AttentionPlan {
   AttentionParams work;
   int first_sequence, sequences;  // of this launch
-  int width, sets, passes, ranges;
+  int width, stage_bits, sets, passes, ranges;
   int block_rows;  // the most that a block serves
   FastDivisor<> by_group;
   bool has_whole_vectors;  // every row of the caches is made of aligned 16-byte pieces
@@ -71,7 +77,7 @@ inline bool has_whole_vectors(const AttentionParams& params) {
   int64_t counts = reinterpret_cast<intptr_t>(params.recent.data);
   for (const auto& [cache, scale, scale_stride, head_size] : params.kv.sides) {
     counts |= reinterpret_cast<intptr_t>(cache.data) | cache.head_stride | cache.slot_stride |
-              cache.page_gap | head_size;
+              cache.page_gap | head_size / (params.kv.steps.data ? 2 : 1);
   }
   return counts % kVectorBytes == 0;
 }
@@ -84,6 +90,8 @@ inline AttentionLaunch plan_attention(const AttentionParams& params, int first_s
   const PagedSequences& kv = params.kv;
   AttentionPlan plan{params, first_sequence};
   plan.width = attention_width(std::max(kv.sides[0].head_size, kv.sides[1].head_size));
+  const bool has_steps = kv.steps.data;
+  plan.stage_bits = stage_bits(has_steps);
   plan.by_group = FastDivisor<>(params.group);
   plan.has_whole_vectors = has_whole_vectors(params);
   const int rows = params.query_tokens * params.group;
@@ -92,9 +100,9 @@ inline AttentionLaunch plan_attention(const AttentionParams& params, int first_s
   plan.passes = ceil_div(rows, plan.block_rows);
 
   // Each block lists where the sequences start, in shared memory and in 32 bits.
-  const int pipeline_bytes = kPipelineDepth * stage_bytes(plan.width);
+  const int pipeline_bytes = kPipelineDepth * stage_bytes(plan.width, has_steps);
   const int room = device.shared_bytes_per_block - kOtherSharedBytes;
-  const int most_stages = kv.max_length / kRecentStageTokens + 2;
+  const int most_stages = (kv.max_length >> (plan.stage_bits - 1)) + 2;
   plan.sequences =
       std::min({kv.sequences - first_sequence, kMaxSequences,
                 (room - pipeline_bytes) / int(sizeof(int)) - 1, INT32_MAX / 2 / most_stages});
@@ -102,11 +110,11 @@ inline AttentionLaunch plan_attention(const AttentionParams& params, int first_s
 
   // One wave of blocks. Two stages of 16 KiB in flight on an SM reach the bandwidth, and each
   // further block means more partial results. It pays where it hides the turn from one sequence to
-  // the next.
+  // the next, or the work of kvq4, which has twice the values in a stage.
   const int columns = kv.heads * plan.passes;
   const bool has_many_turns = int64_t{columns} * plan.sequences >= 4 * device.multiprocessors;
-  const int wanted =
-      std::min(256 / plan.width + has_many_turns, attention_residency(plan.width, plan.sets));
+  const int wanted = std::min(256 / plan.width + (has_many_turns || has_steps),
+                              attention_residency(plan.width, plan.sets));
   const int residency = std::clamp(room / (shared_bytes + 2 * kOtherSharedBytes), 1, wanted);
   plan.ranges =
       std::clamp(device.multiprocessors * residency / columns, 1, plan.sequences * most_stages);

@@ -5,7 +5,8 @@
 #pragma once
 
 #include "common/reduce.cuh"
-#include "kernels/attention/operands.cuh"
+#include "common/tensor_core.cuh"
+#include "kernels/attention/loader.cuh"
 #include "kernels/attention/partial.cuh"
 
 namespace kvq {
@@ -21,19 +22,19 @@ struct WarpResults {
   }
 };
 
-template <int kWidth>
+template <typename Tiles>
 class RowSet {
-  static constexpr int kChunks = TileLayout<kWidth>::kChunks;
+  using Steps = typename Tiles::Steps;
+  static constexpr int kWidth = Tiles::kWidth, kChunks = TileLayout<kWidth>::kChunks;
   static constexpr float kLog2E = 1.44269504f;
-  // Weights are scaled to the top of fp16's range, so that a long tail of small ones survives.
-  static constexpr float kWeightExponent = 14.0f;
 
  public:
   // `first_row` counts from the column's first. Exactly one warp of a row `takes_sink`.
   __device__ void start(const AttentionPlan& plan, const Column& column, const Sequence& sequence,
                         int first_row, bool takes_sink) {
     const AttentionParams& work = plan.work;
-    const float scale = column.scale_of(work.kv.sides[0]) * work.softmax_scale * kLog2E;
+    const float scale =
+        column.scale_of(work.kv.sides[0]) * work.softmax_scale * (kLog2E * Tiles::kKeyFactor);
     const float query_scale = load_query(plan, column, sequence, first_row + lane() / 4);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
@@ -59,17 +60,18 @@ class RowSet {
 
   // The weights of a tile's tokens, as the operand that multiplies V. The tile holds positions from
   // `start` on, and those from `end` on do not exist.
-  __device__ uint2 weigh(const AttentionParams& work, const Sums (&products)[2], int start,
-                         int end) {
-    const Sums logits = logits_of(work, products, start, end);
+  __device__ uint2 weigh(const AttentionParams& work, const Sums (&products)[2], const Steps& steps,
+                         int start, int end) {
+    const Sums logits = logits_of(work, products, steps, start, end);
     raise_maxima(logits);
-    const auto weights = [&](const float (&pair)[2]) {
+    const auto weights = [&](const float (&pair)[2], float step) {
       const float first = weight_of(pair[0], 0), second = weight_of(pair[1], 1);
       sum_[0] += first;
       sum_[1] += second;
-      return transposed(bits_of(__floats2half2_rn(first, second)));
+      return transposed(bits_of(__floats2half2_rn(first * step, second * step)));
     };
-    return {weights(logits.values[0]), weights(logits.values[1])};
+    return {weights(logits.values[0], steps.of_value(0)),
+            weights(logits.values[1], steps.of_value(1))};
   }
 
   __device__ void add_values(const OperandPair& values, int chunk, uint2 weights) {
@@ -87,7 +89,8 @@ class RowSet {
       if (lane() < 4) totals[row] = {max_[i], sum_[i]};
 #pragma unroll
       for (int chunk = 0; chunk < kChunks; ++chunk) {
-        float* pair = results.at(threadIdx.x / kWarpSize, row, chunk * 16 + lane() / 4 * 2);
+        float* pair =
+            results.at(threadIdx.x / kWarpSize, row, Tiles::output_channel(chunk, lane() / 4));
         *reinterpret_cast<float2*>(pair) = {output_[chunk].values[0][i],
                                             output_[chunk].values[1][i]};
       }
@@ -98,25 +101,23 @@ class RowSet {
   __device__ static int lane() { return threadIdx.x % kWarpSize; }
 
   __device__ float weight_of(float logit, int i) const {
-    return fast_exp2(logit - max_[i] + kWeightExponent);
+    return fast_exp2(logit - max_[i] + Tiles::kWeightExponent);
   }
 
   // Scales the row by a power of two into fp16's range, which bf16 can leave. Returns the inverse.
   __device__ float load_query(const AttentionPlan& plan, const Column& column,
                               const Sequence& sequence, int row) {
     const AttentionParams& work = plan.work;
-    const int channel = lane() % 4 * 4,
-              channels = row < sequence.rows ? work.kv.sides[0].head_size : 0;
-    const int64_t element =
-        element_of(plan, column, work.query, sequence.first_query, row) + channel;
+    const int channels = row < sequence.rows ? work.kv.sides[0].head_size : 0;
+    const int64_t element = element_of(plan, column, work.query, sequence.first_query, row);
     return dispatch(work.float_type, [&](auto real) {
       using T = decltype(real);
       Pack<T, 4> packs[kChunks] = {};
 #pragma unroll
       for (int chunk = 0; chunk < kChunks; ++chunk) {
-        if (chunk * 16 + channel < channels)
-          packs[chunk] =
-              load_pack<4>(static_cast<const T*>(work.query.data) + element + chunk * 16);
+        const int channel = Tiles::query_channel(chunk, lane() % 4);
+        if (channel < channels)
+          packs[chunk] = load_pack<4>(static_cast<const T*>(work.query.data) + element + channel);
       }
       FiniteMax<T> amax;
 #pragma unroll
@@ -129,10 +130,11 @@ class RowSet {
       const float factor = __uint_as_float((254 << 23) - inverse);
 #pragma unroll
       for (int chunk = 0; chunk < kChunks; ++chunk) {
-        const auto pair = [&](int i) {
-          return bits_of(__floats2half2_rn(packs[chunk].as_float(i) * factor,
-                                           packs[chunk].as_float(i + 1) * factor));
+        const auto at = [&](int i) {
+          const int own = Tiles::query_element(chunk, i);
+          return packs[own / 4].as_float(own % 4) * factor;
         };
+        const auto pair = [&](int i) { return bits_of(__floats2half2_rn(at(i), at(i + 1))); };
         query_[chunk] = {pair(0), pair(2)};
       }
       return __uint_as_float(inverse);
@@ -140,14 +142,14 @@ class RowSet {
   }
 
   // [tokens r and r + 8, rows 2t and 2t + 1]; -Inf where a row does not see a token.
-  __device__ Sums logits_of(const AttentionParams& work, const Sums (&products)[2], int start,
-                            int end) const {
+  __device__ Sums logits_of(const AttentionParams& work, const Sums (&products)[2],
+                            const Steps& steps, int start, int end) const {
     const auto& [even, odd] = products;
     Sums logits;
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
-      logits.values[j / 2][j % 2] =
-          (even.values[j / 2][j % 2] + odd.values[j / 2][j % 2]) * logit_scale_[j % 2];
+      logits.values[j / 2][j % 2] = (even.values[j / 2][j % 2] + odd.values[j / 2][j % 2]) *
+                                    steps.of_key(j / 2) * logit_scale_[j % 2];
     }
     if (work.softcap != 0.0f) {
 #pragma unroll
@@ -193,16 +195,17 @@ class RowSet {
   }
 
   uint2 query_[kChunks];
-  Sums output_[kChunks] = {};  // [channels 2r and 2r + 1 of a chunk, rows]
+  Sums output_[kChunks] = {};  // [two channels of a chunk, rows]
   float logit_scale_[2], max_[2], sum_[2];
   int position_[2];
 };
 
 // The sets share each operand, since decoding it costs more than the product.
-template <int kWidth, int kSets, typename Tile>
-__device__ void attend_to_tile(const AttentionParams& work, RowSet<kWidth> (&sets)[kSets],
+template <typename Tiles, int kSets, typename Tile>
+__device__ void attend_to_tile(const AttentionParams& work, RowSet<Tiles> (&sets)[kSets],
                                const Tile& tile, int start, int end) {
-  constexpr int kChunks = TileLayout<kWidth>::kChunks;
+  constexpr int kChunks = TileLayout<Tiles::kWidth>::kChunks;
+  const auto steps = tile.steps();
   Sums products[kSets][2] = {};  // Two chains of products overlap.
 #pragma unroll
   for (int chunk = 0; chunk < kChunks; chunk += 2) {
@@ -213,10 +216,10 @@ __device__ void attend_to_tile(const AttentionParams& work, RowSet<kWidth> (&set
   uint2 weights[kSets];
 #pragma unroll
   for (int set = 0; set < kSets; ++set)
-    weights[set] = sets[set].weigh(work, products[set], start, end);
+    weights[set] = sets[set].weigh(work, products[set], steps, start, end);
 #pragma unroll
   for (int chunk = 0; chunk < kChunks; chunk += 2) {
-    const OperandPair values = tile.template load<true>(kChunks + chunk);
+    const OperandPair values = tile.template load<true>(chunk);
 #pragma unroll
     for (int set = 0; set < kSets; ++set) sets[set].add_values(values, chunk, weights[set]);
   }

@@ -52,15 +52,18 @@ struct Sequence {
         has_window ? min(max(max(span.y, first), length - work.recent.tokens), length) : length;
   }
 
-  __device__ int cached_stages() const {
-    return uint32_t(recent_start - first + kStageTokens - 1) / kStageTokens;
+  __device__ static int stages_of(uint32_t tokens, int bits) {
+    return (tokens + (1 << bits) - 1) >> bits;
+  }
+
+  __device__ int cached_stages(int stage_bits) const {
+    return stages_of(recent_start - first, stage_bits);
   }
 
   // An empty sequence still has one, which writes its zeros.
-  __device__ int stages() const {
-    const int recent =
-        uint32_t(length - recent_start + kRecentStageTokens - 1) / kRecentStageTokens;
-    return rows > 0 ? max(cached_stages() + recent, 1) : 0;
+  __device__ int stages(int stage_bits) const {
+    const int recent = stages_of(length - recent_start, stage_bits - 1);
+    return rows > 0 ? max(cached_stages(stage_bits) + recent, 1) : 0;
   }
 };
 
@@ -69,11 +72,11 @@ struct Stage {
   int start, end;
   bool is_recent;
 
-  __device__ Stage(const Sequence& sequence, int index) {
-    const int recent_index = index - sequence.cached_stages();
+  __device__ Stage(const Sequence& sequence, int index, int bits) {
+    const int recent_index = index - sequence.cached_stages(bits);
     is_recent = recent_index >= 0;
-    start = is_recent ? sequence.recent_start + recent_index * kRecentStageTokens
-                      : sequence.first + index * kStageTokens;
+    start = is_recent ? sequence.recent_start + (recent_index << (bits - 1))
+                      : sequence.first + (index << bits);
     end = is_recent ? sequence.length : sequence.recent_start;
   }
 };
@@ -90,7 +93,7 @@ class Schedule {
     int own = 0;
 #pragma unroll 2
     for (int index = first; index < end; ++index) {
-      starts[index + 1] = own += Sequence(plan, column, index).stages();
+      starts[index + 1] = own += Sequence(plan, column, index).stages(plan.stage_bits);
     }
     int through = own;
 #pragma unroll
@@ -166,7 +169,7 @@ struct Cursor {
     enter(schedule);
   }
 
-  __device__ Stage positions() const { return {sequence, stage - sequence_start}; }
+  __device__ Stage positions(int bits) const { return {sequence, stage - sequence_start, bits}; }
 
   // Returns whether the range has another stage.
   __device__ bool advance(const Schedule& schedule) {

@@ -9,9 +9,9 @@
 
 namespace kvq {
 
-template <int kWidth, typename T, bool kRoundsAll>
-class DecodeShaper : ShapeJob<kWidth, kRoundsAll> {
-  using Job = ShapeJob<kWidth, kRoundsAll>;
+template <int kWidth, typename Codec, typename T, bool kRoundsAll>
+class DecodeShaper : ShapeJob<kWidth, Codec, kRoundsAll> {
+  using Job = ShapeJob<kWidth, Codec, kRoundsAll>;
 
  public:
   static constexpr int kWarps = decode_warps(kWidth), kThreads = kWarps * kWarpSize;
@@ -43,7 +43,7 @@ class DecodeShaper : ShapeJob<kWidth, kRoundsAll> {
     shape(centred, weights, settled);
 
     constexpr auto kType = std::is_same_v<T, __half> ? FloatType::kFloat16 : FloatType::kBFloat16;
-    this->emit(settled[tile_row][pack], row, place, this->destination(scale, kType, true), stats);
+    this->emit(settled[tile_row], row, place, this->destination(scale, kType, true), stats);
   }
 
  private:
@@ -98,10 +98,11 @@ class DecodeShaper : ShapeJob<kWidth, kRoundsAll> {
       operands.add_to(sums[1], weights.mixing[chunk][1]);
     }
     if (!this->is_rounded()) {
-      RoundedPanels::unrounded(sums[0], sums[1]).store<kWidth>(settled, 2 * warp());
+      RoundedPanels<Codec>::unrounded(sums[0], sums[1]).template store<kWidth>(settled, 2 * warp());
       return __syncthreads();
     }
     if (!kHoldsAllWeights) load_feedback(weights);
+    if constexpr (Codec::kHasSteps) divide_by_steps(sums, settled);
 
     // Every warp passes kWarps barriers. Warp w's errors are ready once w + 1 have been passed.
 #pragma unroll
@@ -112,11 +113,26 @@ class DecodeShaper : ShapeJob<kWidth, kRoundsAll> {
       add_product(sums[0], earlier, weights.far[source][0]);
       add_product(sums[1], earlier, weights.far[source][1]);
     }
-    const RoundedPanels panels(sums[0], sums[1], weights.near);
+    const RoundedPanels<Codec> panels(sums[0], sums[1], weights.near);
     errors[warp()][lane()] = panels.errors;
-    panels.store<kWidth>(settled, 2 * warp());
+    panels.template store<kWidth>(settled, 2 * warp());
 #pragma unroll 1
     for (int passed = warp(); passed < kWarps; ++passed) pass_barrier();
+  }
+
+  __device__ void divide_by_steps(Sums (&sums)[2], Tile<kWidth>& settled) const {
+    __shared__ float4 parts[kWarps][kWarpSize];
+    const RowSizes own = RowSizes::of(sums[0], sums[1]);
+    parts[warp()][lane()] = {own.rows[0].squares, own.rows[0].peak, own.rows[1].squares,
+                             own.rows[1].peak};
+    __syncthreads();
+    RowSizes sizes;
+#pragma unroll
+    for (const auto& by_lane : parts) {
+      const float4 part = by_lane[lane()];
+      sizes += {{{part.x, part.y}, {part.z, part.w}}};
+    }
+    sizes.divide<kWidth>(sums, this->kv_.sides[0].head_size, settled, warp() == 0);
   }
 
   // Unlike __syncthreads, this lets warps arrive from different places.

@@ -29,11 +29,6 @@ struct ShapeLaunch {
   bool is_decode;  // which of the two kernels
 };
 
-inline bool is_packed(const HeadRows& rows) {
-  return rows.column_stride == 1 && (rows.token_stride | rows.head_stride) % kKvPackWidth == 0 &&
-         reinterpret_cast<uintptr_t>(rows.data) % kVectorBytes == 0;
-}
-
 inline bool is_packed(const ShapeParams& params) {
   const auto& [query, key, copy] = params.sides;
   const KvCacheParams& kv = params.kv;
@@ -59,7 +54,7 @@ inline int key_passes(const ShapeParams& params) {
 
 // Shares out the rows, and returns the grid.
 inline dim3 divide(ShapePlan& plan, uint32_t rows_per_block) {
-  const auto& [kv, sides, tables] = plan.work;
+  const auto& [kv, sides, tables, steps] = plan.work;
   plan.rows_per_block = rows_per_block;
   plan.query_blocks = ceil_div(kv.tokens * sides[0].group, rows_per_block);
   plan.key_blocks = ceil_div(kv.tokens, rows_per_block);
@@ -82,7 +77,7 @@ inline ShapeLaunch plan_shaping(const ShapeParams& params, const DeviceTraits& d
   const int64_t rows = kv.tokens * (params.sides[0].group + key_passes(params));
   ShapePlan plan{params};
   plan.by_group = FastDivisor<>(params.sides[0].group);
-  plan.is_packed = is_packed(params);
+  plan.is_packed = params.steps.data || is_packed(params);
 
   // The decode kernel fetches its tables for each tile, which pays only while the tiles are few.
   constexpr int kDecodeBlocksPerMultiprocessor = 2;

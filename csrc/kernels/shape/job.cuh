@@ -13,7 +13,7 @@ __device__ inline void prefetch_line(const void* address) {
 }
 
 // A thread moves one pack of a row. Where kRoundsAll, no code for unrounded rows is in the way.
-template <int kWidth, bool kRoundsAll>
+template <int kWidth, typename Codec, bool kRoundsAll>
 class ShapeJob {
  public:
   static constexpr int kPacksPerRow = kWidth / 8, kPanels = kWidth / kPanelWidth;
@@ -85,10 +85,15 @@ class ShapeJob {
     return {data, is_packed ? 1 : stride, side_.form, type, scale, is_key_, is_packed};
   }
 
-  __device__ void emit(const Half8& x, uint32_t row, int64_t place, const Destination& to,
+  // `packs` is the row in its tile.
+  __device__ void emit(const Half8* packs, uint32_t row, int64_t place, const Destination& to,
                        const HeadStats& stats) const {
-    using Codec = ShapedCodec;
     if (place < 0 || channels() <= 0) return;
+    const Half8& x = packs[column() / 8];
+    if constexpr (Codec::kHasSteps) {
+      if (is_cached_)
+        return emit_in_steps(x, packs[kPacksPerRow].get(0), row, place, to.scale, stats);
+    }
     to.store(place + column() * to.stride, channels(), x);
     if (!kv_.stats) return;
     const float peak = peak_magnitude(x);
@@ -97,6 +102,14 @@ class ShapeJob {
     } else if (is_cached_ && !stats.is_ordinary<Codec>(peak * to.scale, to.scale)) {
       stats.observe<Codec>(Dequantizer<float>(to.scale)(x), to.scale);
     }
+  }
+
+  __device__ void emit_in_steps(const Half8& x, __half step, uint32_t row, int64_t place,
+                                float scale, const HeadStats& stats) const {
+    reinterpret_cast<uint32_t*>(kv_.sides[0].cache.data + place)[column() / 8] =
+        Kvq4Codec::encode(x);
+    if (column() == 0) step_pair(plan_.work, entry_of(row))[0] = step;
+    if (kv_.stats) stats.observe<Codec>(Kvq4Codec::times(x, float(step) * scale), scale);
   }
 
   __device__ void observe_query(const Half8& x, uint32_t row) const {

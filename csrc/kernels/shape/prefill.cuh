@@ -7,9 +7,9 @@
 
 namespace kvq {
 
-template <int kWidth, bool kRoundsAll>
-class PrefillShaper : ShapeJob<kWidth, kRoundsAll> {
-  using Job = ShapeJob<kWidth, kRoundsAll>;
+template <int kWidth, typename Codec, bool kRoundsAll>
+class PrefillShaper : ShapeJob<kWidth, Codec, kRoundsAll> {
+  using Job = ShapeJob<kWidth, Codec, kRoundsAll>;
   using Job::column, Job::channels, Job::start_of, Job::plan_, Job::kv_, Job::side_;
 
  public:
@@ -48,7 +48,8 @@ class PrefillShaper : ShapeJob<kWidth, kRoundsAll> {
       }
       if (first + kRows < end) prefetch(first + kRows, end);
       if (warp * kTileRows < count) {
-        shape_tile<kWidth>(shared_.tiles[warp], mixing, feedback, Job::is_rounded());
+        shape_tile<kWidth, Codec>(shared_.tiles[warp], mixing, feedback, Job::is_rounded(),
+                                  kv_.sides[0].head_size);
       }
       const HeadStats stats = Job::stats();
       __syncthreads();
@@ -56,7 +57,7 @@ class PrefillShaper : ShapeJob<kWidth, kRoundsAll> {
       const Destination to = Job::destination(scale, kv_.float_type, plan_.is_packed);
 #pragma unroll 1
       for (int row = row_of(0); row < count; row += kRowsAtOnce) {
-        Job::emit(pack(row), first + row, shared_.places[row], to, stats);
+        Job::emit(packs(row), first + row, shared_.places[row], to, stats);
       }
     }
   }
@@ -68,9 +69,8 @@ class PrefillShaper : ShapeJob<kWidth, kRoundsAll> {
     return pass * kRowsAtOnce + threadIdx.x / Job::kPacksPerRow;
   }
 
-  __device__ Half8& pack(int row) const {
-    return shared_.tiles[row / kTileRows][row % kTileRows][threadIdx.x % Job::kPacksPerRow];
-  }
+  __device__ Half8* packs(int row) const { return shared_.tiles[row / kTileRows][row % kTileRows]; }
+  __device__ Half8& pack(int row) const { return packs(row)[threadIdx.x % Job::kPacksPerRow]; }
 
   template <int kCount>
   __device__ const uint4* stage(uint4 (&to)[kCount], const uint4* from, bool is_used = true) const {
@@ -103,7 +103,7 @@ class PrefillShaper : ShapeJob<kWidth, kRoundsAll> {
         pack(row_of(pass)) = centre(rows[pass]);
       }
     };
-    if (__builtin_expect(plan_.is_packed, true)) {
+    if (__builtin_expect(Codec::kHasSteps || plan_.is_packed, true)) {
       return kv_.float_type == FloatType::kBFloat16 ? fill_packed(__nv_bfloat16{})
                                                     : fill_packed(__half{});
     }

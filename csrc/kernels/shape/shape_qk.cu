@@ -19,54 +19,68 @@ __device__ BlockJob job_of_block(const ShapePlan& plan) {
                                                : BlockJob{kKeyCopy, index - plan.key_blocks};
 }
 
-template <int kWidth, bool kRoundsAll>
-__global__ void __launch_bounds__(PrefillShaper<kWidth, kRoundsAll>::kThreads,
+template <int kWidth, typename Codec, bool kRoundsAll>
+__global__ void __launch_bounds__(PrefillShaper<kWidth, Codec, kRoundsAll>::kThreads,
                                   prefill_residency(kWidth))
     shape_prefill_kernel(const __grid_constant__ ShapePlan plan) {
+  using Shaper = PrefillShaper<kWidth, Codec, kRoundsAll>;
   extern __shared__ uint4 shared_memory[];
-  if (blockIdx.y >= plan.shaping_blocks)
-    return write_values(plan, blockIdx.y - plan.shaping_blocks);
+  if (blockIdx.y >= plan.shaping_blocks) {
+    const uint32_t block = blockIdx.y - plan.shaping_blocks;
+    if constexpr (!Codec::kHasSteps) {
+      return write_values(plan, block);
+    } else if (plan.work.kv.float_type == FloatType::kFloat16) {
+      return write_kvq4_values<kWidth, __half>(plan, block);
+    } else {
+      return write_kvq4_values<kWidth, __nv_bfloat16>(plan, block);
+    }
+  }
   const auto [rows, index] = job_of_block<kRoundsAll>(plan);
-  auto& shared =
-      *reinterpret_cast<typename PrefillShaper<kWidth, kRoundsAll>::Shared*>(shared_memory);
-  PrefillShaper<kWidth, kRoundsAll>(plan, rows, shared).run(index);
+  Shaper(plan, rows, *reinterpret_cast<typename Shaper::Shared*>(shared_memory)).run(index);
 }
 
-template <int kWidth, typename T, bool kRoundsAll>
-__global__ void __launch_bounds__(DecodeShaper<kWidth, T, kRoundsAll>::kThreads)
+template <int kWidth, typename Codec, typename T, bool kRoundsAll>
+__global__ void __launch_bounds__(DecodeShaper<kWidth, Codec, T, kRoundsAll>::kThreads)
     shape_decode_kernel(const __grid_constant__ ShapePlan plan) {
   if (blockIdx.y < plan.shaping_blocks) {
     const auto [rows, index] = job_of_block<kRoundsAll>(plan);
-    DecodeShaper<kWidth, T, kRoundsAll>(plan, rows).run(index);
+    DecodeShaper<kWidth, Codec, T, kRoundsAll>(plan, rows).run(index);
+  } else if constexpr (Codec::kHasSteps) {
+    write_kvq4_values<kWidth, T>(plan, blockIdx.y - plan.shaping_blocks);
   } else {
     write_values<T, kKvPackWidth>(plan, blockIdx.y - plan.shaping_blocks);
   }
 }
 
-template <int kWidth, bool kRoundsAll>
+template <int kWidth, typename Codec, bool kRoundsAll>
 cudaError_t launch_shape(const ShapeParams& params, DeviceStream stream) {
-  using Shared = typename PrefillShaper<kWidth, kRoundsAll>::Shared;
+  using Shared = typename PrefillShaper<kWidth, Codec, kRoundsAll>::Shared;
   const auto [plan, config, is_decode] =
       plan_shaping(params, device_traits(stream.device), sizeof(Shared), offsetof(Shared, mixing));
   const auto decode_kernel = params.kv.float_type == FloatType::kFloat16
-                                 ? shape_decode_kernel<kWidth, __half, kRoundsAll>
-                                 : shape_decode_kernel<kWidth, __nv_bfloat16, kRoundsAll>;
-  return launch(is_decode ? decode_kernel : shape_prefill_kernel<kWidth, kRoundsAll>, config, plan,
-                stream);
+                                 ? shape_decode_kernel<kWidth, Codec, __half, kRoundsAll>
+                                 : shape_decode_kernel<kWidth, Codec, __nv_bfloat16, kRoundsAll>;
+  return launch(is_decode ? decode_kernel : shape_prefill_kernel<kWidth, Codec, kRoundsAll>, config,
+                plan, stream);
+}
+
+template <typename Codec, bool kRoundsAll>
+cudaError_t launch_shape(const ShapeParams& params, DeviceStream stream) {
+  const int width = shape_width(params.kv.sides[0].head_size);
+  if (width == 64) return launch_shape<64, Codec, kRoundsAll>(params, stream);
+  return width == 128 ? launch_shape<128, Codec, kRoundsAll>(params, stream)
+                      : launch_shape<256, Codec, kRoundsAll>(params, stream);
 }
 
 }  // namespace
 
 cudaError_t shape_qk(const ShapeParams& params, DeviceStream stream) {
   if (params.kv.tokens == 0) return cudaSuccess;
-  const int width = shape_width(params.kv.sides[0].head_size);
+  if (params.steps.data) return launch_shape<Kvq4Codec, false>(params, stream);
   const bool rounds_all =
       params.sides[kQuery].form != ShapedForm::kUnrounded && key_passes(params) == 1;
-  return dispatch(rounds_all, [&](auto all) {
-    if (width == 64) return launch_shape<64, all>(params, stream);
-    return width == 128 ? launch_shape<128, all>(params, stream)
-                        : launch_shape<256, all>(params, stream);
-  });
+  return dispatch(rounds_all,
+                  [&](auto all) { return launch_shape<ShapedCodec, all>(params, stream); });
 }
 
 }  // namespace kvq

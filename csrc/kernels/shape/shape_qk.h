@@ -1,4 +1,4 @@
-// Shapes Q and K, rounds them to E4M3 with error feedback, and scatters K and V into the cache.
+// Shapes Q and K, rounds them with error feedback, and scatters K and V into the cache.
 #pragma once
 
 #include "cache/kv_cache.h"
@@ -32,6 +32,11 @@ struct HeadRows {
   int64_t token_stride, head_stride, column_stride;
 };
 
+inline bool is_packed(const HeadRows& rows) {
+  return rows.column_stride == 1 && (rows.token_stride | rows.head_stride) % kKvPackWidth == 0 &&
+         reinterpret_cast<uintptr_t>(rows.data) % kVectorBytes == 0;
+}
+
 // Codes come first.
 enum class ShapedForm {
   kCache,      // codes, by slot
@@ -54,6 +59,7 @@ struct ShapeParams {
   KvCacheParams kv;
   ShapeSide sides[kShapedRowKinds];
   ShapeTables tables;
+  PagedCache<int64_t> steps;  // of a kvq4 cache, which needs packed rows; null for E4M3
 };
 
 cudaError_t shape_qk(const ShapeParams& params, DeviceStream stream);

@@ -16,7 +16,8 @@ namespace kvq {
 // Eight neighbouring channels of one vector.
 using Half8 = Pack<__half, 8>;
 
-// A warp's vectors in shared memory. The spare pack puts the rows in different banks.
+// A warp's vectors in shared memory. The spare pack puts the rows in different banks, and
+// holds a row's step where the format has one.
 template <int kWidth>
 using Tile = Half8[kTileRows][kWidth / 8 + 1];
 
@@ -38,7 +39,41 @@ __device__ ChunkOperands load_chunk(const Tile<kWidth>& tile, int chunk) {
   return {load_matrices<false>(row), load_matrices<false>(row + 2 * sizeof(Half8))};
 }
 
+// Finds the steps of a lane's two rows, between mixing and feedback.
+struct RowSizes {
+  using Size = Kvq4Codec::Size;
+  Size rows[2];
+
+  __device__ static RowSizes of(const Sums& first, const Sums& second) {
+    const auto pair = [](const float (&sums)[2]) { return Size::of(sums[0]) + Size::of(sums[1]); };
+    const auto row = [&](int i) { return pair(first.values[i]) + pair(second.values[i]); };
+    return {{row(0), row(1)}};
+  }
+
+  __device__ void operator+=(const RowSizes& other) {
+    rows[0] = rows[0] + other.rows[0];
+    rows[1] = rows[1] + other.rows[1];
+  }
+
+  // Once all panels are added. A warp that `keeps_steps` also leaves them in the tile.
+  template <int kWidth, int kPanels>
+  __device__ void divide(Sums (&sums)[kPanels], int head_size, Tile<kWidth>& tile,
+                         bool keeps_steps) const {
+    const uint32_t lane = threadIdx.x % kWarpSize;
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const __half step =
+          rows[row].over_lanes(4).step(head_size, Kvq4Codec::kMax / Kvq4Codec::kTopLevel);
+      if (keeps_steps && lane % 4 == 0) tile[lane / 4 + 8 * row][kWidth / 8].set(0, step);
+      const float inverse = Kvq4Codec::inverse(step);
+#pragma unroll
+      for (int i = 0; i < 2 * kPanels; ++i) sums[i / 2].values[row][i % 2] *= inverse;
+    }
+  }
+};
+
 // Panels go in twos: the first corrects the second, and then both correct the rest at once.
+template <typename Codec>
 struct RoundedPanels {
   __half2 values[2][2];  // [panel, row]; their plain rounding is the wanted result
   uint4 errors;          // that this rounding will make
@@ -48,7 +83,7 @@ struct RoundedPanels {
   __device__ RoundedPanels(const Sums& first, Sums second, uint32_t weights) {
     const auto settle = [&](const Sums& sums, int panel, int row) {
       values[panel][row] = saturated_pair(sums.values[row][0], sums.values[row][1]);
-      return bits_of(ShapedCodec::rounding_error(values[panel][row]));
+      return bits_of(Codec::rounding_error(values[panel][row]));
     };
     const uint2 early = {settle(first, 0, 0), settle(first, 0, 1)};
     add_product(second, early, weights);
@@ -79,9 +114,9 @@ struct RoundedPanels {
 };
 
 // One warp shapes a whole tile in place.
-template <int kWidth>
+template <int kWidth, typename Codec>
 __device__ void shape_tile(Tile<kWidth>& tile, const uint4* mixing, const uint4* feedback,
-                           bool is_rounded) {
+                           bool is_rounded, int head_size) {
   constexpr int kPanels = kWidth / kPanelWidth;
   const uint32_t lane = threadIdx.x % kWarpSize;
   Sums sums[kPanels] = {};
@@ -98,14 +133,22 @@ __device__ void shape_tile(Tile<kWidth>& tile, const uint4* mixing, const uint4*
     __syncwarp();
 #pragma unroll
     for (int panel = 0; panel < kPanels; panel += 2) {
-      RoundedPanels::unrounded(sums[panel], sums[panel + 1]).template store<kWidth>(tile, panel);
+      RoundedPanels<Codec>::unrounded(sums[panel], sums[panel + 1])
+          .template store<kWidth>(tile, panel);
     }
     return;
   }
 
+  if constexpr (Codec::kHasSteps) {
+    RowSizes sizes;
+#pragma unroll
+    for (int panel = 0; panel < kPanels; panel += 2)
+      sizes += RowSizes::of(sums[panel], sums[panel + 1]);
+    sizes.divide<kWidth>(sums, head_size, tile, true);
+  }
   const auto* near = reinterpret_cast<const uint32_t*>(feedback);
   const auto* far = reinterpret_cast<const uint2*>(near + kPanels / 2 * kWarpSize) + lane;
-  RoundedPanels settled[kPanels / 2];
+  RoundedPanels<Codec> settled[kPanels / 2];
 #pragma unroll
   for (int panel = 0; panel < kPanels; panel += 2) {
     settled[panel / 2] = {sums[panel], sums[panel + 1], near[panel / 2 * kWarpSize + lane]};

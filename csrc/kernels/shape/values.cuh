@@ -1,4 +1,4 @@
-// V's part of a shaping launch. It is written as write_kv writes it, and counts the tokens.
+// V's part of a shaping launch. It counts the tokens. In FP8, it is written as write_kv writes it.
 #pragma once
 
 #include "kernels/shape/heuristics.h"
@@ -56,6 +56,40 @@ __device__ inline void write_values(const ShapePlan& plan, uint32_t block) {
     }
     write_values<T, 1>(plan, block);
   });
+}
+
+// Neighbouring lanes hold a vector, padded to the width, and all of them take part in its shuffles.
+template <int kWidth, typename T>
+__device__ void write_kvq4_values(const ShapePlan& plan, uint32_t block) {
+  using Codec = Kvq4Codec;
+  constexpr int kLanes = kWidth / kKvPackWidth;
+  const KvCacheParams& kv = plan.work.kv;
+  const KvSide& side = kv.sides[1];
+  const uint32_t head = blockIdx.x, start = block * plan.values_per_block;
+  const uint32_t end = min(start + plan.values_per_block, uint32_t(kv.tokens));
+  const uint32_t pack = threadIdx.x % kLanes, column = pack * kKvPackWidth;
+  const float scale = load_scale(side, head);
+  const HeadStats stats = kv.stats ? HeadStats(kv.stats, kv.heads, head, 1) : HeadStats();
+  if (kv.stats && (head | block | threadIdx.x) == 0) count_tokens(kv.stats, kv.tokens);
+
+#pragma unroll 1
+  for (uint32_t first = start; first < end; first += blockDim.x / kLanes) {
+    const uint32_t token = first + threadIdx.x / kLanes;
+    const bool exists = token < end && column < side.head_size;
+    const auto given = exists ? load_pack<kKvPackWidth>(row_address<T>(side, token, head) + column)
+                              : Pack<T, kKvPackWidth>{};
+    const int64_t entry = exists ? load_listed_entry(kv.slots, token) : -1;
+    const auto x = Codec::rotated(Codec::in_range(given, scale), side.head_size);
+    const __half step = Codec::size_of(x).over_lanes(kLanes).step(side.head_size);
+    if (exists && is_stored(kv.slots, entry)) {
+      cache_address<uint32_t>(side, kv.slots, entry, head)[pack] =
+          Codec::encode(Codec::times(x, Codec::inverse(step)));
+      if (pack == 0) step_pair(plan.work, entry)[1] = step;
+      if (kv.stats) stats.observe<Codec>(given, scale);
+    } else if (exists && kv.stats && (head | pack) == 0) {
+      uncount_token(kv.stats, is_padding(kv.slots, entry));
+    }
+  }
 }
 
 }  // namespace kvq

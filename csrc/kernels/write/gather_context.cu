@@ -1,5 +1,7 @@
 #include "kernels/write/gather_context.h"
 
+#include <cuda/ptx>
+
 #include "cache/addressing.cuh"
 #include "common/dispatch.cuh"
 #include "common/launch.cuh"
@@ -35,6 +37,45 @@ __device__ void copy_heads(T* output, int heads, int head_size, Load load, Conve
   }
 }
 
+template <typename Codec, typename T>
+__device__ void copy_cached(Codec, T* output, const PagedSequences& kv, TokenPlace place) {
+  using Code = typename Codec::Code;
+  const CachedSide& side = kv.sides[blockIdx.y];
+  const char* codes = codes_at(kv, side.cache, place, 0);
+  const auto load = [&](int head) {
+    const auto* address = reinterpret_cast<const Code*>(codes + head * side.cache.head_stride) +
+                          threadIdx.x * kKvPackWidth;
+    return codes ? load_pack<kKvPackWidth, Reuse::kOnce>(address) : Pack<Code, kKvPackWidth>{};
+  };
+  copy_heads(output, kv.heads, side.head_size, load, [&](const auto& q, int head) {
+    return typename Codec::template Decoder<T>(__ldg(side.scale + head * side.scale_stride))(q);
+  });
+}
+
+template <typename T>
+__device__ void copy_cached(Kvq4Codec, T* output, const PagedSequences& kv, TokenPlace place) {
+  struct Encoded {
+    uint32_t codes;
+    __half step;
+  };
+  const CachedSide& side = kv.sides[blockIdx.y];
+  const char *codes = codes_at(kv, side.cache, place, 0), *steps = codes_at(kv, kv.steps, place, 0);
+  const auto load = [&](int head) {
+    if (!codes) return Encoded{};
+    const auto* words = reinterpret_cast<const uint32_t*>(codes + head * side.cache.head_stride);
+    const auto* pair = reinterpret_cast<const __half*>(steps + head * kv.steps.head_stride);
+    return Encoded{__ldcs(words + threadIdx.x), __ldg(pair + blockIdx.y)};
+  };
+  // Other tokens' lanes may be on another path, so only those of one rotation meet.
+  const uint32_t lanes = Kvq4Codec::rotated_channels(side.head_size) / kKvPackWidth;
+  const uint32_t peers = ((1 << lanes) - 1) << (cuda::ptx::get_sreg_laneid() & -lanes);
+  copy_heads(output, kv.heads, side.head_size, load, [&](Encoded found, int head) {
+    auto x = Kvq4Codec::decode(found.codes, found.step);
+    if (blockIdx.y == 1) x = Kvq4Codec::rotated(x, side.head_size, peers);
+    return Dequantizer<T>(__ldg(side.scale + head * side.scale_stride))(x);
+  });
+}
+
 // The block is (pack, head, token), and blockIdx.y is K or V. What lies outside its tensor reads as
 // 0.
 template <typename T, typename Codec>
@@ -56,19 +97,11 @@ __global__ void gather_context_kernel(const __grid_constant__ GatherParams param
     };
     return copy_heads(output, kv.heads, side.head_size, load, [](const auto& x, int) { return x; });
   }
-  using Code = typename Codec::Code;
   const uint32_t position = piece.first + offset;
   const bool is_listed = uint32_t(piece.sequence) < kv.sequences && position < kv.max_length;
-  const char* codes =
-      is_listed ? codes_at(kv, side.cache, place_of(kv, piece.sequence, position), 0) : nullptr;
-  const auto load = [&](int head) {
-    const auto* address =
-        reinterpret_cast<const Code*>(codes + head * side.cache.head_stride) + column;
-    return codes ? load_pack<kKvPackWidth, Reuse::kOnce>(address) : Pack<Code, kKvPackWidth>{};
-  };
-  copy_heads(output, kv.heads, side.head_size, load, [&](const auto& q, int head) {
-    return typename Codec::template Decoder<T>(__ldg(side.scale + head * side.scale_stride))(q);
-  });
+  const TokenPlace place =
+      is_listed ? place_of(kv, piece.sequence, position) : TokenPlace{UINT32_MAX};
+  copy_cached(Codec{}, output, kv, place);
 }
 
 }  // namespace
@@ -78,7 +111,7 @@ cudaError_t gather_context(const GatherParams& params, DeviceStream stream) {
   const PagedSequences& kv = params.kv;
   const int head_size = std::max(kv.sides[0].head_size, kv.sides[1].head_size);
   const LaunchConfig config = gather_launch_config(params.tokens, kv.heads, head_size);
-  return dispatch_codec(kv.fp8_type, [&](auto codec) {
+  return dispatch_codec(kv.fp8_type, kv.steps.data, [&](auto codec) {
     return dispatch(params.float_type, [&](auto real) {
       return launch(gather_context_kernel<decltype(real), decltype(codec)>, config, params, stream);
     });

@@ -3,7 +3,7 @@
 #include "cache/addressing.cuh"
 #include "common/dispatch.cuh"
 #include "common/launch.cuh"
-#include "common/pack.cuh"
+#include "formats/kvq4.cuh"
 #include "kernels/write/heuristics.h"
 
 namespace kvq {
@@ -17,8 +17,59 @@ __device__ RecentContents extended(RecentContents old, int ticket, int context, 
   return {ticket, max(continues ? old.start : context, length - tokens), length};
 }
 
+// One thread's pack of one token in the ring.
+struct Entry {
+  const RecentRing& ring;
+  int row, head, position;
+  bool is_stored;
+
+  template <typename Word>
+  __device__ void store(int part, Word word) const {
+    auto* plane = reinterpret_cast<Word*>(ring.plane(row, head, position, part, threadIdx.z));
+    if (is_stored) plane[threadIdx.x] = word;
+  }
+
+  // Beside FP8: fp16.
+  template <typename T>
+  __device__ void store_bytes(const Pack<T, kKvPackWidth>& x, float scale) const {
+    uint32_t pairs[kKvPackWidth / 2];
+#pragma unroll
+    for (int i = 0; i < kKvPackWidth / 2; ++i) {
+      pairs[i] = bits_of(saturated_pair(__fdiv_rn(x.as_float(2 * i), scale),
+                                        __fdiv_rn(x.as_float(2 * i + 1), scale)));
+    }
+#pragma unroll
+    for (int part = 0; part < 2; ++part) {
+      const uint32_t pick = part ? 0x7531 : 0x6420;
+      store(part,
+            uint2{__byte_perm(pairs[0], pairs[1], pick), __byte_perm(pairs[2], pairs[3], pick)});
+    }
+  }
+
+  // Beside kvq4: 256 levels. K's lanes go through V's rotation too, since they may share its warp.
+  template <typename T>
+  __device__ void store_nibbles(const Pack<T, kKvPackWidth>& given, float scale) const {
+    using Codec = Kvq4Codec;
+    const auto plain = Codec::in_range(given, scale);
+    const auto rotated = Codec::rotated(plain, ring.width * Codec::kValuesPerByte);
+    const auto x = threadIdx.z ? rotated : plain;
+    const __half step = Codec::size_of(x).over_lanes(blockDim.x).fine_step();
+    Pack<float, kKvPackWidth> low = Codec::times(x, Codec::inverse(step)), high;
+#pragma unroll
+    for (int i = 0; i < kKvPackWidth; ++i) {
+      high.set(i, Codec::nearest_level(low.get(i) / 16.0f));
+      low.set(i, low.get(i) - 16.0f * high.get(i));
+    }
+    store(0, Codec::encode(low));
+    store(1, Codec::encode(high));
+    if (is_stored && threadIdx.x == 0)
+      reinterpret_cast<__half*>(ring.steps)[2 * ring.entry(row, head, position) + threadIdx.z] =
+          step;
+  }
+};
+
 // A block serves one of a sequence's new tokens, counted from the last.
-template <typename T>
+template <typename T, bool kHasSteps>
 __global__ void write_recent_kernel(const __grid_constant__ RecentWriteParams params) {
   const RecentRing& ring = params.ring;
   const int sequence = blockIdx.x, back = blockIdx.y;
@@ -36,23 +87,14 @@ __global__ void write_recent_kernel(const __grid_constant__ RecentWriteParams pa
 
   const KvSide& side = params.sides[threadIdx.z];
   const int head = blockIdx.z * blockDim.y + threadIdx.y, column = threadIdx.x * kKvPackWidth;
-  if (is_valid && back < end - first && head < ring.heads && column < side.head_size) {
-    const auto x = load_pack<kKvPackWidth>(row_address<T>(side, end - 1 - back, head) + column);
-    const float scale = load_scale(side, head);
-    uint32_t pairs[kKvPackWidth / 2];
-#pragma unroll
-    for (int i = 0; i < kKvPackWidth / 2; ++i) {
-      pairs[i] = bits_of(saturated_pair(__fdiv_rn(x.as_float(2 * i), scale),
-                                        __fdiv_rn(x.as_float(2 * i + 1), scale)));
-    }
-#pragma unroll
-    for (int byte = 0; byte < 2; ++byte) {
-      const uint32_t pick = byte ? 0x7531 : 0x6420;
-      const uint2 bytes{__byte_perm(pairs[0], pairs[1], pick),
-                        __byte_perm(pairs[2], pairs[3], pick)};
-      char* plane = ring.plane(lease.row, head, length - 1 - back, byte, threadIdx.z);
-      if (is_written) *reinterpret_cast<uint2*>(plane + column) = bytes;
-    }
+  if (is_valid && back < end - first) {
+    const bool exists = head < ring.heads && column < side.head_size;
+    const auto x =
+        exists ? load_pack<kKvPackWidth>(row_address<T>(side, end - 1 - back, head) + column)
+               : Pack<T, kKvPackWidth>{};
+    const float scale = exists ? load_scale(side, head) : 1.0f;
+    const Entry entry{ring, lease.row, head, length - 1 - back, exists && is_written};
+    kHasSteps ? entry.store_nibbles(x, scale) : entry.store_bytes(x, scale);
   }
 
   if (!keeps_books) return;
@@ -72,8 +114,8 @@ cudaError_t write_recent(const RecentWriteParams& params, DeviceStream stream) {
   if (params.sequences == 0) return cudaSuccess;
   const LaunchConfig config =
       recent_launch_config(params.sequences, params.query_tokens, params.ring);
-  return dispatch(params.float_type, [&](auto real) {
-    return launch(write_recent_kernel<decltype(real)>, config, params, stream);
+  return dispatch(params.float_type, params.ring.steps != nullptr, [&](auto real, auto has_steps) {
+    return launch(write_recent_kernel<decltype(real), has_steps>, config, params, stream);
   });
 }
 

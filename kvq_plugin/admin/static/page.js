@@ -107,7 +107,8 @@ function drawMap(layers, statuses, measure) {
 function describeAttention({ layers, recent_window: recent }) {
   if (!recent) return "";
   const share = recent.share === null ? "" : `, in ${(100 * recent.share).toFixed(1)}% of request steps so far`;
-  const window = recent.requests ? ` The last ${recent.tokens} tokens are read unrounded${share}.` : "";
+  const how = recent.bits < 16 ? `at ${recent.bits} bits` : "unrounded";
+  const window = recent.requests ? ` The last ${recent.tokens} tokens are read ${how}${share}.` : "";
   return `It attends in ${layers.filter((layer) => layer.attended_by_kvq).length}.${window} `;
 }
 
@@ -142,7 +143,10 @@ function draw() {
   const profile = status.profile ? `${status.profile.path} (${status.profile.recipe.name})` : "none";
   const versions = Object.entries(status.versions).map((pair) => pair.join(" "));
   byId("model").textContent = status.model.name ?? "";
-  byId("facts").textContent = [...versions, `kernels: ${status.kernels}`, `profile: ${profile}`].join(" · ");
+  const formats = [...new Set(status.layers.map((layer) => layer.cache_format).filter(Boolean))];
+  byId("facts").textContent = [
+    ...versions, `kernels: ${status.kernels}`, `cache: ${formats.join(", ") || "not quantised"}`, `profile: ${profile}`,
+  ].join(" · ");
   byId("summary").textContent = summarise(status, layers);
   const isShaped = Boolean(status.engine) && status.layers.some((layer) => layer.steps?.length);
   byId("download").hidden = isShaped;

@@ -9,15 +9,17 @@ import torch
 from kvq_plugin.engines.live import fitting
 from kvq_plugin.engines.live.model import LiveModel
 from kvq_plugin.engines.settings import profile_store
+from kvq_plugin.errors import InputError
 from kvq_plugin.fit.absmax import SEQUENCE_TOKENS
 from kvq_plugin.fit.recipes import REVISION
 from kvq_plugin.fit.settings import Settings
+from kvq_plugin.formats import kvq4
 from kvq_plugin.profile.fingerprint import fingerprint
 from kvq_plugin.profile.profile import Profile
 from kvq_plugin.profile.store import StoredProfile
 from kvq_plugin.runtime.announcement import warn
 from kvq_plugin.runtime.facts import LayerFacts
-from kvq_plugin.runtime.plan import stock_attention
+from kvq_plugin.runtime.plan import kvq4_refusal, stock_attention
 from kvq_plugin.runtime.worker import WorkerRuntime
 from kvq_plugin.sources import text
 
@@ -26,10 +28,10 @@ _PROGRESS_LINES = 5
 
 def provide(runtime: WorkerRuntime, model: LiveModel, logger: Logger) -> None:
     start, layers = time.monotonic(), fitting.all_layers(model)
+    settings = _settings(model, layers)
     if cause := fitting.obstacle(layers):
         warn(runtime.state, logger, f"KVQ_PROFILE=auto fits nothing: {cause}.")
         return
-    settings = _settings(model, layers)
     if settings.recipe == "absmax":
         logger.info("kvq fits scales alone for this model, because MLA's latent cannot be shaped.")
     stored = model.ranks.on_first(lambda: StoredProfile(profile_store(), _key(model, settings)))
@@ -44,6 +46,10 @@ def provide(runtime: WorkerRuntime, model: LiveModel, logger: Logger) -> None:
 
 
 def _settings(model: LiveModel, layers: list[LayerFacts]) -> Settings:
+    if cause := kvq4_refusal(model.worker, layers):
+        raise InputError(cause)
+    if any(layer.is_kvq4 for layer in layers):
+        return Settings(cache=kvq4.NAME)
     if all(layer.is_mla for layer in layers):
         return Settings(recipe="absmax")
     rounds_query = any(stock_attention(model.worker, one) for one in layers if one.fp8_dtype)

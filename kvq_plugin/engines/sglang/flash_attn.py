@@ -10,6 +10,7 @@ import torch
 from sglang.srt.mem_cache.memory_pool import KVWriteLoc, window_write_locs
 from torch import Tensor
 
+from kvq_plugin.engines.sglang import kvq4
 from kvq_plugin.engines.sglang.shaping import LayerShaping
 from kvq_plugin.engines.sglang.writer import PADDING_SLOT, scale_on_device
 from kvq_plugin.ops.attention.prefill import Call
@@ -23,6 +24,7 @@ class LayerAttention:
     reader: LayerReader
     sliding_window: int | None
     shaping: LayerShaping | None
+    is_kvq4: bool = False
 
 
 def take_over(report: Callable[[str], None]) -> None:
@@ -55,6 +57,8 @@ def _in_place_of(stock: Callable[..., Any], report: Callable[[str], None]) -> Ca
             )
             if cause is None:
                 return _attend(backend, q, k, v, layer, forward_batch, options.get("sinks"))
+            if attention.is_kvq4:
+                raise RuntimeError(obstacles.cannot_have_kvq4(f"layer {layer.layer_id}", cause))
             report(cause)
             attention.reader.forget()
             if attention.shaping:
@@ -75,30 +79,38 @@ def _attend(
 ) -> Tensor:
     attention: LayerAttention = layer.kvq_attention
     query = q.reshape(-1, layer.tp_q_head_num, layer.head_dim)
-    stored = k
-    if attention.shaping:
-        query, stored, k = attention.shaping.apply_unrounded(layer, query, k, sinks)
-
+    is_sliding = attention.sliding_window is not None and backend.use_sliding_window_kv_pool
     window_slots = window_write_locs(backend.runner_ids, backend.forward_metadata.swa_out_cache_loc)
-    slots = KVWriteLoc.for_layer(step, layer, window_locs=window_slots)
-    backend.kv_layers.layer(layer.layer_id).store(
-        layer, slots, stored, v, layer.k_scale, layer.v_scale
-    )
+    slots, steps = KVWriteLoc.for_layer(step, layer, window_locs=window_slots), None
+    if attention.is_kvq4 and attention.shaping:
+        caches, steps = kvq4.parts_of(backend, layer)
+        own_slots = backend.forward_metadata.swa_out_cache_loc if is_sliding else slots.loc
+        query, k = attention.shaping.write_kvq4(
+            layer, (query, k, v), caches, steps, own_slots[: len(slots.loc)], sinks
+        )
+    else:
+        stored = k
+        if attention.shaping:
+            query, stored, k = attention.shaping.apply_unrounded(layer, query, k, sinks)
+        backend.kv_layers.layer(layer.layer_id).store(
+            layer, slots, stored, v, layer.k_scale, layer.v_scale
+        )
+        caches = backend.get_paged_mha_kv_cache(layer)
 
     # A graph that is broken around attention has a buffer for the output.
     output = query.new_empty(query.shape) if step._attn_output is None else step._attn_output
     softmax = Softmax(layer.scaling, attention.sliding_window, layer.logit_cap or None, sinks)
-    is_sliding = attention.sliding_window is not None and backend.use_sliding_window_kv_pool
     attention.reader.attend(
         query,
         k,
         v,
         output.view(query.shape),
-        backend.get_paged_mha_kv_cache(layer),
+        caches,
         (scale_on_device(layer.k_scale, q.device), scale_on_device(layer.v_scale, q.device)),
         softmax,
         _batch(backend.forward_metadata, step, is_sliding=is_sliding),
         functools.partial(_prefill, backend, softmax),
+        steps,
     )
     return output.view(len(query), -1)
 

@@ -18,11 +18,13 @@ from kvq_plugin.engines.settings import (
     peers_profile,
     profile_path,
 )
+from kvq_plugin.formats import kvq4
 
 logger = logging.getLogger("sglang.kvq")
 
 _MHA = "self layer loc_info cache_k cache_v k_scale v_scale layer_id_override dcp_kv_mask"
 _ATTEND = "self q k v layer forward_batch save_kv_cache"
+_SIZER = "mem_cache.kv_cache_configurator.KVCacheConfigurator"
 _NATIVE = "layers.attention.torch_native_backend.TorchNativeAttnBackend"
 
 
@@ -82,9 +84,33 @@ HOOKS = (
 
 # Only kvq's attention needs this one, so all else works without it.
 SIZING = Hook(
-    "mem_cache.kv_cache_configurator.KVCacheConfigurator._profile_available_bytes",
+    f"{_SIZER}._profile_available_bytes",
     "self pre_model_load_memory",
     "window:leave_room",
+)
+
+# And only a kvq4 cache needs these.
+KVQ4 = (
+    SIZING,
+    Hook(
+        "mem_cache.kv_cache_dtype.configure_kv_cache_dtype",
+        "server_args_kv_cache_dtype quant_config model_dtype is_draft_worker is_dflash "
+        "speculative_draft_attention_backend speculative_draft_kv_cache_dtype model_config",
+        "kvq4:choose_dtype",
+    ),
+    Hook(
+        "model_executor.pool_configurator.create_memory_pool_configurator", "kvc", "kvq4:size_pools"
+    ),
+    Hook(f"{_SIZER}.configure", "self pre_model_load_memory", "kvq4:build_pools"),
+    Hook(f"{_SIZER}.resolve_max_num_reqs", "self token_capacity", "window:limit_requests"),
+    Hook(
+        "mem_cache.memory_pool.MHATokenToKVPool.__init__",
+        "self size page_size dtype head_num head_dim layer_num device enable_memory_saver "
+        "v_head_dim swa_head_num swa_head_dim swa_v_head_dim start_layer end_layer "
+        "enable_alt_stream enable_kv_cache_copy kv_cache_layout quant_method post_capture_active "
+        "allocation_label",
+        "kvq4:build_pool",
+    ),
 )
 
 _changed: dict[Hook, str] = {}
@@ -94,7 +120,7 @@ def install() -> None:
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
     handlers = {}
-    for hook in (*HOOKS, SIZING):
+    for hook in (*HOOKS, *KVQ4):
         try:
             handlers[hook] = hook.resolve()
         except Exception as error:  # An import can fail in any way.
@@ -105,8 +131,12 @@ def install() -> None:
             raise SystemExit(message)
         logger.error("%s SGLang keeps its own write.", message)
         return
-    for hook in (START,) if _changed.keys() - {SIZING} else handlers:
+    for hook in (START,) if _changed.keys() - set(KVQ4) else handlers:
         HookRegistry.register(hook.target, handlers[hook], HookType.AROUND)
+    if not _changed:  # Otherwise SGLang refuses the name.
+        from sglang.srt.arg_groups.choices import add_kv_cache_dtype_choices
+
+        add_kv_cache_dtype_choices([kvq4.NAME])
 
 
 def install_peer_check() -> None:

@@ -10,11 +10,11 @@ from kvq_plugin.engines.flags import with_cache_dtype
 from kvq_plugin.errors import InputError
 
 
-def command(arguments: Sequence[str]) -> list[str]:
+def command(arguments: Sequence[str], cache_dtype: str | None = None) -> list[str]:
     if find_spec("sglang") is None:
         raise InputError("SGLang is not installed here; install it with `pip install sglang`")
     server = [sys.executable, "-m", "sglang.launch_server"]
-    return [*server, *with_cache_dtype(_with_model_flag(arguments), "fp8_e4m3")]
+    return [*server, *with_cache_dtype(_with_model_flag(arguments), cache_dtype or "fp8_e4m3")]
 
 
 def _with_model_flag(arguments: Sequence[str]) -> list[str]:

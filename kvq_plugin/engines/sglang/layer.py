@@ -64,7 +64,9 @@ class SglangLayer(EngineLayer):
 
     def attend_with(self, reader: LayerReader) -> None:
         module = self._modules[0]
-        module.kvq_attention = LayerAttention(reader, self.facts.sliding_window, self._shaping)
+        module.kvq_attention = LayerAttention(
+            reader, self.facts.sliding_window, self._shaping, self.facts.is_kvq4
+        )
         module.kvq_shaping = None  # It is shaped in the backend, which needs K unrounded too.
 
 

@@ -10,9 +10,10 @@ from typing import Any
 
 from torch import Tensor
 
+from kvq_plugin.engines.sglang.writer import PADDING_SLOT
 from kvq_plugin.ops.cache.stats import WriteStats
 from kvq_plugin.runtime import obstacles
-from kvq_plugin.shaping.op import shape_qk
+from kvq_plugin.shaping.op import shape_qk, write_shaped_kv
 from kvq_plugin.shaping.tables import ShapingTables
 
 
@@ -48,6 +49,26 @@ class LayerShaping:
         self._admit(layer, True, [] if sinks is None else ["sinks"])
         unrounded = k.new_empty(k.shape)
         return *self._shape(layer, q, k, round_query=False, key_copy=unrounded), unrounded
+
+    def write_kvq4(
+        self,
+        layer: Any,
+        rows: tuple[Tensor, Tensor, Tensor],
+        caches: tuple[Tensor, Tensor],
+        steps: Tensor,
+        slots: Tensor,
+        sinks: Tensor | None,
+    ) -> tuple[Tensor, Tensor]:
+        """Shapes Q and K, and writes K and V. Returns shaped Q, and K unrounded."""
+        self._admit(layer, True, [] if sinks is None else ["sinks"])
+        unrounded = rows[1].new_empty(rows[1].shape)
+        query = write_shaped_kv(
+            *rows, *caches, slots, layer.k_scale, layer.v_scale, self.tables,
+            query_dtype=rows[0].dtype, round_query=False, stats=self.stats, key_copy=unrounded,
+            steps=steps, skip_slot=PADDING_SLOT,
+        )  # fmt: skip
+        layer.kvq_writes.was_written = True
+        return query, unrounded
 
     def _admit(self, layer: Any, writes_cache: bool, options: list[str]) -> None:
         """The first call is part of the start-up."""

@@ -16,7 +16,7 @@ from sglang.srt.runtime_context import (
 from kvq_plugin.engines.channels import channels_of
 from kvq_plugin.engines.model_tree import Place, places_in
 from kvq_plugin.engines.settings import attention_mode, is_profile_auto, recent_tokens
-from kvq_plugin.engines.sglang import modes, writer
+from kvq_plugin.engines.sglang import kvq4, modes, writer
 from kvq_plugin.engines.sglang.layer import SglangLayer, SharingLayer
 from kvq_plugin.formats.fp8 import FORMATS
 from kvq_plugin.profile.identity import numbers_in, text_config
@@ -59,6 +59,10 @@ def cached_layers(runner: Any) -> list[SglangLayer]:
             has_block_scales=writer.has_block_scales(pool),
             unhooked_because=writer.obstacle(pool),
         )
+        if facts.is_kvq4 and not kvq4.is_held_by(pool):
+            facts = replace(
+                facts, kvq4_obstacle="SGLang keeps it in another pool than its plain NHD one"
+            )
         if runner.is_draft_worker:
             facts = replace(facts, name=f"draft.{facts.name}", index=None)
         layers.append((SharingLayer if facts.shares_with else SglangLayer)(runner, modules, facts))
@@ -101,6 +105,8 @@ def _layers(owner: Any, backend_names: Iterable[str]) -> Iterator[tuple[list[Any
             head_size=module.qk_head_dim,
             backend=_backend(names, module),
             fp8_dtype=owner.kv_cache_dtype,
+            is_kvq4=kvq4.is_used(owner),
+            kvq4_obstacle=kvq4.obstacle(owner),
             channels=channels[module],
             is_mla=bool(owner.use_mla_backend),
             shares_with=places[by_id[module.layer_id][0]].name if is_reader else None,

@@ -6,17 +6,21 @@ from typing import Any, NamedTuple
 
 from sglang.srt.constants import GPU_MEMORY_TYPE_KV_CACHE
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch
-from sglang.srt.runtime_context import get_schedule
+from sglang.srt.runtime_context import get_parallel, get_schedule
 
-from kvq_plugin.engines.sglang import hooks
+from kvq_plugin.engines.live.ranks import gather
+from kvq_plugin.engines.sglang import hooks, kvq4
+from kvq_plugin.engines.startup import require_profile_for_kvq4
 from kvq_plugin.formats.fp8 import FORMATS
 from kvq_plugin.runtime.announcement import announce_window
 from kvq_plugin.runtime.plan import stock_attention
-from kvq_plugin.runtime.readers import Readers, window_bytes, workspace_bytes
+from kvq_plugin.runtime.readers import Readers, window_bytes, window_rows, workspace_bytes
 from kvq_plugin.runtime.worker_report import WorkerState
 
 _MOST_REQUESTS = 4096  # that SGLang chooses by itself, once it has sized the cache
+_MOST_KVQ4_REQUESTS = 1024  # Each gets a window, so fewer, unless the user chooses.
 _budget: int | None = None
+_kvq4_rows: int | None = None
 
 
 class _Tenancy(NamedTuple):
@@ -29,27 +33,39 @@ class _Tenancy(NamedTuple):
 
 def leave_room(stock: Callable[[Any, int], int], sizer: Any, pre_model_load_memory: int) -> int:
     """SGLang sizes its cache before it has a pool or a backend, so the layers are forecast."""
-    global _budget
+    global _budget, _kvq4_rows
     available = stock(sizer, pre_model_load_memory)
     if sizer.is_draft_worker or sizer.kv_cache_dtype not in FORMATS or hooks.problem():
         return available
     from kvq_plugin.engines.sglang import survey  # It needs all that the hooks have confirmed.
 
-    requests = get_schedule().max_running_requests or _MOST_REQUESTS
+    if is_kvq4 := kvq4.is_used(sizer):
+        require_profile_for_kvq4()
+    default = _MOST_KVQ4_REQUESTS if is_kvq4 else _MOST_REQUESTS
+    requests = get_schedule().max_running_requests or default
     worker = survey.worker_facts(sizer, requests)
     layers = [one for one in survey.expected_layers(sizer) if not stock_attention(worker, one)]
     if not layers:
         return available
     _budget = available - workspace_bytes(worker, layers)
+    _kvq4_rows = (window_rows(worker, layers, _budget) or requests) if is_kvq4 else None
     return _budget - window_bytes(worker, layers, _budget)
+
+
+def limit_requests(stock: Callable[[Any, int], int], sizer: Any, token_capacity: int) -> int:
+    """Under kvq4, no more requests run than there are windows. Every rank must agree on that."""
+    most = stock(sizer, token_capacity)
+    if not kvq4.is_used(sizer) or get_schedule().max_running_requests:
+        return most
+    return min(most, *gather(get_parallel().world_group, _kvq4_rows or most))
 
 
 def follow(runner: Any, readers: Readers, state: WorkerState) -> None:
     """Once the cache is allocated."""
     # Where the cache is sized again after capture, its size here is only an upper bound.
-    cache_bytes = min(runner.token_to_kv_pool.mem_usage * 2**30, _budget or float("inf"))
+    cache_bytes = int(runner.token_to_kv_pool.mem_usage * 2**30)
     pool = runner.memory_saver_adapter.region(GPU_MEMORY_TYPE_KV_CACHE)
-    readers.allocate_windows(int(cache_bytes), pool)
+    readers.allocate_windows(cache_bytes, pool, _budget)
     state.recent_window = readers.state()
     announce_window(state, hooks.logger)
 

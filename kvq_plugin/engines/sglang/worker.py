@@ -16,6 +16,7 @@ from kvq_plugin.engines.sglang import REPORT_REQUEST, RESET_REQUEST, TESTED_VERS
 from kvq_plugin.engines.sglang.peers import has_peers
 from kvq_plugin.engines.startup import Startup
 from kvq_plugin.engines.transfer import require_agreed_profile
+from kvq_plugin.formats import kvq4
 from kvq_plugin.formats.fp8 import FORMATS
 from kvq_plugin.runtime.announcement import NO_DRAFT, announce, announce_draft, warn
 from kvq_plugin.runtime.facts import WorkerFacts
@@ -32,7 +33,8 @@ def start(stock: Callable[[Any], None], runner: Any) -> None:
     global _runtime, _served_pool
     stock(runner)
     has_fp8 = runner.kv_cache_dtype in FORMATS
-    if problem := hooks.problem():
+    is_kvq4 = runner.kv_cache_dtype_str == kvq4.NAME
+    if problem := hooks.problem(hooks.HOOKS + hooks.KVQ4 * is_kvq4):
         if has_fp8 or peers_profile():
             raise RuntimeError(f"kvq cannot write this SGLang's cache: {problem}. {REMEDY}")
         return

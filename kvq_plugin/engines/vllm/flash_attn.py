@@ -6,9 +6,18 @@ from torch import Tensor
 from vllm.v1.attention.backends import flash_attn
 from vllm.v1.attention.backends.flash_attn import FlashAttentionBackend, FlashAttentionImpl
 
+from kvq_plugin.engines.vllm import kvq4
 from kvq_plugin.engines.vllm.metadata import KvqMetadataBuilder
-from kvq_plugin.engines.vllm.writer import FORWARD_PARAMETERS, Fp8Writer, logger, require_parameters
+from kvq_plugin.engines.vllm.writer import (
+    CACHELESS_ATTENTION,
+    FORWARD_PARAMETERS,
+    Fp8Writer,
+    logger,
+    require_parameters,
+)
+from kvq_plugin.formats.kvq4 import NAME as KVQ4_NAME
 from kvq_plugin.ops.attention.prefill import Call
+from kvq_plugin.runtime.obstacles import cannot_have_kvq4
 from kvq_plugin.runtime.reader import LayerReader, Softmax
 from kvq_plugin.shaping.op import write_shaped_kv
 
@@ -16,6 +25,10 @@ from kvq_plugin.shaping.op import write_shaped_kv
 class KvqFlashAttentionImpl(Fp8Writer, FlashAttentionImpl):
     stock_class = FlashAttentionImpl
     kvq_reader: LayerReader
+
+    @classmethod
+    def class_for(cls, cache_dtype: str) -> Any:
+        return Kvq4FlashAttentionImpl if cache_dtype == KVQ4_NAME else cls
 
     def start_attending(self, reader: LayerReader, cast_query: Any) -> None:
         """`cast_query` is the layer's rounding of Q to FP8, which it no longer does itself."""
@@ -47,21 +60,25 @@ class KvqFlashAttentionImpl(Fp8Writer, FlashAttentionImpl):
             call = (key, value, kv_cache, attn_metadata, output, output_scale, output_block_scale)
             return self._attend_as_stock(layer, query, *call)
 
-        caches, scales = self._caches(kv_cache), (layer._k_scale, layer._v_scale)
+        caches, steps = self._parts(kv_cache)
+        scales = (layer._k_scale, layer._v_scale)
         if self.kvq_tables:
             self.kvq_was_called = True
             unrounded = key.new_empty(key.shape)
             query = write_shaped_kv(
                 query, key, value, *caches, batch.slots, *scales, self.kvq_tables,
                 query_dtype=query.dtype, round_query=False, stats=self.kvq_stats,
-                key_copy=unrounded,
+                key_copy=unrounded, steps=steps,
             )  # fmt: skip
             key = unrounded
         softmax = Softmax(self.scale, self.keys_seen, self.logits_soft_cap or None, self.sinks)
         self.kvq_reader.attend(
-            query, key, value, output, caches, scales, softmax, batch, self._prefill
+            query, key, value, output, caches, scales, softmax, batch, self._prefill, steps
         )
         return output
+
+    def _parts(self, kv_cache: Tensor) -> tuple[tuple[Tensor, Tensor], Tensor | None]:
+        return self._caches(kv_cache), None
 
     def _prefill(
         self, query: Tensor, key: Tensor, value: Tensor, output: Tensor, call: Call
@@ -99,7 +116,48 @@ class KvqFlashAttentionImpl(Fp8Writer, FlashAttentionImpl):
         return self.stock_class.forward(self, layer, query, *call)
 
 
+class Kvq4FlashAttentionImpl(KvqFlashAttentionImpl):
+    """vLLM's kernel serves only prefill here, in 16 bits. It never sees the cache."""
+
+    stock_class = FlashAttentionImpl
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        # The stock class refuses a dtype that its kernel cannot read.
+        super().__init__(**self.arguments_of(*args, **kwargs) | {"kv_cache_dtype": "auto"})
+        self.supports_quant_query_input = False
+        if self.attn_type not in CACHELESS_ATTENTION:
+            self.kv_cache_dtype = KVQ4_NAME
+
+    def _parts(self, kv_cache: Tensor) -> tuple[tuple[Tensor, Tensor], Tensor | None]:
+        key_cache, value_cache, steps = kvq4.parts_of(kv_cache, self.head_size)
+        return (key_cache, value_cache), steps
+
+    def _attend_as_stock(self, layer: Any, query: Tensor, *call: Any) -> Any:
+        _, _, _, attn_metadata, output, *_ = call
+        if attn_metadata is not None:
+            raise RuntimeError(
+                cannot_have_kvq4(layer.layer_name, "a step is not plain causal attention")
+            )
+        return output.fill_(0)  # a run that only measures memory
+
+
 class KvqFlashAttentionBackend(FlashAttentionBackend):
+    @classmethod
+    def supports_kv_cache_dtype(cls, kv_cache_dtype: str | None) -> bool:
+        return kv_cache_dtype == KVQ4_NAME or bool(super().supports_kv_cache_dtype(kv_cache_dtype))
+
+    @classmethod
+    def supports_combination(
+        cls, head_size: int, dtype: Any, kv_cache_dtype: str | None, *others: Any, **named: Any
+    ) -> Any:
+        """kvq's plan says what kvq4 cannot serve, with the remedy."""
+        as_read = "auto" if kv_cache_dtype == KVQ4_NAME else kv_cache_dtype
+        return super().supports_combination(head_size, dtype, as_read, *others, **named)
+
+    @classmethod
+    def customize_spec(cls, spec: Any) -> Any:
+        return kvq4.sized(spec)
+
     @staticmethod
     def get_impl_cls() -> type[KvqFlashAttentionImpl]:
         return KvqFlashAttentionImpl

@@ -13,12 +13,12 @@ from kvq_plugin.errors import InputError
 _ENDPOINT_GROUP = "vllm.endpoint_plugins"
 
 
-def command(arguments: Sequence[str]) -> list[str]:
+def command(arguments: Sequence[str], cache_dtype: str | None = None) -> list[str]:
     search = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
     program = shutil.which("vllm", path=search)
     if program is None:
         raise InputError("vLLM is not installed here; install it with `pip install vllm`")
-    return [program, "serve", *with_cache_dtype(arguments, "fp8")]
+    return [program, "serve", *with_cache_dtype(arguments, cache_dtype or "fp8")]
 
 
 def model_flags(max_model_len: int | None, device: str | None) -> list[str]:

@@ -9,6 +9,7 @@ from vllm.v1.attention.backends.flash_attn import FlashAttentionMetadataBuilder
 from vllm.v1.attention.backends.utils import split_decodes_and_prefills
 
 from kvq_plugin.engines.vllm.survey import decode_tokens
+from kvq_plugin.formats import kvq4
 from kvq_plugin.runtime.batch import SHORT_CHUNK, Batch, chunks_beside
 
 
@@ -24,7 +25,7 @@ class KvqMetadataBuilder(FlashAttentionMetadataBuilder):
         if attended:
             self._longest_decode = max(SHORT_CHUNK, self._decode_tokens)
             self.supports_update_block_table = False
-        if len(attended) == len(layer_names):
+        if len(attended) == len(layer_names) or vllm_config.cache_config.cache_dtype == kvq4.NAME:
             self.aot_schedule = False  # It plans the stock kernel's launch.
 
     @classmethod

@@ -7,13 +7,14 @@ import vllm
 from vllm.model_executor.layers.attention import Attention
 from vllm.platforms import current_platform
 
-from kvq_plugin.engines.vllm import ATTENDED_VERSIONS, BACKENDS, COMPOSITE_BACKENDS, mla
+from kvq_plugin.engines.vllm import ATTENDED_VERSIONS, BACKENDS, COMPOSITE_BACKENDS, kvq4, mla
 from kvq_plugin.engines.vllm.writer import (
     CACHE_DTYPES,
     CACHELESS_ATTENTION,
     Fp8Writer,
     platform_obstacle,
 )
+from kvq_plugin.formats.kvq4 import NAME as KVQ4_NAME
 from kvq_plugin.profile.identity import numbers_in
 from kvq_plugin.runtime.facts import BackendFacts, LayerFacts
 from kvq_plugin.runtime.sharding import HeadShard
@@ -42,6 +43,11 @@ def cached_layers(vllm_config: Any) -> dict[str, Any]:
         and hasattr(layer, "impl")
         and getattr(layer, "attn_type", None) not in CACHELESS_ATTENTION
     }
+
+
+def is_quantised(cache_dtype: str) -> bool:
+    """In a format that kvq may serve."""
+    return "fp8" in cache_dtype or cache_dtype == KVQ4_NAME
 
 
 def decode_tokens(vllm_config: Any) -> int:
@@ -92,6 +98,8 @@ def facts_of(
         head_size=layer.head_size,
         backend=_backend(layer, config),
         fp8_dtype=_fp8_dtype(layer),
+        is_kvq4=layer.kv_cache_dtype == KVQ4_NAME,
+        kvq4_obstacle=kvq4.obstacle(config),
         channels=channels,
         is_mla=layer.get_attn_backend().is_mla(),
         shares_with=getattr(layer, "kv_sharing_target_layer_name", None),

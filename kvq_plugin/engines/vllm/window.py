@@ -23,8 +23,8 @@ def follow(worker: Any, readers: Readers, state: WorkerState) -> None:
     def allocate(kv_cache_config: Any) -> None:
         # Each entry states the size of the one allocation. A block override can make that smaller.
         sizes = [tensor.size for tensor in kv_cache_config.kv_cache_tensors]
-        cache_bytes = min([max(sizes, default=0), *available[-1:]])
-        readers.allocate_windows(cache_bytes, worker._maybe_get_memory_pool_context(tag="kv_cache"))
+        pool = worker._maybe_get_memory_pool_context(tag="kv_cache")
+        readers.allocate_windows(max(sizes, default=0), pool, available[-1] if available else None)
         state.recent_window = readers.state()
         announce_window(state, logger)
 

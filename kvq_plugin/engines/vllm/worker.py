@@ -22,11 +22,17 @@ from kvq_plugin.engines.settings import (
 )
 from kvq_plugin.engines.startup import Startup
 from kvq_plugin.engines.transfer import require_agreed_profile
-from kvq_plugin.engines.vllm import REPORT_METHOD, TESTED_VERSIONS, window
+from kvq_plugin.engines.vllm import REPORT_METHOD, TESTED_VERSIONS, kvq4, window
 from kvq_plugin.engines.vllm.hooks import after
 from kvq_plugin.engines.vllm.layer import VllmLayer
 from kvq_plugin.engines.vllm.peers import has_peers
-from kvq_plugin.engines.vllm.survey import cached_layers, decode_tokens, facts_of, unrun_because
+from kvq_plugin.engines.vllm.survey import (
+    cached_layers,
+    decode_tokens,
+    facts_of,
+    is_quantised,
+    unrun_because,
+)
 from kvq_plugin.engines.vllm.writer import logger
 from kvq_plugin.errors import InputError
 from kvq_plugin.profile.identity import numbers_in
@@ -61,6 +67,7 @@ class _Follower:
         self._config = worker.vllm_config
         self._weights_are_asleep = False
         self._attention, self._recent_tokens = attention_mode(), recent_tokens()
+        kvq4.prepare(self._config)
         model = self._config.model_config
         self._runtime = WorkerRuntime(
             engine=_ENGINE,
@@ -87,9 +94,7 @@ class _Follower:
 
     def _loaded(self, *_: Any, **__: Any) -> None:
         dtypes = [module.kv_cache_dtype for module in cached_layers(self._config).values()]
-        self._has_fp8 = any(
-            "fp8" in one for one in (self._config.cache_config.cache_dtype, *dtypes)
-        )
+        self._has_fp8 = any(map(is_quantised, (self._config.cache_config.cache_dtype, *dtypes)))
         self._startup = Startup(
             self._runtime, logger, has_fp8=self._has_fp8, unrun_because=unrun_because(self._worker)
         )
@@ -235,7 +240,9 @@ class _Follower:
         parallel = self._config.parallel_config
         if parallel.pipeline_parallel_size == 1:
             return None
-        skipped = (name for name, module in modules.items() if "fp8" not in module.kv_cache_dtype)
+        skipped = (
+            name for name, module in modules.items() if not is_quantised(module.kv_cache_dtype)
+        )
         layers = range(*self._config.model_config.get_layers_start_end_indices(parallel))
         return set(layers).difference(*map(numbers_in, skipped))
 

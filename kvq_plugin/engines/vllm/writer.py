@@ -11,6 +11,7 @@ from vllm.logger import init_logger
 from vllm.platforms import current_platform
 
 from kvq_plugin.engines.settings import REMEDY
+from kvq_plugin.formats import kvq4
 from kvq_plugin.ops import kernels
 from kvq_plugin.ops.cache.op import write_kv
 from kvq_plugin.ops.cache.stats import WriteStats
@@ -25,6 +26,7 @@ CACHE_DTYPES = {
     "fp8": torch.float8_e4m3fn,
     "fp8_e4m3": torch.float8_e4m3fn,
     "fp8_e5m2": torch.float8_e5m2,
+    kvq4.NAME: torch.float8_e4m3fn,  # whose scales it has
 }
 CACHELESS_ATTENTION = ("encoder", "encoder_only")
 HOOK_PARAMETERS = ["self", "layer", "key", "value", "kv_cache", "slot_mapping"]
@@ -76,10 +78,21 @@ class Fp8Writer:
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         # Other caches get the stock class itself: some models test for it by identity.
         if "stock_class" in vars(cls) and (args or kwargs):
-            bound = inspect.signature(cls.writing_class().__init__).bind(None, *args, **kwargs)
-            if bound.arguments.get("kv_cache_dtype") not in CACHE_DTYPES:
+            dtype = cls.arguments_of(*args, **kwargs).get("kv_cache_dtype")
+            if dtype not in CACHE_DTYPES:
                 return cls.stock_class(*args, **kwargs)
+            return super().__new__(cls.class_for(dtype))
         return super().__new__(cls)
+
+    @classmethod
+    def arguments_of(cls, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """The constructor's, by name."""
+        bound = inspect.signature(cls.writing_class().__init__).bind(None, *args, **kwargs)
+        return dict(list(bound.arguments.items())[1:])
+
+    @classmethod
+    def class_for(cls, cache_dtype: str) -> Any:
+        return cls
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

@@ -5,6 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from kvq_plugin.formats.kvq4 import STEP_DTYPE
+from kvq_plugin.ops.cache import kvq4 as kvq4_cache
 from kvq_plugin.ops.cache.checks import check_cache_dims, check_cache_pair, check_rows, check_scale
 from kvq_plugin.ops.checks import require_float, require_no_overlap, require_one_device
 
@@ -31,10 +33,13 @@ def check_decode(
     query_starts: Tensor | None,
     recent: Tensor | None,
     recent_spans: Tensor | None,
+    steps: Tensor | None = None,
+    recent_steps: Tensor | None = None,
 ) -> None:
     require_one_device({"query": query, "key_cache": key_cache})
-    _check_sequences(key_cache, value_cache, block_table, k_scale, v_scale)
-    batch, (kv_heads, head_size) = block_table.shape[0], key_cache.shape[-2:]
+    _check_sequences(key_cache, value_cache, block_table, k_scale, v_scale, steps)
+    batch, (kv_heads, head_size) = block_table.shape[0], heads_of(key_cache, steps)
+    _, value_size = heads_of(value_cache, steps)
     _check_integers(seq_lens, "seq_lens", (batch,), query=query)
     check_rows(query, "query")
     tokens, heads, size = query.shape
@@ -51,13 +56,15 @@ def check_decode(
         _check_integers(query_starts, "query_starts", (batch + 1,), query=query)
     elif tokens != batch * query_tokens:
         raise ValueError(f"query must have one entry for each of block_table's {batch} rows")
-    _check_like(output, "output", (tokens, heads, value_cache.shape[-1]), query=query)
+    _check_like(output, "output", (tokens, heads, value_size), query=query)
     require_no_overlap(output, "output")
     _require_aligned(query, "query", QUERY_PACK)
     _require_aligned(output, "output", QUERY_PACK)
     _check_softmax(query, softmax_scale, sliding_window, softcap, sinks)
     if recent is not None and recent_spans is not None:
-        _check_ring(recent, kv_heads, max(head_size, value_cache.shape[-1]), query=query)
+        if (steps is None) != (recent_steps is None):
+            raise ValueError("recent must come from RecentWindow for this cache's format")
+        _check_ring(recent, recent_steps, kv_heads, max(head_size, value_size), query=query)
         _check_integers(recent_spans, "recent_spans", (batch, 2), query=query)
     elif recent is not None or recent_spans is not None:
         raise ValueError("recent and recent_spans must be given together")
@@ -77,6 +84,7 @@ def check_write_recent(
     recent: Tensor,
     contents: Tensor,
     recent_spans: Tensor,
+    recent_steps: Tensor | None = None,
 ) -> None:
     require_one_device({"key": key, "slots": slots, "k_scale": k_scale, "v_scale": v_scale})
     _check_fresh(key, value)
@@ -90,7 +98,9 @@ def check_write_recent(
     _check_integers(seq_lens, "seq_lens", (batch,), key=key)
     _check_integers(query_starts, "query_starts", (batch + 1,), key=key)
     _check_integers(leases, "leases", (batch, 2), key=key)
-    _check_ring(recent, key.shape[1], max(key.shape[2], value.shape[2]), key=key)
+    if recent_steps is not None and value.shape != key.shape:
+        raise ValueError("in a kvq4 window, value must have the shape of key")
+    _check_ring(recent, recent_steps, key.shape[1], max(key.shape[2], value.shape[2]), key=key)
     _check_integers(contents, "contents", (recent.shape[0], 3), key=key)
     _check_integers(recent_spans, "recent_spans", (batch, 2), key=key)
 
@@ -107,9 +117,10 @@ def check_gather(
     starts: Tensor,
     key_out: Tensor,
     value_out: Tensor,
+    steps: Tensor | None = None,
 ) -> None:
     require_one_device({"key": key, "key_cache": key_cache})
-    _check_sequences(key_cache, value_cache, block_table, k_scale, v_scale)
+    _check_sequences(key_cache, value_cache, block_table, k_scale, v_scale, steps)
     _check_fresh(key, value)
     count = max(starts.numel() - 1, 1)
     _check_integers(pieces, "pieces", (count, 4), key=key)
@@ -117,10 +128,15 @@ def check_gather(
     check_rows(key_out, "key_out")
     sides = (("key", key, key_cache, key_out), ("value", value, value_cache, value_out))
     for name, fresh, cache, output in sides:
-        _check_like(fresh, name, (key.shape[0], *cache.shape[-2:]), key=key)
-        _check_like(output, f"{name}_out", (key_out.shape[0], *cache.shape[-2:]), key=key)
+        _check_like(fresh, name, (key.shape[0], *heads_of(cache, steps)), key=key)
+        _check_like(output, f"{name}_out", (key_out.shape[0], *heads_of(cache, steps)), key=key)
         if not output.is_contiguous():
             raise ValueError(f"{name}_out must be contiguous")
+
+
+def heads_of(cache: Tensor, steps: Tensor | None) -> tuple[int, int]:
+    """Their number and size. A cache with steps is kvq4, which has two values in a byte."""
+    return cache.shape[-2], cache.shape[-1] * (1 if steps is None else 2)
 
 
 def has_aligned_rows(rows: Tensor, width: int) -> bool:
@@ -147,15 +163,23 @@ def _check_heads(rows: Tensor, name: str) -> None:
 
 
 def _check_sequences(
-    key_cache: Tensor, value_cache: Tensor, block_table: Tensor, k_scale: Tensor, v_scale: Tensor
+    key_cache: Tensor,
+    value_cache: Tensor,
+    block_table: Tensor,
+    k_scale: Tensor,
+    v_scale: Tensor,
+    steps: Tensor | None,
 ) -> None:
     caches = {"key_cache": key_cache, "value_cache": value_cache}
     scales = {"k_scale": k_scale, "v_scale": v_scale}
     require_one_device({**caches, "block_table": block_table, **scales})
     for (name, cache), (scale_name, scale) in zip(caches.items(), scales.items(), strict=True):
         check_cache_dims(cache, name)
-        _check_heads(cache, name)
+        if steps is None:
+            _check_heads(cache, name)
         check_scale(scale, scale_name, cache.shape[-2])
+    if steps is not None:
+        kvq4_cache.check(key_cache, value_cache, steps)
     check_cache_pair(*caches.items())
     has_rows = block_table.dim() == 2 and (block_table.stride(1) == 1 or block_table.shape[1] <= 1)
     if block_table.dtype != torch.int32 or not has_rows:
@@ -213,8 +237,15 @@ def _check_like(rows: Tensor, name: str, shape: tuple[int, ...], **model: Tensor
             raise ValueError(f"{name} must have the dtype of {model_name}")
 
 
-def _check_ring(ring: Tensor, heads: int, width: int, **beside: Tensor) -> None:
+def _check_ring(
+    ring: Tensor, steps: Tensor | None, heads: int, head_size: int, **beside: Tensor
+) -> None:
     require_one_device({**beside, "recent": ring})
+    width = head_size if steps is None else head_size // 2
     fits = ring.dim() == 6 and (ring.shape[1], *ring.shape[3:]) == (heads, 2, 2, width)
+    if steps is not None:
+        require_one_device({**beside, "recent_steps": steps})
+        layout = (steps.dtype, steps.shape, steps.is_contiguous())
+        fits &= layout == (STEP_DTYPE, (*ring.shape[:3], 2), True)
     if not (fits and ring.shape[2] > 0 and ring.dtype == torch.uint8 and ring.is_contiguous()):
         raise ValueError("recent must come from RecentWindow for these heads")

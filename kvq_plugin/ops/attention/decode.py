@@ -1,4 +1,4 @@
-"""Attention of a few query tokens a sequence, over a paged FP8 cache."""
+"""Attention of a few query tokens a sequence, over a paged, quantised cache."""
 
 import torch
 from torch import Tensor
@@ -12,7 +12,8 @@ define_op(
     "decode_attention(Tensor query, Tensor(a!) output, Tensor key_cache, Tensor value_cache, "
     "Tensor block_table, Tensor seq_lens, Tensor k_scale, Tensor v_scale, int query_tokens, "
     "float softmax_scale, int? sliding_window, float? softcap, Tensor? sinks, "
-    "Tensor? query_starts, Tensor? recent, Tensor? recent_spans) -> ()",
+    "Tensor? query_starts, Tensor? recent, Tensor? recent_spans, Tensor? steps=None, "
+    "Tensor? recent_steps=None) -> ()",
     check=checks.check_decode,
     reference=reference.decode_attention,
 )
@@ -32,6 +33,7 @@ def decode_attention(
     softcap: float | None = None,
     sinks: Tensor | None = None,
     fp8_dtype: torch.dtype | None = None,
+    steps: Tensor | None = None,
 ) -> Tensor:
     """Causal attention of each sequence's last tokens to its cached ones. Q is not rounded to FP8.
 
@@ -39,6 +41,7 @@ def decode_attention(
     Caches and scales are as in `write_kv`. `block_table`, [batch, pages], and `seq_lens`, [batch],
     are int32; the lengths count the query tokens, whose K and V must be in the cache.
     `sliding_window` is how many keys a query sees, its own included. `sinks` has a logit a head.
+    With `steps`, the caches hold kvq4's codes.
     """
     if query.dim() not in (3, 4) or 0 in query.shape[1:]:
         raise ValueError(
@@ -51,7 +54,7 @@ def decode_attention(
     is_shifted = not torch.compiler.is_compiling() and rows.storage_offset() % checks.QUERY_PACK
     if is_shifted or not checks.has_aligned_rows(rows, checks.QUERY_PACK):
         rows = rows.clone(memory_format=torch.contiguous_format)
-    output = query.new_empty((*query.shape[:-1], value_cache.shape[-1]))
+    output = query.new_empty((*query.shape[:-1], checks.heads_of(value_cache, steps)[1]))
     torch.ops.kvq.decode_attention.default(
         rows,
         output.flatten(0, -3),
@@ -69,5 +72,6 @@ def decode_attention(
         None,
         None,
         None,
+        steps,
     )
     return output

@@ -19,7 +19,7 @@ from kvq_plugin.ops.registry import define_op
 define_op(
     "gather_context(Tensor key, Tensor value, Tensor key_cache, Tensor value_cache, "
     "Tensor block_table, Tensor k_scale, Tensor v_scale, Tensor pieces, Tensor starts, "
-    "Tensor(a!) key_out, Tensor(b!) value_out) -> ()",
+    "Tensor(a!) key_out, Tensor(b!) value_out, Tensor? steps=None) -> ()",
     check=checks.check_gather,
     reference=reference.gather_context,
 )
@@ -90,6 +90,7 @@ def prefill_attention(
     calls: Sequence[Call],
     workspace: Tensor,
     kernel: Kernel,
+    steps: Tensor | None = None,
 ) -> None:
     """`cached` is both caches, the block table and both scales. `workspace` is bytes, [2, size]."""
     for call in calls:
@@ -103,7 +104,7 @@ def prefill_attention(
                 for memory, new in zip(workspace, (key, value), strict=True)
             )
             torch.ops.kvq.gather_context.default(
-                key, value, *cached, call.pieces, call.key_starts, keys, values
+                key, value, *cached, call.pieces, call.key_starts, keys, values, steps
             )
         result = output[call.queries]
         if call.is_causal:

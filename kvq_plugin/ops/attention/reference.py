@@ -3,8 +3,10 @@
 import torch
 from torch import Tensor
 
+from kvq_plugin.formats import kvq4
 from kvq_plugin.formats.fp8 import format_of
 from kvq_plugin.formats.rounding import narrow, quotient
+from kvq_plugin.ops.cache import kvq4 as kvq4_cache
 
 _HALF_MAX = torch.finfo(torch.float16).max
 
@@ -26,6 +28,8 @@ def decode_attention(
     query_starts: Tensor | None,
     recent: Tensor | None,
     recent_spans: Tensor | None,
+    steps: Tensor | None = None,
+    recent_steps: Tensor | None = None,
 ) -> None:
     batch = len(seq_lens)
     starts = (
@@ -44,11 +48,12 @@ def decode_attention(
         positions = torch.arange(first, length, device=query.device)
         sides = []
         for side, (cache, scale) in enumerate(((key_cache, k_scale), (value_cache, v_scale))):
-            values = _cached(cache, block_table[index], positions, scale, torch.float32)
+            pages = block_table[index]
+            values = _cached(cache, steps, side, pages, positions, scale, torch.float32)
             if recent is not None and row >= 0:
                 is_recent = positions >= max(recent_start, length - recent.shape[2])
-                unrounded = _recent(recent[row], side, positions[is_recent])[..., : cache.shape[-1]]
-                values[is_recent] = unrounded * scale.reshape(-1, 1)
+                found = _recent(recent, recent_steps, row, side, positions[is_recent], scale)
+                values[is_recent] = found[..., : values.shape[-1]]
             sides.append(values)
         distance = own_positions[:, None] - positions
         is_seen = (distance >= 0) & (distance < (sliding_window or length))
@@ -72,6 +77,7 @@ def write_recent(
     recent: Tensor,
     contents: Tensor,
     recent_spans: Tensor,
+    recent_steps: Tensor | None = None,
 ) -> None:
     starts, window = query_starts.tolist(), recent.shape[2]
     recent_spans.copy_(torch.tensor([-1, 0]))
@@ -85,11 +91,15 @@ def write_recent(
         kept = min(count, window)
         entries = torch.arange(length - kept, length, device=key.device) % window
         for side, (rows, scale) in enumerate(((key, k_scale), (value, v_scale))):
-            scaled = quotient(rows[end - kept : end], scale.reshape(-1, 1))
-            halves = narrow(scaled.clamp(-_HALF_MAX, _HALF_MAX), torch.float16).contiguous()
-            # [tokens, heads, channels, byte] -> [heads, tokens, byte, channels]
-            planes = halves[..., None].view(torch.uint8).permute(1, 0, 3, 2)
-            recent[row, :, :, :, side, : rows.shape[-1]].index_copy_(1, entries, planes)
+            new = rows[end - kept : end]
+            if recent_steps is None:
+                planes = _byte_planes(quotient(new, scale.reshape(-1, 1)))
+            else:
+                *planes, step = kvq4.encode_finely(kvq4_cache.prepared(new, scale, side))
+                recent_steps[row, :, :, side].index_copy_(1, entries, step[..., 0].T)
+            for part, plane in enumerate(planes):
+                own = recent[row, :, :, part, side, : plane.shape[-1]]
+                own.index_copy_(1, entries, plane.transpose(0, 1))
 
         # Older entries stay valid only if the same request wrote them, and no gap follows them.
         context, (old_ticket, start, old_end) = length - count, contents[row].tolist()
@@ -111,18 +121,25 @@ def gather_context(
     starts: Tensor,
     key_out: Tensor,
     value_out: Tensor,
+    steps: Tensor | None = None,
 ) -> None:
     sides = ((key, key_cache, k_scale, key_out), (value, value_cache, v_scale, value_out))
     for index, (sequence, first, cached, first_new) in enumerate(pieces.tolist()):
         start, end = starts[index : index + 2].tolist()
         positions = torch.arange(first, first + cached, device=key.device)
-        for fresh, cache, scale, output in sides:
-            old = _cached(cache, block_table[sequence], positions, scale, key.dtype)
+        for side, (fresh, cache, scale, output) in enumerate(sides):
+            old = _cached(cache, steps, side, block_table[sequence], positions, scale, key.dtype)
             output[start:end] = torch.cat([old, fresh[first_new:][: end - start - cached]])
 
 
 def _cached(
-    cache: Tensor, pages: Tensor, positions: Tensor, scale: Tensor, dtype: torch.dtype
+    cache: Tensor,
+    steps: Tensor | None,
+    side: int,
+    pages: Tensor,
+    positions: Tensor,
+    scale: Tensor,
+    dtype: torch.dtype,
 ) -> Tensor:
     """[positions, heads, head_size]."""
     codes = (cache if cache.dim() == 4 else cache[:, None]).view(torch.uint8)
@@ -136,14 +153,29 @@ def _cached(
         raise IndexError(
             f"page {int(outside[0])} is outside the cache, which has {len(codes)} pages"
         )
-    return format_of(cache.dtype).decode(
-        codes[used, positions % page_size], scale.reshape(-1, 1), dtype
-    )
+    places = (used, positions % page_size)
+    if steps is None:
+        return format_of(cache.dtype).decode(codes[places], scale.reshape(-1, 1), dtype)
+    own_steps = (steps if steps.dim() == 4 else steps[:, None])[places]
+    return kvq4_cache.decoded(codes[places], own_steps, scale, side, dtype)
 
 
-def _recent(ring_row: Tensor, side: int, positions: Tensor) -> Tensor:
-    planes = ring_row[:, positions % ring_row.shape[1], :, side].permute(1, 0, 3, 2).int()
-    return (planes[..., 0] | planes[..., 1] << 8).short().view(torch.float16).float()
+def _byte_planes(x: Tensor) -> list[Tensor]:
+    """The low and the high bytes of fp16."""
+    halves = narrow(x.clamp(-_HALF_MAX, _HALF_MAX), torch.float16).contiguous()
+    return list(halves[..., None].view(torch.uint8).unbind(-1))
+
+
+def _recent(
+    ring: Tensor, steps: Tensor | None, row: int, side: int, positions: Tensor, scale: Tensor
+) -> Tensor:
+    entries = positions % ring.shape[2]
+    low, high = ring[row, :, :, :, side][:, entries].permute(2, 1, 0, 3)
+    if steps is None:
+        halves = (low.int() | high.int() << 8).short().view(torch.float16)
+        return halves.float() * scale.reshape(-1, 1)
+    x = kvq4.decode_finely(low, high, steps[row, :, :, side][:, entries].T[..., None])
+    return kvq4_cache.restored(x, scale, side, torch.float32)
 
 
 def _attend(

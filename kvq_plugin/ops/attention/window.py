@@ -1,4 +1,4 @@
-"""The recent window: one layer's copy of each request's last tokens, unrounded.
+"""The recent window: one layer's copy of each request's last tokens, at twice the cache's bits.
 
 Every token is in the paged cache too, so where the window has no entry, the cache is read.
 
@@ -15,6 +15,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from kvq_plugin.formats.kvq4 import STEP_DTYPE
 from kvq_plugin.ops.attention import checks, reference
 from kvq_plugin.ops.registry import define_op
 
@@ -23,7 +24,8 @@ DEFAULT_TOKENS, MAX_TOKENS = 32, 1024
 define_op(
     "write_recent(Tensor key, Tensor value, Tensor slots, int skip_slot, Tensor k_scale, "
     "Tensor v_scale, Tensor query_starts, Tensor seq_lens, int query_tokens, Tensor leases, "
-    "Tensor(a!) recent, Tensor(b!) contents, Tensor(c!) recent_spans) -> ()",
+    "Tensor(a!) recent, Tensor(b!) contents, Tensor(c!) recent_spans, "
+    "Tensor(d!)? recent_steps=None) -> ()",
     check=checks.check_write_recent,
     reference=reference.write_recent,
 )
@@ -31,9 +33,11 @@ define_op(
 
 @dataclass(frozen=True)
 class RecentWindow:
-    # [rows, heads, tokens, low or high byte, K or V, head_size], of fp16 values over their scale
+    # [rows, heads, tokens, low or high part, K or V, bytes], of values over their scale. The parts
+    # are the bytes of fp16 beside an FP8 cache, and the nibbles of 8-bit levels beside kvq4.
     ring: Tensor
     contents: Tensor  # [rows, ticket or start or end]; no lease has ticket 0
+    steps: Tensor | None = None  # beside kvq4: [rows, heads, tokens, K or V]
 
     @classmethod
     def for_layers(
@@ -43,19 +47,34 @@ class RecentWindow:
         shapes: Sequence[tuple[int, int]],
         device: torch.device | str,
         pool: AbstractContextManager[object] | None = None,
+        *,
+        has_steps: bool = False,
     ) -> list["RecentWindow"]:
         """For layers of these heads and head sizes. All rings are allocated in `pool`."""
-        sizes = [rows * cls.bytes_per_row(tokens, *shape) for shape in shapes]
+        entries = [rows * tokens * heads for heads, _ in shapes]
+        sizes = [
+            count * _ring_bytes(size, has_steps)
+            for count, (_, size) in zip(entries, shapes, strict=True)
+        ]
         with pool or nullcontext():
-            memory = torch.empty(sum(sizes), dtype=torch.uint8, device=device)
+            rings = torch.empty(sum(sizes), dtype=torch.uint8, device=device).split(sizes)
+            steps = torch.empty(sum(entries) * has_steps, 2, dtype=STEP_DTYPE, device=device)
         contents = torch.zeros(len(shapes), rows, 3, dtype=torch.int32, device=device)
         return [
-            cls(ring.view(rows, heads, tokens, 2, 2, head_size), own)
-            for ring, own, (heads, head_size) in zip(
-                memory.split(sizes), contents, shapes, strict=True
+            cls(
+                rings[at].view(rows, heads, tokens, 2, 2, size // (1 + has_steps)),
+                contents[at],
+                steps.split(entries)[at].view(rows, heads, tokens, 2) if has_steps else None,
             )
+            for at, (heads, size) in enumerate(shapes)
         ]
 
     @staticmethod
-    def bytes_per_row(tokens: int, heads: int, head_size: int) -> int:
-        return tokens * heads * 2 * head_size * torch.float16.itemsize
+    def bytes_per_row(tokens: int, heads: int, head_size: int, *, has_steps: bool = False) -> int:
+        step_bytes = 2 * STEP_DTYPE.itemsize * has_steps
+        return tokens * heads * (_ring_bytes(head_size, has_steps) + step_bytes)
+
+
+def _ring_bytes(head_size: int, has_steps: bool) -> int:
+    """Of one head's K and V."""
+    return 2 * head_size * (1 if has_steps else 2)

@@ -27,9 +27,11 @@ def check_write(
     v_scale: Tensor,
     skip_slot: int,
     stats: Tensor | None,
+    *,
+    values_per_byte: int = 1,
 ) -> None:
     check_transfer(
-        outputs=("key_cache", "value_cache"),
+        outputs=("key_cache", "value_cache"), values_per_byte=values_per_byte,
         key_cache=key_cache, value_cache=value_cache, key=key, value=value,
         slots=slots, k_scale=k_scale, v_scale=v_scale,
     )  # fmt: skip
@@ -83,7 +85,9 @@ def check_cache_dims(cache: Tensor, name: str) -> None:
         )
 
 
-def check_transfer(*, outputs: tuple[str, str], **tensors: Tensor) -> None:
+def check_transfer(
+    *, outputs: tuple[str, str], values_per_byte: int = 1, **tensors: Tensor
+) -> None:
     """Takes both caches, both sets of rows, the slots and both scales, by the op's own names."""
     require_one_device(tensors)
     k_cache, v_cache, k_rows, v_rows, (slots_name, slots), k_scale, v_scale = tensors.items()
@@ -92,8 +96,8 @@ def check_transfer(*, outputs: tuple[str, str], **tensors: Tensor) -> None:
             f"{slots_name} must be a vector of int32 or int64, "
             f"not {slots.dtype} {list(slots.shape)}"
         )
-    _check_side(k_rows, k_cache, k_scale, tokens=slots.shape[0])
-    _check_side(v_rows, v_cache, v_scale, tokens=slots.shape[0])
+    _check_side(k_rows, k_cache, k_scale, slots.shape[0], values_per_byte)
+    _check_side(v_rows, v_cache, v_scale, slots.shape[0], values_per_byte)
 
     (k_name, k), (v_name, v) = k_rows, v_rows
     if v.dtype != k.dtype:
@@ -114,16 +118,19 @@ def check_cache_pair(k_cache: Named, v_cache: Named) -> None:
         )
 
 
-def _check_side(named_rows: Named, named_cache: Named, named_scale: Named, tokens: int) -> None:
+def _check_side(
+    named_rows: Named, named_cache: Named, named_scale: Named, tokens: int, values_per_byte: int
+) -> None:
     (name, rows), (cache_name, cache), (scale_name, scale) = named_rows, named_cache, named_scale
     check_rows(rows, name)
     available, heads, head_size = rows.shape
     if available < tokens:
         raise ValueError(f"{name} has {available} tokens for {tokens} slots")
-    if cache.dim() not in (3, 4) or cache.shape[-2:] != rows.shape[1:]:
+    size, is_uneven = head_size // values_per_byte, head_size % values_per_byte
+    if cache.dim() not in (3, 4) or cache.shape[-2:] != (heads, size) or is_uneven:
         raise ValueError(
-            f"{cache_name} must be [slots, {heads}, {head_size}] or "
-            f"[blocks, block_size, {heads}, {head_size}], not {list(cache.shape)}"
+            f"{cache_name} must be [slots, {heads}, {size}] or "
+            f"[blocks, block_size, {heads}, {size}], not {list(cache.shape)}"
         )
     check_scale(scale, scale_name, heads)
 

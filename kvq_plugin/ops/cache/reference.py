@@ -4,6 +4,7 @@ No shape here depends on a value, so on a GPU without kernels these neither wait
 break graph capture.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -80,6 +81,23 @@ def read_kv(
         codes = cache.view(torch.uint8)[_index(cache, placement.slots)]
         values = format_of(cache.dtype).decode(codes, scale.reshape(-1, 1), rows.dtype)
         rows[: len(slots)] = torch.where(placement.stored[:, None, None], values, 0)
+
+
+def write_encoded(
+    encoded: Sequence[Tensor],
+    caches: Sequence[Tensor],
+    slots: Tensor,
+    skip_slot: int,
+    stats: Tensor | None,
+) -> Tensor:
+    """Scatters each tensor's rows into its cache, and returns which tokens were stored."""
+    placement = _place(slots, caches[0], skip_slot, mult=1, offset=0)
+    if stats is not None:
+        count_slots(stats, placement.stored, placement.out_of_range)
+    if len(slots):
+        for rows, cache in zip(encoded, caches, strict=True):
+            _scatter(rows, cache, placement)
+    return placement.stored
 
 
 def is_stored(slots: Tensor, cache: Tensor, skip_slot: int) -> Tensor:

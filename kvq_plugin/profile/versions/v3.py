@@ -26,6 +26,7 @@ class StoredRecipe(v1.StoredRecipe):
     dtype: str | None = None
     attention: Literal["kvq"] | None = None
     engine: str | None = None
+    cache: Literal["kvq4"] | None = None
 
 
 class StoredProbe(BaseModel):

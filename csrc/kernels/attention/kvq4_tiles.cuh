@@ -1,0 +1,186 @@
+// How a kvq4 cache's bytes reach a stage, and from there the tensor cores. fp8_tiles.cuh says what
+// each member is for.
+//
+// A row is one token's K and V, so a stage has eight tiles of 16 tokens: four in the pairs' first
+// rows, and four in their second. In the window, a pair is one token's low and high codes. The
+// tokens' steps follow the stage's codes. They scale a logit or a weight, and never an operand.
+#pragma once
+
+#include "common/tensor_core.cuh"
+#include "formats/kvq4.cuh"
+#include "kernels/attention/loader.cuh"
+#include "kernels/attention/partial.cuh"
+
+namespace kvq {
+
+template <int kTileWidth>
+struct Kvq4Tiles {
+  using Codec = Kvq4Codec;
+  using Layout = TileLayout<kTileWidth>;
+  static constexpr int kWidth = kTileWidth, kStageBits = stage_bits(true);
+  static constexpr float kKeyFactor = Codec::kLevelsPerOperand;
+  // A weight carries V's step, which is under 2^9.
+  static constexpr float kWeightExponent = 6.0f;
+
+ private:
+  static constexpr int kSideChunks = Layout::kChunks / 2;
+
+  __device__ static uint32_t steps_address(uint32_t stage, uint32_t tile, uint32_t token) {
+    return stage + kAttentionWarps * Layout::kBytes + (tile * kTileTokens + token) * kStepPairBytes;
+  }
+
+ public:
+  class Source : LoaderLane<kWidth> {
+    using Lane = LoaderLane<kWidth>;
+
+   public:
+    __device__ Source(const AttentionPlan& plan, int head) : plan_(plan), head_(head) {}
+
+    __device__ void look_up(const Cursor& cursor) {
+      const Stage stage = cursor.positions(kStageBits);
+      is_recent_ = stage.is_recent;
+      const int position =
+          stage.start + (is_recent_ ? Lane::warp() : tile()) * kTileTokens + Lane::token();
+      place_ = {UINT32_MAX, 0};
+      if (position >= stage.end) return;
+      place_ = is_recent_ ? TokenPlace{uint32_t(cursor.sequence.recent_row), uint32_t(position)}
+                          : place_of(plan_.work.kv, plan_.first_sequence + cursor.index, position);
+    }
+
+    __device__ const char* row() const {
+      const AttentionParams& work = plan_.work;
+      if (!is_recent_) return codes_at(work.kv, work.kv.sides[0].cache, place_, head_);
+      if (place_.page == UINT32_MAX) return nullptr;
+      return work.recent.plane(place_.page, head_, place_.within, Lane::row_of_pair(), 0);
+    }
+
+    __device__ int64_t chunk_start() const {
+      const auto& [keys, values] = plan_.work.kv.sides;
+      const int64_t to_value =
+          is_recent_ ? plan_.work.recent.width : values.cache.data - keys.cache.data;
+      return start_in_side() + (Lane::chunk() < kSideChunks ? 0 : to_value);
+    }
+
+    __device__ int bytes_left() const {
+      return plan_.work.kv.sides[0].head_size / Codec::kValuesPerByte - start_in_side();
+    }
+
+    __device__ void fetch_steps(uint32_t stage) const {
+      const AttentionParams& work = plan_.work;
+      const char* pair = nullptr;
+      if (!is_recent_) {
+        pair = codes_at(work.kv, work.kv.steps, place_, head_);
+      } else if (place_.page != UINT32_MAX) {
+        pair = work.recent.steps +
+               work.recent.entry(place_.page, head_, place_.within) * kStepPairBytes;
+      }
+      copy_async<kStepPairBytes>(steps_address(stage, tile(), Lane::token()), pair, pair);
+    }
+
+   private:
+    __device__ static uint32_t tile() {
+      return Lane::row_of_pair() * kAttentionWarps + Lane::warp();
+    }
+    __device__ static int start_in_side() { return Lane::chunk() % kSideChunks * kVectorBytes; }
+
+    const AttentionPlan& plan_;
+    const int head_;
+    TokenPlace place_;  // in the window, its row and the position
+    bool is_recent_;
+  };
+
+  struct Steps {
+    __half2 pairs[2];
+
+    __device__ Steps(uint32_t stage, int tile) {
+      const uint32_t address = steps_address(stage, tile, threadIdx.x % kWarpSize / 4);
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        pairs[i] = *static_cast<const __half2*>(
+            __cvta_shared_to_generic(address + i * 8 * kStepPairBytes));
+      }
+    }
+
+    __device__ float of_key(int i) const { return __low2float(pairs[i]); }
+    __device__ float of_value(int i) const { return __high2float(pairs[i]); }
+  };
+
+  struct Cached {
+    uint32_t stage;
+    int tile;
+
+    __device__ Cached(uint32_t stage, int tile) : stage(stage), tile(tile) {}
+    __device__ Steps steps() const { return {stage, tile}; }
+
+    template <bool kIsValue>
+    __device__ OperandPair load(int chunk) const {
+      const uint32_t first_row = stage + uint32_t(tile) % kAttentionWarps * Layout::kBytes;
+      const uint2 codes = load_two_matrices<kIsValue>(
+          matrix_row<kIsValue>(first_row, uint32_t(tile) / kAttentionWarps, chunk));
+      return arrange<kIsValue>(Codec::widen(codes.x), Codec::widen(codes.y));
+    }
+  };
+
+  struct Recent {
+    uint32_t stage;
+    int tile;
+
+    __device__ Recent(uint32_t stage, int tile) : stage(stage), tile(tile) {}
+    __device__ Steps steps() const { return {stage, tile}; }
+
+    template <bool kIsValue>
+    __device__ OperandPair load(int chunk) const {
+      const uint32_t row_of_pair = threadIdx.x / kTileTokens % 2;
+      const uint4 codes = load_matrices<kIsValue>(
+          matrix_row<kIsValue>(stage + tile * Layout::kBytes, row_of_pair, chunk));
+      return arrange<kIsValue>(join(codes.x, codes.z), join(codes.y, codes.w));
+    }
+
+    // 16 * high + low still has an exact fp16.
+    __device__ static uint4 join(uint32_t low_codes, uint32_t high_codes) {
+      const uint4 low = Codec::widen(low_codes), high = Codec::widen(high_codes);
+      const auto sum = [](uint32_t lows, uint32_t highs) {
+        return bits_of(__hfma2(pair_of(highs), __float2half2_rn(16.0f), pair_of(lows)));
+      };
+      return {sum(low.x, high.x), sum(low.y, high.y), sum(low.z, high.z), sum(low.w, high.w)};
+    }
+  };
+
+  // A lane's word of K is eight channels, which make its share of two operands.
+  __device__ static int query_channel(int chunk, int t) {
+    return chunk / 2 * 32 + t * 8 + chunk % 2 * 4;
+  }
+
+  __device__ static constexpr int query_element(int chunk, int i) {
+    return chunk / 2 * 8 + chunk % 2 * 2 + i / 2 + i % 2 * 4;
+  }
+
+  // Its word of V is four channels of two tokens.
+  __device__ static int output_channel(int chunk, int r) {
+    return chunk / 2 * 32 + r * 4 + chunk % 2 * 2;
+  }
+
+  // V's rotation is linear, so each partial result can undo it. Half a warp shares a row.
+  __device__ static void restore(Partial& result, int head_size) {
+    Pack<float, Partial::kChannels> x;
+    x.set(0, result.values);
+    x = Codec::rotated(x, head_size, 0xffffu << (threadIdx.x & 16));
+    result.values = Codec::times(x, Codec::kLevelsPerOperand).template get<float4>(0);
+  }
+
+ private:
+  template <bool kIsValue>
+  __device__ static uint32_t matrix_row(uint32_t tile, uint32_t row_of_pair, int chunk) {
+    const uint32_t first = row_of_pair * Layout::kChunks + kIsValue * kSideChunks;
+    return tile + Layout::offset(threadIdx.x % kTileTokens, first + chunk / 2);
+  }
+
+  // From the pairs of tokens 0 to 7, and of tokens 8 to 15.
+  template <bool kIsValue>
+  __device__ static OperandPair arrange(uint4 a, uint4 b) {
+    if constexpr (kIsValue) return {{{a.x, a.y, b.x, b.y}, {a.z, a.w, b.z, b.w}}};
+    return {{{a.x, b.x, a.y, b.y}, {a.z, b.z, a.w, b.w}}};
+  }
+};
+
+}  // namespace kvq
