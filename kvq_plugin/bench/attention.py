@@ -4,20 +4,23 @@ import math
 from collections.abc import Iterator, Sequence
 
 import torch
+from torch import Tensor
 
-from kvq_plugin.bench.results import FA3, KVQ, XQA, Measurement
+from kvq_plugin.bench.results import FA3, KVQ, KVQ4, XQA, Measurement
 from kvq_plugin.bench.timing import Call, input_sets, time_calls
+from kvq_plugin.formats import kvq4
 from kvq_plugin.formats.fp8 import DEFAULT_FORMAT
 from kvq_plugin.ops.attention.window import DEFAULT_TOKENS, RecentWindow
 
 SUITE = "attention"
 CHANNELS, GROUP, PAGE_SIZE = 1024, 4, 64  # K's channels a token; query heads a KV head
+LONG_BATCH = "32 x 16,384"
 BATCHES = {
     "1 x 1,024": [1024],
     "1 x 32,768": [32768],
     "8 x 8,192": [8192] * 8,
     "32 x 1,024": [1024] * 32,
-    "32 x 16,384": [16384] * 32,
+    LONG_BATCH: [16384] * 32,
     "256 x 1,024": [1024] * 256,
     "32 of 200 to 60,000": [round(200 * 300 ** (index * 13 % 32 / 31)) for index in range(32)],
 }
@@ -39,7 +42,7 @@ class AttentionCase:
         batch, heads = len(lengths), CHANNELS // head_size
         self.longest, self.tokens = max(lengths), tokens
         self.bytes_moved = 2 * heads * sum(lengths) * DEFAULT_FORMAT.bytes_per_head(head_size)
-        self.sets = input_sets(self.bytes_moved)
+        self.sets = input_sets(self.bytes_moved // 2)  # kvq4's
         self.lengths = torch.tensor(lengths, dtype=torch.int32, device="cuda")
         self.starts = torch.arange(batch + 1, device="cuda").int() * tokens
         self.query = torch.randn(batch * tokens, heads * group, head_size, device="cuda").bfloat16()
@@ -56,18 +59,31 @@ class AttentionCase:
         self.caches = self.pages.transpose(1, 2).split(head_size, -1)
 
     def kvq(self) -> Call:
+        return self._ours(*self.caches, None)
+
+    def kvq4(self) -> Call:
+        (pages, heads, page_size, _), head_size = self.pages.shape, self.query.shape[-1]
+        shape = (pages, heads, 2 * page_size * kvq4.KVQ4.bytes_per_head(head_size))
+        memory = torch.randint(256, shape, dtype=torch.uint8, device="cuda")
+        key_cache, value_cache, steps = kvq4.split_pages(memory, head_size)
+        return self._ours(key_cache, value_cache, steps.uniform_(0.2, 0.25))
+
+    def _ours(self, key_cache: Tensor, value_cache: Tensor, steps: Tensor | None) -> Call:
         batch, (heads, head_size) = len(self.lengths), self.caches[0].shape[2:]
+        shapes = [(heads, head_size)] * self.sets
         windows = RecentWindow.for_layers(
-            batch, DEFAULT_TOKENS, [(heads, head_size)] * self.sets, "cuda"
+            batch, DEFAULT_TOKENS, shapes, "cuda", has_steps=steps is not None
         )
         for window in windows:
             window.ring.random_(0x30, 0x40)  # As either byte of fp16, these give values near 1.
+            if window.steps is not None:
+                window.steps.fill_(0.01)
         spans = torch.stack([self.starts[:-1] // self.tokens, self.lengths - DEFAULT_TOKENS], dim=1)
         output = torch.empty_like(self.query)
         return lambda index: torch.ops.kvq.decode_attention.default(
-            self.query, output, *self.caches, self.tables[index], self.lengths,
+            self.query, output, key_cache, value_cache, self.tables[index], self.lengths,
             self.scale, self.scale, self.tokens, head_size**-0.5, None, None, None,
-            self.starts, windows[index].ring, spans,
+            self.starts, windows[index].ring, spans, steps, windows[index].steps,
         )  # fmt: skip
 
     def fa3(self) -> Call:
@@ -110,7 +126,7 @@ def measure(missing: dict[str, str]) -> Iterator[Measurement]:
     for head_size in HEAD_SIZES:
         for name, lengths in BATCHES.items():
             case = AttentionCase(lengths, head_size)
-            calls = {KVQ: case.kvq()}
+            calls = {KVQ: case.kvq(), KVQ4: case.kvq4()}
             for peer, prepare in ((FA3, case.fa3), (XQA, case.xqa)):
                 try:
                     if peer not in missing:

@@ -9,6 +9,11 @@ from contextlib import contextmanager
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
+from unittest import mock
+
+import torch
+
+from kvq_plugin.bench.timing import Timing, time_calls
 
 _SETTLING_STEPS = 4
 
@@ -22,10 +27,15 @@ class TimedEngine:
         self._vocabulary = range(self._engine.model_config.get_vocab_size())
         self._random = random.Random(0)
         self._running: list[str] = []
+        self._layers = self._engine.vllm_config.compilation_config.static_forward_context.values()
 
     def attended_layers(self) -> int:
-        layers = self._engine.vllm_config.compilation_config.static_forward_context.values()
-        return sum(hasattr(layer.impl, "kvq_reader") for layer in layers)
+        return sum(hasattr(layer.impl, "kvq_reader") for layer in self._layers)
+
+    def capacity(self) -> int:
+        """In tokens."""
+        cache = self._engine.vllm_config.cache_config
+        return int(cache.num_gpu_blocks * cache.block_size)
 
     def start_decoding(self, requests: int, context: int) -> None:
         """Returns once all are past their prompts."""
@@ -48,6 +58,16 @@ class TimedEngine:
             raise RuntimeError("the engine did not decode every request in every step")
         return tokens / (time.perf_counter() - start)
 
+    def attention(self, rows: int) -> Timing:
+        """Replays the first layer's attention in a decode step of an eager engine."""
+        impl = next(iter(self._layers)).impl
+        with mock.patch.object(impl, "forward", wraps=impl.forward) as spy:
+            self.decode(1)
+        arguments, options = spy.call_args
+        with torch.inference_mode():
+            calls = {"": lambda _: impl.forward(*arguments, **options)}
+            return time_calls(calls, sets=1, rows=rows)[""]
+
     def stop_decoding(self) -> None:
         self._engine.abort_request(self._running)
         self._running = []
@@ -65,8 +85,14 @@ class TimedEngine:
             raise RuntimeError("the engine did not find the prefixes in its cache")
         return requests * new / seconds
 
-    def _generate(self, prompts: list[Any]) -> Any:
-        return self._llm.generate(prompts, self._sampling(1), use_tqdm=False)
+    def serve(self, requests: int, prompt: int, new: int) -> float:
+        """New tokens a second, from the first request's start to the last one's end."""
+        prompts, start = [self._prompt(prompt) for _ in range(requests)], time.perf_counter()
+        self._generate(prompts, new)
+        return requests * new / (time.perf_counter() - start)
+
+    def _generate(self, prompts: list[Any], tokens: int = 1) -> Any:
+        return self._llm.generate(prompts, self._sampling(tokens), use_tqdm=False)
 
     def _tokens(self, count: int) -> list[int]:
         return self._random.choices(self._vocabulary, k=count)

@@ -23,9 +23,9 @@ def _sections(results: Results) -> Iterator[str]:
     if results.verdicts:
         yield "## Targets"
         yield _targets(results.verdicts)
-    if results.serving:
-        yield "## vLLM, tokens a second: median (least to most)"
-        for _, runs in groupby(results.serving, lambda run: list(run.tokens_per_second)):
+    for unit, alike in groupby(results.serving, lambda run: run.unit):
+        yield f"## vLLM, {unit}: median (least to most)"
+        for _, runs in groupby(alike, lambda run: list(run.tokens_per_second)):
             yield _serving(list(runs))
 
 

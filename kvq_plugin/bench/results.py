@@ -8,6 +8,7 @@ KVQ = "kvq"
 KVQ_STATS = "kvq + stats"
 KVQ_POLLED = "kvq, polled 10 times a second"
 KVQ_PRECISE = "kvq precise"
+KVQ4 = "kvq4"
 VLLM = "vLLM"
 VLLM_TRITON = "vLLM Triton"
 VLLM_UNSCALED = "vLLM at scale 1"
@@ -15,6 +16,8 @@ SGLANG = "SGLang"
 FLASHINFER = "torch + FlashInfer"
 FA3 = "FlashAttention-3"
 XQA = "XQA"
+NVFP4 = "vLLM nvfp4"
+INT4 = "vLLM int4_per_token_head"
 COMPILED = "torch.compile"
 
 
@@ -48,6 +51,7 @@ class Throughput:
     scenario: str
     tokens_per_second: dict[str, list[float]]
     required: float | None = None  # of every other contender, over vLLM's own
+    unit: str = "tokens a second"
 
 
 @dataclass

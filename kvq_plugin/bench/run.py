@@ -9,6 +9,8 @@ from kvq_plugin.bench import (
     adamw,
     append,
     attention,
+    caches,
+    kvq4,
     matrices,
     mla,
     quantize,
@@ -43,9 +45,11 @@ PEER_SUITES: dict[str, Callable[[], Iterator[Measurement]]] = {
     "sglang": sglang_pool.measure,
     "append": append.measure,
     "mla": mla.measure,
+    "caches": caches.measure,
 }
 SERVING_SUITES = {
     "steps": steps.measure,
+    "kvq4": kvq4.measure,
     "serving": serving.measure,
     "precise": serving.measure_precise,
     "compiled": serving.measure_compiled,

@@ -15,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -109,18 +109,21 @@ def _measure(
             return [_measure_scenario(servers, scenario) for scenario in SCENARIOS]
 
 
-def write_profile(folder: Path, config: Mapping[str, Any]) -> str:
+def write_profile(folder: Path, config: Mapping[str, Any], *, is_kvq4: bool = False) -> str:
     layers, length = range(config["num_hidden_layers"]), config["max_position_embeddings"]
     head_size = config["hidden_size"] // config["num_attention_heads"]
+    cache: Literal["kvq4"] | None = "kvq4" if is_kvq4 else None
     profile = Profile(
         dict.fromkeys(layers, LayerScales(torch.ones(1), torch.ones(1))),
-        Recipe(name="precise", max_model_len=length, rope=describe_rope(config, length)),
+        Recipe(
+            name="precise", max_model_len=length, rope=describe_rope(config, length), cache=cache
+        ),
         shaping={
             layer: random_shaping(config["num_key_value_heads"], head_size) for layer in layers
         },
     )
-    save_profile(profile, folder / "precise.kvq")
-    return str(folder / "precise.kvq")
+    save_profile(profile, path := folder / f"{cache or 'precise'}.kvq")
+    return str(path)
 
 
 def _write_model(folder: Path) -> None:

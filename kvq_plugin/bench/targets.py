@@ -3,15 +3,17 @@
 import statistics
 from collections.abc import Iterator
 
-from kvq_plugin.bench import adamw, append, attention, matrices, mla, sglang_pool, shape
+from kvq_plugin.bench import adamw, append, attention, caches, matrices, mla, sglang_pool, shape
 from kvq_plugin.bench.results import (
     COMPILED,
     FA3,
     FLASHINFER,
     KVQ,
+    KVQ4,
     KVQ_POLLED,
     KVQ_PRECISE,
     KVQ_STATS,
+    NVFP4,
     SGLANG,
     VLLM,
     VLLM_TRITON,
@@ -58,12 +60,12 @@ def judge(results: Results) -> list[Verdict]:
 Check = tuple[str, float | None, float]
 
 
-def _speedup(measurement: Measurement, *peers: str) -> float | None:
+def _speedup(measurement: Measurement, *peers: str, ours: str = KVQ) -> float | None:
     """Over the fastest of `peers`. Beating some of them would not show the target met."""
     if not all(peer in measurement.timings for peer in peers):
         return None
     fastest = min(measurement.timings[peer].microseconds for peer in peers)
-    return fastest / measurement.timings[KVQ].microseconds
+    return fastest / measurement.timings[ours].microseconds
 
 
 def _write(measurement: Measurement, share_of_limit: float) -> Iterator[Check]:
@@ -93,6 +95,13 @@ def _attention(measurement: Measurement, share_of_limit: float) -> Iterator[Chec
         _speedup(measurement, XQA),
         1 / margin,
     )
+    if measurement.case == attention.LONG_BATCH and KVQ4 in measurement.timings:
+        speedup = _speedup(measurement, KVQ, FA3, XQA, ours=KVQ4)
+        yield "kvq4: speed-up over the fastest FP8 kernel", speedup, 1.7
+
+
+def _caches(measurement: Measurement, share_of_limit: float) -> Iterator[Check]:
+    yield "kvq4: speed-up over nvfp4", _speedup(measurement, NVFP4, ours=KVQ4), 3.5
 
 
 def _static(measurement: Measurement, share_of_limit: float) -> Iterator[Check]:
@@ -156,6 +165,7 @@ def _adamw(measurement: Measurement, share_of_limit: float) -> Iterator[Check]:
 
 _TARGETS = {
     attention.SUITE: _attention,
+    caches.SUITE: _caches,
     adamw.SUITE: _adamw,
     matrices.TOKEN: _token,
     matrices.CHANNEL: _channel,

@@ -31,20 +31,29 @@ class Suite(str, Enum):
     SGLANG = "sglang"
     APPEND = "append"
     MLA = "mla"
+    CACHES = "caches"
     STEPS = "steps"
+    KVQ4 = "kvq4"
     SERVING = "serving"
     PRECISE = "precise"
     COMPILED = "compiled"
 
 
-_WITH_SERVERS = (Suite.STEPS, Suite.SERVING, Suite.PRECISE, Suite.COMPILED)
+_WITH_SERVERS = (
+    Suite.CACHES,
+    Suite.STEPS,
+    Suite.KVQ4,
+    Suite.SERVING,
+    Suite.PRECISE,
+    Suite.COMPILED,
+)
 
 
 def bench(
     suite: Annotated[
         list[Suite] | None,
         typer.Option(
-            help="Repeat for several. By default all but steps, serving, precise and compiled, "
+            help="Repeat for several. By default all but the last six, "
             "which start several vLLM engines and need an 80 GB card."
         ),
     ] = None,
@@ -87,10 +96,9 @@ def _check_ready(suites: list[Suite], output: Path) -> None:
         raise InputError("the benchmarks need an NVIDIA GPU, and torch sees none; run `kvq doctor`")
     if obstacle := kernels.obstacle(torch.device("cuda")):
         raise InputError(obstacle)
-    if set(suites) & set(_WITH_SERVERS) and not installed_version("vllm"):
-        raise InputError(
-            "the steps, serving, precise and compiled suites need vLLM, which is not installed"
-        )
+    served = [suite.value for suite in suites if suite in _WITH_SERVERS]
+    if served and not installed_version("vllm"):
+        raise InputError(f"the {served[0]} suite needs vLLM, which is not installed")
     with about_file(output):
         output.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=output).close()

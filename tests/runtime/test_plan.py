@@ -10,10 +10,10 @@ from kvq_plugin.runtime.facts import BackendFacts, LayerFacts, WorkerFacts
 from kvq_plugin.runtime.plan import Refusal, plan, plan_draft
 from kvq_plugin.runtime.sharding import HeadShard
 from kvq_plugin.shaping.channel_order import EngineChannels
-from support.models import make_profile, make_shaped_profile
+from support.models import make_kvq4_profile, make_profile, make_shaped_profile
 from support.tensors import E4M3, E5M2
 
-SCALES, SHAPED = make_profile(), make_shaped_profile()
+SCALES, SHAPED, FOR_KVQ4 = make_profile(), make_shaped_profile(), make_kvq4_profile()
 WORKER = WorkerFacts(config={"rope_theta": 1e4}, max_model_len=1024, has_fp8=True)
 BACKEND = BackendFacts(names=("a",), scaling_backends=("a", "b"), reads_per_head_scales=True)
 LAYER = LayerFacts(
@@ -261,3 +261,36 @@ def test_a_drafts_layers_take_its_profile_in_order_and_keep_the_engines_attentio
     assert all("draft model's" in one.stock_attention for one in plans)
     unscaled = [replace(layer, has_block_scales=True) for layer in layers]
     assert plan_draft(worker, unscaled, SHAPED).cause.endswith("unset KVQ_DRAFT_PROFILE")
+
+
+def test_kvq4_is_served_even_with_many_query_rows():
+    worker = replace(WORKER, decode_tokens=8)
+    found = attention("auto", FOR_KVQ4, worker, is_kvq4=True, group=8)
+    assert (found.stock_attention, found.left_to_engine, len(found.steps)) == (None, None, 4)
+
+
+def test_a_cache_takes_only_a_profile_of_its_own_format():
+    for profile in (None, SCALES, SHAPED):
+        assert "kvq calibrate --cache kvq4" in attention("auto", profile, is_kvq4=True).cause
+    assert "use --kv-cache-dtype kvq4" in attention("auto", FOR_KVQ4).cause
+
+
+@pytest.mark.parametrize(
+    ("mode", "facts", "cause"),
+    [
+        ("stock", {}, "KVQ_ATTENTION is stock"),
+        ("auto", {"index": None}, "a draft model's"),
+        ("auto", {"kvq4_obstacle": "a host cache"}, "a host cache"),
+        ("auto", {"is_mla": True}, "no attention for MLA"),
+        ("auto", {"shares_with": "other"}, "another layer's cache"),
+        ("auto", {"unread_because": "another backend"}, "another backend"),
+        ("auto", {"head_size": 32}, "from 64 to 256, not 32"),
+        ("auto", {"has_sinks_or_softcap": True}, "sinks or capped logits"),
+    ],
+)
+def test_kvq4_is_refused_and_never_left_to_the_engine(mode, facts, cause):
+    worker = replace(WORKER, profile_is_auto=True)
+    found = attention(mode, FOR_KVQ4, worker, is_kvq4=True, **facts).cause
+    assert cause in found
+    assert found.startswith("first cannot have a kvq4 cache")
+    assert found.endswith("use an FP8 cache")

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 import torch
 
 import kvq_plugin as kvq
-from support.tensors import E4M3, clone_to
+from support import kvq4
+from support.tensors import E4M3, KVQ4, clone_to
 
 LAYOUTS = ("vllm", "vllm by token", "nhd", "hnd")
 NAN_CODE = 0x7F
@@ -34,6 +35,7 @@ class Batch:
     table: torch.Tensor
     lengths: torch.Tensor
     scales: list
+    steps: torch.Tensor | None = None  # of a kvq4 cache
 
     def slots(self, index, positions):
         size = self.caches[0].shape[1]
@@ -42,6 +44,8 @@ class Batch:
     def stored(self, index):
         """K and V of a sequence, as the cache holds them."""
         slots = self.slots(index, torch.arange(int(self.lengths[index]), device=self.table.device))
+        if self.steps is not None:
+            return kvq4.read(self.caches, self.steps, slots, self.scales)
         size = self.caches[0].shape[1]
         codes = (cache.view(torch.uint8)[slots // size, slots % size] for cache in self.caches)
         return [
@@ -51,7 +55,7 @@ class Batch:
 
     def attend(self, **options):
         arguments = (*self.caches, self.table, self.lengths, *self.scales)
-        return kvq.decode_attention(self.query, *arguments, **options)
+        return kvq.decode_attention(self.query, *arguments, steps=self.steps, **options)
 
     def exact(self, **options):
         return torch.stack(
@@ -64,6 +68,7 @@ class Batch:
     def to(self, device):
         moved = {name: getattr(self, name).to(device) for name in ("query", "table", "lengths")}
         caches = [clone_to(cache, device) for cache in self.caches]
+        moved["steps"] = None if self.steps is None else clone_to(self.steps, device)
         return replace(self, **moved, caches=caches, scales=[one.to(device) for one in self.scales])
 
 
@@ -77,9 +82,14 @@ def random_batch(
     table = order.new_full((len(lengths), max(counts, default=0) + 1), -1)
     for row, pages in zip(table, order[3:].split(counts), strict=True):
         row[: len(pages)] = pages
+    if fp8 == KVQ4:
+        *caches, steps = kvq4.empty_cache(len(order), page_size, heads, size, layout, device)
+    else:
+        caches, steps = empty_caches(len(order), page_size, heads, sizes, layout, fp8, device), None
     batch = Batch(
         query=(torch.randn(len(lengths), tokens, heads * group, size, device=device) * 2).to(dtype),
-        caches=empty_caches(len(order), page_size, heads, sizes, layout, fp8, device),
+        caches=caches,
+        steps=steps,
         table=table,
         lengths=table.new_tensor(lengths),
         scales=[torch.rand(heads if per_head else 1, device=device) * 0.1 + 0.02 for _ in sizes],
@@ -91,8 +101,15 @@ def random_batch(
         ]
     )
     rows = [torch.randn(len(slots), heads, one, device=device, dtype=dtype) for one in sizes]
-    kvq.write_kv(*rows, *batch.caches, slots, *batch.scales)
+    write(rows, caches, steps, slots, batch.scales)
     return batch
+
+
+def write(rows, caches, steps, slots, scales):
+    if steps is None:
+        kvq.write_kv(*rows, *caches, slots, *scales)
+    else:
+        kvq4.write_unshaped(rows, caches, steps, slots, scales)
 
 
 def exact_attention(

@@ -105,15 +105,19 @@ def make_profile(layers=3, heads=2, **identity):
     return Profile(scales, Recipe(name="absmax"), ModelIdentity(**facts))
 
 
-def make_shaped_profile(shaped=(0, 1), head_size=64, **identity):
+def make_shaped_profile(shaped=(0, 1), head_size=64, cache=None, **identity):
     """For `save_model`'s Llama."""
     torch.manual_seed(0)
     profile = make_profile(**identity)
     return dataclasses.replace(
         profile,
-        recipe=Recipe(name="precise", max_model_len=1024, rope="rope_theta=10000"),
+        recipe=Recipe(name="precise", max_model_len=1024, rope="rope_theta=10000", cache=cache),
         shaping={index: random_shaping(profile.model.kv_heads, head_size) for index in shaped},
     )
+
+
+def make_kvq4_profile():
+    return make_shaped_profile(shaped=range(3), cache="kvq4")
 
 
 def save_model_with_key_offsets(folder, model_type="qwen2", **overrides):

@@ -10,8 +10,9 @@ from kvq_plugin.ops.attention.window import RecentWindow
 from kvq_plugin.runtime.batch import Batch, chunks_beside
 from kvq_plugin.runtime.leases import Leases
 from kvq_plugin.runtime.reader import LayerReader, Softmax
-from support.attention import assert_close, empty_caches, exact_attention
-from support.tensors import E4M3
+from support import kvq4
+from support.attention import assert_close, empty_caches, exact_attention, write
+from support.tensors import E4M3, KVQ4
 
 PAGE, PAGES_A_REQUEST, MOST_REQUESTS, LONGEST_DECODE = 4, 100, 6, 8
 
@@ -89,15 +90,21 @@ class Layer:
         )
         self.padding_slot, self.decodes_last = padding_slot, decodes_last
         self.kernel = kernel(self.softmax)
-        self.caches = empty_caches(
-            MOST_REQUESTS * PAGES_A_REQUEST, PAGE, heads, [size, size], "vllm", fp8, device
-        )
+        pages, self.steps = (MOST_REQUESTS * PAGES_A_REQUEST, PAGE, heads), None
+        if fp8 == KVQ4:
+            *self.caches, self.steps = kvq4.empty_cache(*pages, size, device=device)
+        else:
+            self.caches = empty_caches(*pages, [size, size], "vllm", fp8, device)
         self.scales = [
             2.0 ** -torch.arange(first, first + heads, device=device) for first in (0, 2)
         ]
         self.leases = Leases(rows, MOST_REQUESTS, self.device)
-        (recent,) = RecentWindow.for_layers(rows, window, [self.shape], device)
+        (recent,) = RecentWindow.for_layers(
+            rows, window, [self.shape], device, has_steps=fp8 == KVQ4
+        )
         recent.ring.fill_(0xFF)  # NaN
+        if fp8 == KVQ4:
+            recent.steps.fill_(torch.nan)
         workspace = torch.empty(2, capacity * heads * size * 2, dtype=torch.uint8, device=device)
         self.reader = LayerReader(workspace, capacity, recent, self.leases.table)
         self.requests = {}
@@ -153,7 +160,15 @@ class Layer:
         query = self._random(3, starts[-1]).transpose(0, 1).flatten(1, 2) * 2
         output = torch.full_like(query, torch.nan)
         self.reader.attend(
-            query, *new, output, self.caches, self.scales, self.softmax, batch, self.kernel
+            query,
+            *new,
+            output,
+            self.caches,
+            self.scales,
+            self.softmax,
+            batch,
+            self.kernel,
+            self.steps,
         )
 
         unrounded = {}
@@ -170,14 +185,21 @@ class Layer:
                 new_positions if index not in decodes else request.written if has_window else set()
             )
             rows = slice(*starts[index : index + 2])
-            self._check(request, sorted(exact), query[rows], output[rows])
+            self._check(request, sorted(exact), query[rows], output[rows], index in decodes)
             unrounded[names[index]] = len(request.written) * has_window
         return {name: int(count) for name, count in unrounded.items()}
 
-    def _check(self, request, exact, query, output):
-        slots = self._slots(request, 0, request.rows.shape[1])
-        seen = torch.stack(kvq.read_kv(*self.caches, slots, *self.scales, torch.float32))
-        seen[:, exact] = request.rows[:, exact].float()
+    def _check(self, request, exact, query, output, is_decode):
+        slots, unrounded = self._slots(request, 0, request.rows.shape[1]), request.rows.float()
+        if self.steps is None:
+            seen = torch.stack(kvq.read_kv(*self.caches, slots, *self.scales, torch.float32))
+        else:
+            seen = torch.stack(kvq4.read(self.caches, self.steps, slots, self.scales)).float()
+            if is_decode:
+                unrounded = kvq4.as_in_the_window(unrounded, self.scales)
+            else:  # Prefill's workspace has the model's dtype.
+                seen = seen.to(self.dtype).float()
+        seen[:, exact] = unrounded[:, exact]
         tolerance = 0.002 if self.dtype == torch.float16 else 0.01
         assert_close(output, exact_attention(query, *seen, *self.softmax), tolerance)
 
@@ -192,5 +214,5 @@ class Layer:
         new, length = self._random(2, tokens), request.rows.shape[1]
         request.rows = torch.cat([request.rows, new], dim=1)
         slots = self._slots(request, length, length + tokens)
-        kvq.write_kv(*new, *self.caches, slots, *self.scales)
+        write(new, self.caches, self.steps, slots, self.scales)
         return slots

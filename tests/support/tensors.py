@@ -7,6 +7,7 @@ import torch
 E4M3, E5M2, FNUZ = torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz
 FLOATS = [torch.bfloat16, torch.float16, torch.float32]
 GPU_FORMATS = [E4M3, E5M2]
+KVQ4 = "kvq4"  # where the helpers take an FP8 dtype
 ORACLE_TYPES = {
     E4M3: ml_dtypes.float8_e4m3fn,
     E5M2: ml_dtypes.float8_e5m2,

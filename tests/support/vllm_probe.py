@@ -2,7 +2,8 @@
 
 Usage: vllm_probe.py OUTPUT ENGINE_ARGUMENTS_AS_JSON
 Among the arguments, "uneven_scales", "score" and "audit" are the probe's own.
-The last two are a text and a piece length. Otherwise, with sleep mode on, it sleeps instead.
+The last two are a text and a piece length, and "score" may add a second text. Otherwise,
+with sleep mode on, it sleeps instead.
 """
 
 import json
@@ -103,10 +104,18 @@ def kernel_counts(run):
     }
 
 
-def score(engine, text, piece):
+def score(engine, text, piece, other_text=None):
     first = decode_along(engine, text, piece)
     _, counts = kernel_counts(lambda: generate(engine, 4))
-    return {**first, **counts, "again": decode_along(engine, text, piece)}
+    (report,) = engine.collective_rpc(lambda worker: getattr(worker, "kvq_report", str)())
+    return {
+        **first,
+        **counts,
+        "again": decode_along(engine, text, piece),
+        "other": other_text and decode_along(engine, other_text, piece),
+        "report": report,
+        "metrics": counters_of(engine) if engine.llm_engine.log_stats else {},
+    }
 
 
 def audited(engine, layers, text, piece):

@@ -1,9 +1,6 @@
 """Who attends in real vLLM layers, and the decode step that follows, on the CPU references."""
 
-from types import SimpleNamespace
-
 import pytest
-import torch
 
 from support.vllm_cpu import (
     HEAD_SIZE,
@@ -15,18 +12,16 @@ from support.vllm_cpu import (
     snapshot,
     started,
 )
+from support.vllm_steps import sized, stepper
 
 # isort: split
 import vllm
 from vllm.compilation.caching import aot_compile_hash_factors
-from vllm.config import set_current_vllm_config
-from vllm.forward_context import set_forward_context
-from vllm.v1.attention.backend import AttentionCGSupport, CommonAttentionMetadata
 from vllm.v1.attention.backends import flash_attn
 
 from kvq_plugin.engines.vllm import ATTENDED_VERSIONS
 from kvq_plugin.version import is_among
-from support.attention import assert_close, exact_attention
+from support.attention import assert_close
 from support.models import make_shaped_profile
 
 IS_ATTENDED = is_among(vllm.__version__, ATTENDED_VERSIONS)
@@ -94,14 +89,6 @@ def test_a_bad_setting_stops_the_worker_before_it_loads(monkeypatch, name, value
         Worker(make_config())
 
 
-def sized(config, available):
-    worker = started(config)
-    worker.available_bytes = available
-    left = worker.determine_available_memory()
-    worker.initialize_from_config(SimpleNamespace(kv_cache_tensors=[SimpleNamespace(size=left)]))
-    return worker, left
-
-
 @attended
 @pytest.mark.parametrize("available", [2**19, 2**24, 2**40])
 def test_the_window_takes_at_most_2_percent_and_the_cache_makes_room(available, kvq_log):
@@ -124,35 +111,7 @@ def test_decoded_tokens_are_unrounded_and_a_new_request_inherits_none(
     config = make_config(model=model)
     layer = add_layer(config)
     worker, _ = sized(config, 2**24)
-    spec = layer.get_kv_cache_config(config).spec
-    with set_current_vllm_config(config):
-        builder = layer.get_attn_backend().get_builder_cls()(
-            spec, [layer.layer_name], config, torch.device("cpu")
-        )
-    assert builder.get_cudagraph_support(config, spec) == AttentionCGSupport.UNIFORM_BATCH
-    query, key, value = (
-        torch.randn(20, HEADS + 2 * KV_HEADS, HEAD_SIZE)
-        .half()
-        .split([HEADS, KV_HEADS, KV_HEADS], 1)
-    )
-
-    def step(start, end):
-        worker.model_runner.prepare_attn(SimpleNamespace(req_ids=["a"]))
-        starts, slots = torch.tensor([0, end - start]).int(), torch.arange(start, end)
-        common = CommonAttentionMetadata(
-            query_start_loc=starts, query_start_loc_cpu=starts, seq_lens=torch.tensor([end]).int(),
-            num_reqs=1, num_actual_tokens=end - start, max_query_len=end - start, max_seq_len=end,
-            block_table_tensor=torch.tensor([[0, 1]]).int(), slot_mapping=slots,
-        )  # fmt: skip
-        names = layer.layer_name
-        with set_forward_context(
-            {names: builder.build(0, common)}, config, slot_mapping={names: slots}
-        ):
-            found = layer(*(x[start:end].flatten(1) for x in (query, key, value)))
-        return found.view(-1, HEADS, HEAD_SIZE), exact_attention(
-            query[start:end], key[:end], value[:end]
-        )
-
+    step = stepper(config, worker, layer)
     for span in ((0, 8), (8, 16), (16, 17), (17, 19)):
         assert_close(*step(*span))
     worker.model_runner.req_states.remove_request("a")

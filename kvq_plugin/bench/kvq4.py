@@ -1,0 +1,42 @@
+"""vLLM with a kvq4 cache against stock FP8 in the same memory, on the half model of `steps`."""
+
+from collections.abc import Iterator
+
+from kvq_plugin.bench.contenders import OURS, STOCK, Contender, Engines, decode, loaded, prefill
+from kvq_plugin.bench.results import KVQ4, VLLM, Throughput
+from kvq_plugin.bench.steps import HALF_MODEL, LONG_BATCH, PREFILLS, SHORT_BATCHES
+
+CACHE_GIB = 24  # under half of what the whole model leaves on an 80 GB card
+BACKLOG = (384, 4096, 4096)  # requests, tokens in, tokens out: more than either cache holds
+_ENGINE = {
+    "kv_cache_memory_bytes": CACHE_GIB * 2**30,
+    "max_num_seqs": 1024,  # vLLM's default on that card, which sets the window's size
+    "compilation_config": {"cudagraph_capture_sizes": [1, *range(32, BACKLOG[0] + 1, 32)]},
+}
+CONTENDERS = {
+    VLLM: Contender(STOCK, _ENGINE),
+    KVQ4: Contender(OURS, _ENGINE | {"kv_cache_dtype": "kvq4"}, is_shaped=True),
+}
+
+
+def measure() -> list[Throughput]:
+    with loaded(HALF_MODEL, CONTENDERS) as engines:
+        return [capacity(engines), *steps(engines), backlog(engines)]
+
+
+def capacity(engines: Engines) -> Throughput:
+    tokens = {name: [engine("capacity")] for name, engine in engines.items()}
+    return Throughput(f"capacity of {CACHE_GIB} GiB", tokens, required=1.8, unit="tokens")
+
+
+def steps(engines: Engines) -> Iterator[Throughput]:
+    yield decode(engines, *LONG_BATCH, required=1.45)
+    yield decode(engines, *SHORT_BATCHES[0], required=0.98)
+    for sizes in PREFILLS:
+        yield prefill(engines, *sizes, required=0.93)
+
+
+def backlog(engines: Engines) -> Throughput:
+    """Once, because it takes minutes."""
+    rates = {name: [round(engine("serve", *BACKLOG), 1)] for name, engine in engines.items()}
+    return Throughput("{} requests of {:,} in and {:,} out".format(*BACKLOG), rates, required=1.5)

@@ -1,0 +1,92 @@
+"""A kvq4 cache in real vLLM layers, in pages that vLLM allocates, on the CPU references."""
+
+import pytest
+import torch
+
+from support.vllm_cpu import KV_HEADS, Worker, add_layer, make_config, snapshot, started
+from support.vllm_steps import sized, stepper
+
+# isort: split
+import vllm
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+from vllm.v1 import kv_cache_interface
+from vllm.v1.attention.backends import flash_attn
+
+from kvq_plugin.engines.vllm import ATTENDED_VERSIONS
+from kvq_plugin.version import is_among
+from support.attention import assert_close
+from support.models import make_kvq4_profile, make_shaped_profile
+
+pytestmark = pytest.mark.skipif(
+    not is_among(vllm.__version__, ATTENDED_VERSIONS), reason="kvq does not attend in this vLLM"
+)
+
+
+@pytest.fixture(autouse=True)
+def _hopper(monkeypatch, use_profile):
+    monkeypatch.delenv("KVQ_ATTENTION")
+    monkeypatch.setattr(flash_attn, "get_flash_attn_version", lambda **_: 3)
+    use_profile(make_kvq4_profile())
+
+
+def spec_of(config, layer):
+    return layer.get_attn_backend().customize_spec(layer.get_kv_cache_config(config).spec)
+
+
+def allocate(config, layer, layout):
+    spec, layout = spec_of(config, layer), kv_cache_interface.KVCacheLayout[layout]
+    page = spec.page_size_bytes
+    tensor = kv_cache_interface.KVCacheTensor(
+        size=3 * page, layers=[layer.layer_name], layer_stride=3 * page, block_stride=page
+    )
+    memory = torch.full((3 * page,), -1, dtype=torch.int8)
+    (layer.kv_cache,) = kv_cache_interface.create_kv_cache_views(memory, spec, 3, layout, tensor)
+
+
+def test_vllms_own_command_line_takes_the_name(monkeypatch):
+    monkeypatch.setattr(vllm.platforms.current_platform, "device_type", "cpu")
+    parser = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser())
+    assert parser.parse_args(["--kv-cache-dtype", "kvq4"]).kv_cache_dtype == "kvq4"
+
+
+@pytest.mark.parametrize("layout", ["LBHNC", "LBNHC"])
+def test_a_request_is_served_from_the_window_and_then_from_the_cache(model, layout, kvq_log):
+    layer = add_layer(config := make_config("kvq4", model))
+    worker, _ = sized(config, 2**24)
+    allocate(config, layer, layout)
+    step = stepper(config, worker, layer)
+    for span in ((0, 8), (8, 16), (16, 17), (17, 19)):
+        assert_close(*step(*span), 0.03)
+    worker.model_runner.req_states.remove_request("a")
+    found, exact = step(19, 20)
+    assert 0.05 < (found - exact).norm() / exact.norm() < 0.25
+    status = snapshot(worker).status
+    assert (status.layers[0].cache_format, status.recent_window.bits) == ("kvq4", 8)
+    assert "writes the 4-bit KV cache of 1 of 1 layers (FLASH_ATTN, kvq4)" in "".join(kvq_log)
+
+
+def test_a_token_takes_four_and_a_quarter_bits_a_value_and_every_request_has_a_window(model):
+    layer = add_layer(config := make_config("kvq4", model))
+    spec = spec_of(config, layer)
+    assert spec.page_size_bytes == spec.block_size * KV_HEADS * 2 * 64 * 4.25 / 8
+    worker, left = sized(config, 2**24)
+    window = snapshot(worker).status.recent_window
+    assert window.requests == config.scheduler_config.max_num_seqs
+    assert 0.02 * left < window.bytes <= 2**24 - left
+
+
+def test_without_a_profile_the_worker_stops_before_it_loads(monkeypatch):
+    monkeypatch.delenv("KVQ_PROFILE")
+    with pytest.raises(ValueError, match="set KVQ_PROFILE=auto, or make one with"):
+        Worker(make_config("kvq4"))
+
+
+def test_a_profile_for_fp8_and_a_layer_that_kvq_cannot_read_stop_it(model, use_profile):
+    add_layer(config := make_config("kvq4", model), alibi_slopes=[1.0] * 4)
+    with pytest.raises(ValueError, match="cannot have a kvq4 cache: it attends with ALiBi"):
+        started(config)
+    use_profile(make_shaped_profile())
+    add_layer(config := make_config("kvq4", model))
+    with pytest.raises(ValueError, match="needs a profile that was fitted for it"):
+        started(config)
