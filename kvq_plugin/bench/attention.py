@@ -59,7 +59,7 @@ class AttentionCase:
         self.caches = self.pages.transpose(1, 2).split(head_size, -1)
 
     def kvq(self) -> Call:
-        return self._ours(*self.caches, None)
+        return self._ours(self.caches[0], self.caches[1], None)
 
     def kvq4(self) -> Call:
         (pages, heads, page_size, _), head_size = self.pages.shape, self.query.shape[-1]

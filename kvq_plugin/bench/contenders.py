@@ -43,8 +43,8 @@ def loaded(config: dict[str, Any], contenders: Mapping[str, Contender]) -> Itera
             arguments = _ENGINE | {"model": scratch} | changes
             is_kvq4 = arguments["kv_cache_dtype"] == kvq4.NAME
             profile = write_profile(folder, config, is_kvq4=is_kvq4) if is_shaped else ""
-            engine = started(arguments, environment | {"KVQ_PROFILE": profile}, folder / name)
-            engines[name] = stack.enter_context(engine)
+            process = started(arguments, environment | {"KVQ_PROFILE": profile}, folder / name)
+            engines[name] = stack.enter_context(process)
         for name, engine in engines.items():
             expected = config["num_hidden_layers"] * (contenders[name].environment == OURS)
             if engine("attended_layers") != expected:

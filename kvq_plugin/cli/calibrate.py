@@ -14,6 +14,7 @@ MAX_MODEL_LEN = 2**31 - 1  # engines hold positions in 32 bits
 
 
 def calibrate(
+    context: typer.Context,
     model: options.Model,
     output: Annotated[Path, typer.Option("--output", "-o", help="The profile to write.")],
     engine_flags: Annotated[
@@ -27,11 +28,8 @@ def calibrate(
         ),
     ] = None,
     recipe: Annotated[
-        str | None,
-        typer.Option(
-            help="absmax (scales; the default), precise (also shapes Q and K), or a recipe file."
-        ),
-    ] = None,
+        str, typer.Option(help="absmax (scales), precise (also shapes Q and K), or a recipe file.")
+    ] = "absmax",
     text: options.Text = None,
     max_model_len: Annotated[
         int | None,
@@ -67,8 +65,9 @@ def calibrate(
         raise InputError(f"--max-model-len can be at most {MAX_MODEL_LEN}; give the one you serve")
     if engine_flags and engine is None:
         raise InputError(f"{engine_flags[0]} is no option of kvq's; engine flags need --engine")
-    fields: dict[str, Any] = {} if recipe is None else {"recipe": recipe}
-    if recipe is not None and recipe.lower() not in RECIPES:
+    source = context.get_parameter_source("recipe")  # --cache may imply another.
+    fields: dict[str, Any] = {} if source and source.name == "DEFAULT" else {"recipe": recipe}
+    if recipe.lower() not in RECIPES:
         if not Path(recipe).is_file():
             names = ", ".join(RECIPES)
             raise InputError(f"--recipe must be {names} or a recipe file, not {recipe!r}")
@@ -78,7 +77,7 @@ def calibrate(
     fields |= {name: value for name, value in flags.items() if value is not None}
     settings = validated(Settings, fields)
     path = text or texts.CALIBRATION_TEXT
-    require_replaceable(output, path, *([Path(recipe)] if recipe else []))
+    require_replaceable(output, path, Path(recipe))
     texts.check(path)
 
     if engine:

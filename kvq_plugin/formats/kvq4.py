@@ -76,7 +76,7 @@ def rounding_error(x: Tensor) -> Tensor:
 def pack(x: Tensor) -> Tensor:
     """Two codes a byte, of values in steps. The two bytes of a word hold each other's signs."""
     levels = nearest_level(x).unflatten(-1, (-1, 2, 2))
-    codes = levels.abs().byte() | (levels < 0).flip(-2).byte() * _SIGN
+    codes: Tensor = levels.abs().byte() | (levels < 0).flip(-2).byte() * _SIGN
     return (codes[..., 0] | codes[..., 1] << 4).flatten(-2)
 
 

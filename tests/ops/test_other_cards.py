@@ -17,7 +17,11 @@ pytestmark = pytest.mark.gpu
 HERE = Path(__file__).parent
 # Those whose launchers ask what the device has.
 TESTS = [
-    HERE / f"test_{name}.py" for name in ("quantize", "matrices", "shape_qk", "decode_attention")
+    *(
+        HERE / f"test_{name}.py"
+        for name in ("quantize", "matrices", "shape_qk", "decode_attention")
+    ),
+    *sorted(HERE.glob("test_kvq4_*.py")),
 ]
 
 

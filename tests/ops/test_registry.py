@@ -35,6 +35,7 @@ OPS = [
     "quantize_fp4_dynamic",
     "fp4_dge",
     "write_shaped_kv",
+    "write_shaped_kv in kvq4",
     "shape_qk",
     "write_recent",
     "gather_context",
@@ -48,7 +49,23 @@ def op_of(name):
     return getattr(torch.ops.kvq, name.split()[0]).default
 
 
+def kvq4_write_arguments(device, tokens):
+    query, key, value, *outputs = (
+        torch.randn(tokens, 2, 64, device=device).bfloat16() for _ in range(5)
+    )
+    codes = [torch.zeros(tokens, 2, 32, dtype=torch.uint8, device=device) for _ in range(2)]
+    tables, scale = ShapingTables.of(random_shaping(2, 64), device), key.new_ones(1).float()
+    return (
+        query, outputs[0], False, *tables, key, value, *codes,
+        torch.randperm(tokens, device=device), scale, scale / 2, -1,
+        kvq.WriteStats(2, device).buffer, outputs[1],
+        torch.zeros(tokens, 2, 2, dtype=torch.float16, device=device),
+    )  # fmt: skip
+
+
 def op_arguments(name, device, tokens=4):
+    if name.endswith("kvq4"):
+        return kvq4_write_arguments(device, tokens)
     # opcheck cannot compare FP8 tensors, so the codes are plain bytes.
     key, value = (torch.randn(tokens, 2, 16, device=device).bfloat16() for _ in range(2))
     k_codes, v_codes = (torch.ones_like(key, dtype=torch.uint8) for _ in range(2))

@@ -172,7 +172,7 @@ def _recent(
     entries = positions % ring.shape[2]
     low, high = ring[row, :, :, :, side][:, entries].permute(2, 1, 0, 3)
     if steps is None:
-        halves = (low.int() | high.int() << 8).short().view(torch.float16)
+        halves: Tensor = (low.int() | high.int() << 8).short().view(torch.float16)
         return halves.float() * scale.reshape(-1, 1)
     x = kvq4.decode_finely(low, high, steps[row, :, :, side][:, entries].T[..., None])
     return kvq4_cache.restored(x, scale, side, torch.float32)

@@ -40,6 +40,7 @@ def test_a_plugin_whose_routes_would_come_with_it_is_the_users_choice(install_pl
 def test_fp8_is_added(monkeypatch):
     monkeypatch.setattr(shutil, "which", lambda name, path: name)
     assert launch.command(["a b; c"]) == ["vllm", "serve", "a b; c", "--kv-cache-dtype", "fp8"]
+    assert launch.command(["model"], "kvq4")[-1] == "kvq4"
 
 
 def test_a_bad_profile_is_refused_before_the_engine_starts(tmp_path):
