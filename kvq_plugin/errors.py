@@ -1,5 +1,6 @@
 """The error for input that kvq cannot use."""
 
+import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +12,12 @@ def one_line(text: str) -> str:
     """Text from a file, made safe for a terminal or a log."""
     line = "".join(char for char in " ".join(text[: 2 * MAX_LENGTH].split()) if char.isprintable())
     return line if len(line) <= MAX_LENGTH else f"{line[:MAX_LENGTH]}..."
+
+
+def cause_of(error: Exception) -> str:
+    """Timeouts and broken connections often carry no message."""
+    is_timeout = isinstance(error, TimeoutError | asyncio.TimeoutError)
+    return str(error) or ("it timed out" if is_timeout else type(error).__name__)
 
 
 class InputError(ValueError):

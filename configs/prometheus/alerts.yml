@@ -1,6 +1,23 @@
 groups:
   - name: kvq
     rules:
+      - alert: KvqErrorDrift
+        expr: kvq_error_drift > 2
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: The cache's error is {{ $value }} times what the profile's fit predicted
+          description: The weights or the traffic differ from the fit's. Calibrate with both, and restart.
+
+      - alert: KvqMixedFleet
+        expr: >
+          count by (job, model) (count by (job, model, profile_sha256, mode, recent_tokens) (kvq_info)) > 1
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: The replicas of {{ $labels.model }} run {{ $value }} different profiles or modes
+          description: The metric kvq_info says which replica runs which. A rollout may be stuck.
+
       - alert: KvqClipping
         expr: >
           sum by (instance, layer) (rate(kvq_clipped_values_total[5m]))
@@ -8,7 +25,7 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.layer }} clips more than one value in 100 tokens"
+          summary: '{{ or $labels.layer "The model" }} clips more than one value in 100 tokens'
           description: Restart with a profile for this traffic. The page at /kvq says how to get one.
 
       - alert: KvqQueryClipping
@@ -18,7 +35,7 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.layer }} clips more than one value of shaped Q in 100 tokens"
+          summary: '{{ or $labels.layer "The model" }} clips more than one value of shaped Q in 100 tokens'
           description: Run `kvq calibrate` with --text of this traffic, and restart with its profile.
 
       - alert: KvqLowHeadroom
@@ -43,16 +60,18 @@ groups:
           summary: The engine asked for slots outside its cache, and those tokens were dropped
 
       - alert: KvqNotWriting
-        expr: max by (instance) (kvq_layer_written) == 0
+        expr: >
+          max by (instance) (kvq_layer_written) == 0 or max by (instance) (kvq_info{mode="inactive"})
         for: 10m
         labels: {severity: warning}
         annotations:
           summary: kvq writes none of this engine's layers
-          description: /v1/kvq/status gives the reason for each.
+          description: Check --kv-cache-dtype. /v1/kvq/status gives the reason for each layer.
 
       - alert: KvqEndpointDown
         expr: up{job="kvq"} == 0
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: The kvq endpoint does not answer; the engine is down or a worker is stuck
+          summary: The kvq endpoint does not answer
+          description: kvq is missing or disabled on this replica, the engine is down, or a worker is stuck.

@@ -3,8 +3,10 @@
 import base64
 import functools
 import hashlib
+import shlex
 from pathlib import Path
 
+import httpx
 from fastapi import APIRouter
 from fastapi.responses import HTMLResponse
 
@@ -13,9 +15,19 @@ router = APIRouter()
 
 @router.get("/kvq", response_class=HTMLResponse, tags=["kvq"])
 async def kvq_page() -> HTMLResponse:
-    """A heat map of headroom and clipping, by layer and head."""
+    """Each layer's live error, and a heat map of headroom and clipping by layer and head."""
     html, policy = _assemble()
     return HTMLResponse(html, headers={"Content-Security-Policy": policy})
+
+
+def whereabouts(host: str | None, port: int, *, has_tls: bool, is_guarded: bool = False) -> str:
+    """For an engine's log. A browser cannot open a page that an API key guards."""
+    name = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}.get(host or "", host)
+    url = str(httpx.URL(scheme="https" if has_tls else "http", host=name, port=port))
+    if is_guarded:
+        command = shlex.join(["kvq", "admin", "--url", url])
+        return f"--api-key guards kvq's page too. To open it, run: {command}"
+    return f"kvq's page is at {url}/kvq"
 
 
 @functools.cache

@@ -11,8 +11,9 @@ from fastapi.params import Depends as Dependency
 
 from kvq_plugin.admin.download import in_chunks
 from kvq_plugin.admin.router import PREFIX
-from kvq_plugin.admin.source import TIMEOUT_SECONDS, cause_of
-from kvq_plugin.errors import InputError
+from kvq_plugin.admin.source import TIMEOUT_SECONDS
+from kvq_plugin.errors import cause_of
+from kvq_plugin.urls import server_root
 
 # For the whole reply. Longer than the engine waits for its workers, so that its own 503 arrives.
 DEADLINE_SECONDS = 2 * TIMEOUT_SECONDS
@@ -22,7 +23,7 @@ _RELAYED = ("status", "scales", "metrics", "profile")
 
 def create_relay(url: str, guards: Sequence[Dependency], engine_key: str | None) -> APIRouter:
     """Behind `guards` the caller's key is this server's own, so the engine gets `engine_key`."""
-    base, tls = _engine_base(url), httpx.create_ssl_context()
+    base, tls = server_root(url, "--url"), httpx.create_ssl_context()
     router = APIRouter(prefix=PREFIX, dependencies=guards)
 
     async def get(path: str, authorization: str | None) -> httpx.Response:
@@ -33,11 +34,14 @@ def create_relay(url: str, guards: Sequence[Dependency], engine_key: str | None)
             return await client.get(f"{base}{PREFIX}/{path}", headers=headers)
 
     @router.get("/{route:path}")
-    async def relay(route: str, authorization: Annotated[str | None, Header()] = None) -> Response:
+    async def relay(
+        route: str, authorization: Annotated[str | None, Header()] = None, per_layer: bool = True
+    ) -> Response:
+        path = _path_of(route) + ("" if per_layer else "?per_layer=false")
         if guards:
             authorization = engine_key and f"Bearer {engine_key}"
         try:
-            reply = await asyncio.wait_for(get(_path_of(route), authorization), DEADLINE_SECONDS)
+            reply = await asyncio.wait_for(get(path, authorization), DEADLINE_SECONDS)
         except asyncio.TimeoutError:
             cause = f"the engine at {base} did not answer within {DEADLINE_SECONDS:g} seconds"
             raise HTTPException(503, cause) from None
@@ -63,16 +67,3 @@ def _path_of(route: str) -> str:
     if name not in _RELAYED or (layer and name != "scales") or layer in (".", ".."):
         raise HTTPException(404, "no such route")
     return f"{name}/{urllib.parse.quote(layer, safe='')}" if layer else name
-
-
-def _engine_base(url: str) -> str:
-    try:
-        parts = urllib.parse.urlsplit(url.strip())
-        is_valid = parts.scheme in ("http", "https") and parts.port != 0
-        is_valid = is_valid and bool(httpx.URL(url.strip()).host)
-    except (ValueError, httpx.InvalidURL):
-        is_valid = False
-    if not is_valid or parts.query or "@" in parts.netloc:
-        raise InputError("--url must look like http://HOST:PORT, with no password or query")
-    path = parts.path.rstrip("/").removesuffix("/kvq").removesuffix("/v1")
-    return f"{parts.scheme}://{parts.netloc}{path}"

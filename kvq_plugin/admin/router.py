@@ -67,9 +67,10 @@ def create_router(
         raise HTTPException(404, f"no FP8 layer has the index or name {layer!r}")
 
     @data.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
-    async def kvq_metrics(reading: Current) -> Response:
-        """The same figures for Prometheus."""
-        return Response(reading.metrics_text, media_type=metrics.CONTENT_TYPE)
+    async def kvq_metrics(reading: Current, per_layer: bool = True) -> Response:
+        """The same figures for Prometheus, for each layer and head or for all of them together."""
+        text = reading.metrics_text if per_layer else reading.replica_metrics_text
+        return Response(text, media_type=metrics.CONTENT_TYPE)
 
     @data.get(
         "/profile",

@@ -6,6 +6,7 @@ import time
 from collections.abc import Awaitable, Callable
 
 from kvq_plugin.admin import metrics
+from kvq_plugin.errors import cause_of
 from kvq_plugin.runtime.snapshot import Snapshot
 
 MAX_AGE_SECONDS = 1.0
@@ -16,12 +17,6 @@ Fetch = Callable[[], Awaitable[Snapshot]]
 
 class UnavailableError(Exception):
     """The engine gave no snapshot."""
-
-
-def cause_of(error: Exception) -> str:
-    """Timeouts and broken connections often carry no message."""
-    is_timeout = isinstance(error, TimeoutError | asyncio.TimeoutError)
-    return str(error) or ("it timed out" if is_timeout else type(error).__name__)
 
 
 class Reading:
@@ -38,6 +33,10 @@ class Reading:
     @functools.cached_property
     def metrics_text(self) -> bytes:
         return metrics.render(self.snapshot)
+
+    @functools.cached_property
+    def replica_metrics_text(self) -> bytes:
+        return metrics.render(self.snapshot, per_layer=False)
 
 
 class Source:

@@ -7,7 +7,18 @@ import torch
 import typer
 from typer.core import TyperGroup
 
-from kvq_plugin.cli import admin, bench, calibrate, demo, doctor, export, inspect, serve, verify
+from kvq_plugin.cli import (
+    admin,
+    bench,
+    calibrate,
+    compare,
+    demo,
+    doctor,
+    export,
+    inspect,
+    serve,
+    verify,
+)
 from kvq_plugin.cli.output import warn
 from kvq_plugin.errors import InputError
 from kvq_plugin.version import __version__
@@ -48,6 +59,7 @@ app.command()(demo.demo)
 app.command()(doctor.doctor)
 app.command()(calibrate.calibrate)
 app.command()(verify.verify)
+app.command()(compare.compare)
 app.command(context_settings=serve.CONTEXT)(serve.serve)
 app.command()(admin.admin)
 app.command()(inspect.inspect)

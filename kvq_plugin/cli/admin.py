@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from kvq_plugin.cli import options
 from kvq_plugin.cli.output import warn
 from kvq_plugin.errors import InputError
 
@@ -36,8 +37,7 @@ def admin(
     from kvq_plugin.admin.standalone import profile_app, relay_app
 
     for flag, key in (("--api-key", api_key), ("--engine-api-key", engine_api_key)):
-        if key is not None and not (key.strip() and key.isascii() and key.isprintable()):
-            raise InputError(f"{flag} must be printable ASCII and not empty")
+        options.require_key(key, flag)
     if profile and not url:
         app = profile_app(profile, api_key)
     elif url and not profile:

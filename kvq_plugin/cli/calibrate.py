@@ -7,7 +7,7 @@ import typer
 
 from kvq_plugin.cli import options
 from kvq_plugin.cli.output import progress_bar, warn
-from kvq_plugin.cli.overwrite import require_replaceable
+from kvq_plugin.cli.overwrite import is_in_a_model, require_replaceable
 from kvq_plugin.errors import InputError, about_file
 
 MAX_MODEL_LEN = 2**31 - 1  # engines hold positions in 32 bits
@@ -57,6 +57,7 @@ def calibrate(
     """Measure a model's K, V and Q, and save a profile that fits them to the cache."""
     from kvq_plugin.fit.recipes import RECIPES, fit_profile
     from kvq_plugin.fit.settings import Settings
+    from kvq_plugin.profile.locate import BUNDLED_NAME
     from kvq_plugin.profile.native import save_profile
     from kvq_plugin.sources import text as texts
     from kvq_plugin.text_formats import read_json, validated
@@ -78,6 +79,8 @@ def calibrate(
     settings = validated(Settings, fields)
     path = text or texts.CALIBRATION_TEXT
     require_replaceable(output, path, Path(recipe))
+    if output.suffix.lower() == ".safetensors" and is_in_a_model(output):
+        warn(f"an engine may load {output.name} as weights; beside them, name it {BUNDLED_NAME}")
     texts.check(path)
 
     if engine:

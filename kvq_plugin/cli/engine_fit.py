@@ -1,19 +1,17 @@
 """The command's side of `kvq calibrate --engine`: it starts the engine, and waits for the fit."""
 
-import contextlib
 import os
 import re
 import shutil
-import signal
-import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from kvq_plugin.bench.server import Server, running
 from kvq_plugin.cli.options import Engine
 from kvq_plugin.cli.output import progress_bar, warn
+from kvq_plugin.cli.signals import exit_on_signals
 from kvq_plugin.engines.job import VARIABLE, Job, Report
 from kvq_plugin.errors import InputError
 from kvq_plugin.fit.settings import Settings
@@ -36,7 +34,7 @@ def fit_in_engine(
     engine: Engine, arguments: Sequence[str], settings: Settings, text: Path | None
 ) -> Profile:
     command = engine.launch.command(arguments)
-    with _exit_on_signals(), tempfile.TemporaryDirectory(prefix="kvq-") as scratch:
+    with exit_on_signals(), tempfile.TemporaryDirectory(prefix="kvq-") as scratch:
         job = Job(settings=settings, text=text and text.absolute(), folder=Path(scratch))
         environment = {
             **engine.launch.environment(),
@@ -81,14 +79,3 @@ def _failure(log: Path) -> InputError:
     with tempfile.NamedTemporaryFile(prefix="kvq-engine-", suffix=".log", delete=False) as kept:
         shutil.copyfile(log, kept.name)
     return InputError(f"the engine stopped before the fit was done; see {kept.name}. {first}")
-
-
-@contextlib.contextmanager
-def _exit_on_signals() -> Iterator[None]:
-    """So that the engine is ended on the way out, as after Ctrl-C."""
-    with contextlib.ExitStack() as stack:
-        for number in (signal.SIGTERM, signal.SIGHUP):
-            if signal.getsignal(number) == signal.SIG_DFL:  # nohup ignores SIGHUP.
-                signal.signal(number, lambda received, _: sys.exit(128 + received))
-                stack.callback(signal.signal, number, signal.SIG_DFL)
-        yield

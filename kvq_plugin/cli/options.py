@@ -8,6 +8,8 @@ from typing import Annotated
 
 import typer
 
+from kvq_plugin.errors import InputError
+
 Model = Annotated[str, typer.Argument(help="A hub name or a folder.", show_default=False)]
 Text = Annotated[
     Path | None,
@@ -27,6 +29,11 @@ TrustRemoteCode = Annotated[
     bool, typer.Option("--trust-remote-code", help="Run the model's own Python code.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def require_key(key: str | None, flag: str) -> None:
+    if key is not None and not (key.strip() and key.isascii() and key.isprintable()):
+        raise InputError(f"{flag} must be printable ASCII and not empty")
 
 
 class Attention(str, Enum):

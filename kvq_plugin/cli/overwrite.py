@@ -9,8 +9,15 @@ from kvq_plugin.files import destination
 
 # Any of these makes a folder a model's.
 _MODEL_CONFIGS = ("config.json", "params.json", "adapter_config.json")
-# Near the start of a profile, a report and a scales JSON, which people keep beside the model.
-_OWN_MARKS = (b'"kvq_profile":', b"<title>What FP8 costs ", b'\n  "kv_cache": {\n    "dtype": ')
+# Near the start of the files that kvq writes, which people keep beside the model.
+_OWN_MARKS = (
+    b'"kvq_profile":',
+    b"<title>What FP8 costs ",
+    b"<title>What kvq4 costs ",
+    b"<title>Two servers compared",
+    b'"kvq_recording"',
+    b'\n  "kv_cache": {\n    "dtype": ',
+)
 _MARK_WITHIN = 2**12
 
 
@@ -23,7 +30,7 @@ def require_replaceable(output: Path, *inputs: Path | None) -> None:
             return
         if any(path and path.exists() and path.samefile(target) for path in inputs):
             raise InputError("is an input too, and would be overwritten; name another file")
-        if any(map(_is_in_a_model, _names(output))) and not _is_own(target):
+        if any(map(is_in_a_model, _names(output))) and not _is_own(target):
             raise InputError("is part of a model, and would be overwritten; name another file")
 
 
@@ -34,7 +41,7 @@ def _names(path: Path) -> Iterator[Path]:
         yield from _names(path.parent / path.readlink())
 
 
-def _is_in_a_model(path: Path) -> bool:
+def is_in_a_model(path: Path) -> bool:
     is_cached = path.parent.name == "blobs" and (path.parent.parent / "snapshots").is_dir()
     return is_cached or any((path.parent / name).exists() for name in _MODEL_CONFIGS)
 

@@ -26,8 +26,8 @@ def serve(
     profile: Annotated[
         str | None,
         typer.Option(
-            help="A profile's path, or auto to fit one at the first start and reuse it. "
-            "The same as setting KVQ_PROFILE."
+            help="A profile's path or hf://ORG/REPO; bundled, for the model's own kvq.profile; or "
+            "auto, to fit one at the first start and reuse it. The same as setting KVQ_PROFILE."
         ),
     ] = None,
     draft_profile: Annotated[
@@ -36,6 +36,7 @@ def serve(
 ) -> None:
     """Run an engine's server with a quantised cache and kvq's endpoint. The page is at /kvq."""
     from kvq_plugin.profile.load import load_profile
+    from kvq_plugin.profile.locate import locate
 
     environment = {**os.environ, **engine.launch.environment()}
     paths = {"KVQ_DRAFT_PROFILE": draft_profile or settings.draft_profile_path()}
@@ -43,12 +44,15 @@ def serve(
         environment["KVQ_PROFILE"] = settings.AUTO
     else:
         paths["KVQ_PROFILE"] = Path(profile) if profile else settings.profile_path()
+    models = {"KVQ_PROFILE": flags.model_of(flags.values_of(arguments))}
     caches = {}
     for variable, chosen in paths.items():
         if chosen:
             # A bad one should not cost the user an engine start.
-            caches[variable] = load_profile(chosen).recipe.cache
-            environment[variable] = str(chosen.expanduser().absolute())
+            caches[variable] = load_profile(locate(chosen, *models.get(variable, ()))).recipe.cache
+            # Workers on other nodes fetch a profile from the hub themselves.
+            is_here = chosen.expanduser().exists()
+            environment[variable] = str(chosen.expanduser().absolute() if is_here else chosen)
     command = engine.launch.command(arguments, caches.get("KVQ_PROFILE"))
     for path in flags.unread_configs(arguments):
         warn(f"the engine ignores --config={path}; write --config {path}")

@@ -1,5 +1,6 @@
 """`kvq verify`."""
 
+import math
 from pathlib import Path
 from typing import Annotated
 
@@ -44,16 +45,24 @@ def verify(
             case_sensitive=False, help="The format to measure. By default, the profile's."
         ),
     ] = None,
+    max_kl: Annotated[
+        float | None,
+        typer.Option(help="Exit with 1 if the KL of the profile, or of the flag alone, is higher."),
+    ] = None,
 ) -> None:
     """Measure what FP8 costs a model: as the engines ship it, with kvq, and with a profile.
 
-    Exits with 1 if the profile is worse than no profile beyond the noise, and only then.
+    Exits with 1 if the profile is worse than no profile beyond the noise, or above --max-kl.
     """
     from kvq_plugin.profile.load import load_profile
+    from kvq_plugin.profile.locate import locate
     from kvq_plugin.sources import text as texts
 
     if attention == options.Attention.STOCK and not profile:
         raise InputError("--attention stock leaves nothing to compare; give a --profile")
+    if max_kl is not None and not 0 <= max_kl < math.inf:
+        raise InputError(f"--max-kl must be a number of nats, 0 or more, not {max_kl}")
+    profile = profile and locate(profile, model)
     scales = load_profile(profile) if profile else None
     fitted = options.Cache((scales and scales.recipe.cache) or options.Cache.FP8)
     if cache and cache != fitted:
@@ -89,6 +98,7 @@ def verify(
             tests_recall=recall,
             fp8_query=fp8_query,
             by_layer=report is not None,
+            max_kl=max_kl,
             on_progress=advance,
         )
     if result.length < length:
@@ -101,4 +111,7 @@ def verify(
     if report:
         with about_file(report):
             write_atomically(report, reporting.page(result).encode())
-    raise typer.Exit(int(scales is not None and result.verdict == "worse"))
+    *_, kl = result.kl.values()
+    if is_too_high := max_kl is not None and kl > max_kl:
+        warn(f"the KL, {kl:.3g}, is above --max-kl {max_kl:g}")
+    raise typer.Exit(int(is_too_high or (scales is not None and result.verdict == "worse")))

@@ -7,6 +7,7 @@ from typing import cast, get_args
 
 from kvq_plugin.errors import InputError
 from kvq_plugin.ops.attention import window
+from kvq_plugin.runtime import sampler
 from kvq_plugin.runtime.facts import AttentionMode
 
 REMEDY = "Upgrade kvq-plugin, or set KVQ_DISABLE=1."  # when an engine has changed under kvq
@@ -67,6 +68,13 @@ def recent_tokens() -> int:
             f"KVQ_RECENT_TOKENS must be a whole number from 0 to {window.MAX_TOKENS}, not {text!r}"
         )
     return int(text)
+
+
+def sampling_percent() -> float:
+    text = os.environ.get("KVQ_SAMPLING_PERCENT", "").strip() or str(sampler.DEFAULT_PERCENT)
+    if not re.fullmatch(r"[0-9]*\.?[0-9]+", text) or float(text) > 100:
+        raise InputError(f"KVQ_SAMPLING_PERCENT must be a number from 0 to 100, not {text!r}")
+    return float(text)
 
 
 def _path_in(variable: str) -> Path | None:

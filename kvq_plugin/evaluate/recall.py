@@ -14,6 +14,8 @@ _ANIMALS = ("fox", "owl", "bear", "wolf", "horse", "crab", "swan", "tiger")
 class RecallText:
     tokens: list[int]
     copied: list[int]  # the places of the digits that repeat an earlier code
+    repeat_start: int
+    asked: list[tuple[range, str]]  # each repeated code's places, from the colon on, and its digits
 
 
 def recall_text(tokenizer: Any, most_tokens: int) -> RecallText | None:
@@ -30,12 +32,16 @@ def _text(tokenizer: Any, count: int) -> RecallText:
     names = generator.sample(list(itertools.product(_COLOURS, _ANIMALS)), count)
     codes = {name: generator.randrange(10 ** (DIGITS - 1), 10**DIGITS) for name in names}
     tokens, copied = list(tokenizer("The codes:").input_ids), []
+    asked, repeat_start = [], 0
     for is_repeat, order in enumerate((names, generator.sample(names, count))):
+        repeat_start = len(tokens)
         tokens += encode("\n\nThe same codes in another order:") if is_repeat else []
         for name in order:
             tokens += encode(f"\n{' '.join(name)}:")
+            colon = len(tokens) - 1
             for token in encode(f" {codes[name]}"):
                 if is_repeat and tokenizer.decode(token).strip().isdigit():
                     copied.append(len(tokens))
                 tokens.append(token)
-    return RecallText([*tokens, *encode("\n")], copied)
+            asked += [(range(colon, len(tokens)), str(codes[name]))] * is_repeat
+    return RecallText([*tokens, *encode("\n")], copied, repeat_start, asked)

@@ -1,10 +1,10 @@
 """A verification as a table, a sentence and one self-contained HTML page."""
 
 import base64
-import html
 import io
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
+from kvq_plugin.evaluate.page import document, paragraph, table
 from kvq_plugin.evaluate.verify import FP8, UNQUANTISED, Verification
 
 HEADER = ("Cache", "KL (nats)", "Recall KL", "Top-1 agreement", "Perplexity", "Clipped values")
@@ -26,12 +26,6 @@ _VERDICTS = {
     "same": "{} and {} are the same within the noise.",
     "worse": "{} is worse than {}.",
 }
-_STYLE = """
-body { font: 16px/1.5 system-ui, sans-serif; max-width: 52rem; margin: 2rem auto; padding: 0 1rem }
-td, th { padding: .3rem .9rem; text-align: right; border-bottom: 1px solid #ccc }
-td:first-child, th:first-child { text-align: left; padding-left: 0 }
-table { border-collapse: collapse } img { max-width: 100% } h1 { overflow-wrap: anywhere }
-"""
 
 
 def rows(result: Verification) -> Sequence[Sequence[str]]:
@@ -62,6 +56,7 @@ def summary(result: Verification) -> str:
     *_, baseline, judged = (_NAMES[_variant(result, name)] for name in result.kl)
     sentences = [
         _VERDICTS[result.verdict].format(judged.capitalize(), baseline),
+        *_advice(result),
         f"KL gaps under {result.noise:.5f} are noise.",
         f"{result.tokens:,} tokens in sequences of up to {result.length:,}.",
         f"Stock attention has Q {'in FP8' if result.fp8_query else 'unquantised'}.",
@@ -79,32 +74,38 @@ def summary(result: Verification) -> str:
 
 
 def page(result: Verification) -> str:
-    title = html.escape(
-        f"What {'FP8' if result.cache == FP8 else result.cache} costs {result.model}"
-    )
-    table = _row("th", HEADER) + "".join(_row("td", row) for row in rows(result))
     layers = list(result.error_by_layer["stock"])
     by_position = {_variant(result, name): kl for name, kl in result.kl_by_position.items()}
     errors = {
         _variant(result, name): list(by_layer.values())
         for name, by_layer in result.error_by_layer.items()
     }
-    return (
-        f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{title}</title>'
-        f"<style>{_STYLE}</style><h1>{title}</h1><p>{summary(result)}</p><table>{table}</table>"
-        "<h2>By position</h2><p>The mean KL from the unquantised model, along the sequence.</p>"
-        f"{_plot(result.positions, by_position, 'position', 'KL (nats)')}"
-        "<h2>By layer</h2><p>The error that each layer's rounding adds to its attention output.</p>"
-        f"{_plot(layers, errors, 'layer', 'relative error')}</html>\n"
+    return document(
+        f"What {'FP8' if result.cache == FP8 else result.cache} costs {result.model}",
+        paragraph(summary(result)),
+        table(HEADER, rows(result)),
+        "<h2>By position</h2><p>The mean KL from the unquantised model, along the sequence.</p>",
+        _plot(result.positions, by_position, "position", "KL (nats)"),
+        "<h2>By layer</h2><p>The error that rounding adds to each layer's attention output.</p>",
+        _plot(layers, errors, "layer", "relative error"),
     )
+
+
+def _advice(result: Verification) -> Iterator[str]:
+    if result.flag_is_enough is None:
+        return
+    if not result.flag_is_enough:
+        yield f"The flag alone is not enough: its KL is above {result.max_kl:g}."
+        if "profile" not in result.kl:
+            yield "This model needs precise: serve it with --profile auto."
+        return
+    yield f"The flag alone is enough: its KL is within {result.max_kl:g}."
+    if result.recall and result.recall.kl["kvq"] > result.max_kl:
+        yield "Its recall KL is not, so use precise if answers copy from far back."
 
 
 def _variant(result: Verification, name: str) -> str:
     return result.cache if name == "profile" and result.cache != FP8 else name
-
-
-def _row(tag: str, cells: Iterable[str]) -> str:
-    return "<tr>" + "".join(f"<{tag}>{cell}</{tag}>" for cell in cells) + "</tr>"
 
 
 def _plot(x: Sequence[int], lines: Mapping[str, Sequence[float]], across: str, up: str) -> str:

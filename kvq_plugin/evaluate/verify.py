@@ -28,6 +28,8 @@ POSITION_BINS = 16
 # Equally good scales round the same few dominant keys differently, which more text cannot average
 # out. docs/calibration.md has the measurement.
 ROUNDING_LUCK = 0.1
+# About three times what bfloat16 arithmetic costs a model by itself.
+ENOUGH_KL = 0.002
 
 
 class Recall(BaseModel):
@@ -56,6 +58,8 @@ class Verification(BaseModel):
     clipped: dict[str, int]
     noise: float  # a smaller gap between the last two variants' KLs means nothing
     verdict: str  # the last variant against the one before: better, same or worse
+    max_kl: float  # the most that counts as enough
+    flag_is_enough: bool | None  # None where the flag alone was not measured
     positions: list[int]  # where each bin of kl_by_position starts
     kl_by_position: dict[str, list[float]]
     error_by_layer: dict[str, dict[int, float]]
@@ -75,6 +79,7 @@ def verify(
     fp8_query: bool = True,
     by_layer: bool = False,
     tests_recall: bool = True,
+    max_kl: float | None = None,
     on_progress: Callable[[float], None] = lambda _: None,
 ) -> Verification:
     """Scores every token as if it had been decoded. Stock attention needs a profile."""
@@ -116,6 +121,7 @@ def verify(
         else None
     )
     recall = _recall(model, codes, variants, last_position) if codes else None
+    limit = ENOUGH_KL if max_kl is None else max_kl
     on_progress(1)
     return Verification(
         model=model.identity.name or "",
@@ -132,6 +138,8 @@ def verify(
         clipped={name: tap.clipped() for name, tap in taps.items()},
         noise=noise,
         verdict="same" if abs(gap) <= noise else "worse" if gap > 0 else "better",
+        max_kl=limit,
+        flag_is_enough=mean_kl["kvq"] <= limit if "kvq" in mean_kl else None,
         positions=list(starts),
         kl_by_position={name: [one[name] for one in bins] for name in variants},
         error_by_layer={name: tap.layer_errors() for name, tap in taps.items()},

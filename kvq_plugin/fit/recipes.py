@@ -5,6 +5,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Protocol
 
+from kvq_plugin.fit.expected_error import with_expected_error
 from kvq_plugin.fit.probe import with_probe
 from kvq_plugin.profile.profile import Profile
 from kvq_plugin.sources.protocol import Source
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
 # Named by path, because each imports the settings, which check a name against these.
 RECIPES = {"absmax": "kvq_plugin.fit.absmax", "precise": "kvq_plugin.fit.precise"}
 # Part of the key of a stored `auto` profile. Raise it where old fits should be made again.
-REVISION = 1
+REVISION = 2
 
 
 class Calibrate(Protocol):
@@ -49,4 +50,4 @@ def fit_profile(
         on_progress=on_progress,
         on_warning=on_warning,
     )
-    return with_probe(model, profile)
+    return with_probe(model, with_expected_error(model, profile, path))

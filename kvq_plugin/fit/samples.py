@@ -73,11 +73,7 @@ class Corpus:
             if is_held_out != held_out:
                 continue
             for has_gaps in (False, True) if held_out else (index % 4 == 3,):
-                span = self._max_model_len if has_gaps else len(tokens)
-                positions = _spread(len(tokens), span, generator)
-                # Some RoPEs choose frequencies by the last position, as an engine by its limit.
-                positions[-1] = self._max_model_len - 1 if len(tokens) > 1 else 0
-                yield Sample(tokens, positions, has_gaps)
+                yield placed(tokens, self._max_model_len, generator, has_gaps=has_gaps)
             on_progress(min(held_tokens / most_held, 1) if held_out else done / self.tokens)
             if held_out and held_tokens >= most_held:
                 return
@@ -97,6 +93,15 @@ class Corpus:
             built_in.append(tokens)
             lacking -= len(tokens)
         return sequences + built_in
+
+
+def placed(
+    tokens: list[int], max_model_len: int, generator: torch.Generator, *, has_gaps: bool
+) -> Sample:
+    positions = _spread(len(tokens), max_model_len if has_gaps else len(tokens), generator)
+    # Some RoPEs choose frequencies by the last position, as an engine by its limit.
+    positions[-1] = max_model_len - 1 if len(tokens) > 1 else 0
+    return Sample(tokens, positions, has_gaps)
 
 
 def first_tokens(path: Path, tokenizer: Any) -> list[int]:

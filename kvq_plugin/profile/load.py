@@ -5,6 +5,7 @@ from pathlib import Path
 
 from kvq_plugin.errors import InputError, about_file
 from kvq_plugin.profile import checkpoint, checkpoint_scales, native, scale_json
+from kvq_plugin.profile.locate import locate
 from kvq_plugin.profile.profile import Profile
 from kvq_plugin.profile.tensor_file import open_tensors
 from kvq_plugin.text_formats import encoding_of
@@ -15,9 +16,10 @@ _PICKLE_STARTS = (b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x
 def load_profile(path: str | os.PathLike[str]) -> Profile:
     """Read a kvq profile, a scales JSON, or a checkpoint's scales from its file or folder.
 
-    Raises ValueError, in one line that names the file and the cause.
+    `hf://ORG/REPO` names one on the hub. Raises ValueError, in one line that names the file and the
+    cause.
     """
-    path = Path(path).expanduser()
+    path = locate(Path(path)).expanduser()
     with about_file(path):
         if path.is_dir():
             return checkpoint_scales.read_folder(path)

@@ -34,6 +34,7 @@ def to_bytes(profile: Profile) -> bytes:
         )
         if probe
         else None,
+        expected_error={index: (*pair,) for index, pair in profile.expected_error.items()} or None,
     ).model_dump_json(exclude_none=True)
     tensors = {
         f"layers.{index}.{name}": scale

@@ -13,6 +13,7 @@ from kvq_plugin.formats.fp8 import PROFILE_FORMAT
 from kvq_plugin.profile.identity import MAX_LAYERS, ModelIdentity
 from kvq_plugin.profile.probe import Probe
 from kvq_plugin.profile.rope import require_same_rope
+from kvq_plugin.shaping.cache_error import CacheError
 from kvq_plugin.shaping.transform import Shaping
 
 DEFAULT_HEADROOM = 2.0
@@ -63,6 +64,7 @@ class Profile:
     shaping: dict[int, Shaping] = field(default_factory=dict)
     latent_layers: frozenset[int] = frozenset()  # MLA layers, whose K and V scale is the latent's
     probe: Probe | None = None
+    expected_error: dict[int, CacheError] = field(default_factory=dict)  # as the fit measured it
 
     def __post_init__(self) -> None:
         if not self.layers:

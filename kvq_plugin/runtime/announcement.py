@@ -3,8 +3,10 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from logging import Logger
+from pathlib import Path
 
 from kvq_plugin.formats import kvq4
+from kvq_plugin.profile.locate import BUNDLED, bundled_in
 from kvq_plugin.runtime.model_names import is_same_model
 from kvq_plugin.runtime.plan import STOCK_MODE
 from kvq_plugin.runtime.worker_report import WorkerState
@@ -27,6 +29,8 @@ def announce(
     if not has_fp8:
         return
     logger.info("%s", _takeover_line(state))
+    if not state.profile and state.model.name and (found := bundled_in(Path(state.model.name))):
+        logger.info("%s is not in use; set KVQ_PROFILE=%s to use it.", found, BUNDLED)
     if any(layer.stock_attention != STOCK_MODE for layer in state.layers):
         logger.info("%s", _attention_line(state))
     if not is_among(version := state.versions[state.engine or ""], tested):

@@ -6,6 +6,7 @@ from kvq_plugin.ops.cache.stats import WriteStats
 from kvq_plugin.profile.profile import LayerScales
 from kvq_plugin.runtime.facts import LayerFacts
 from kvq_plugin.runtime.reader import LayerReader
+from kvq_plugin.runtime.sampler import LayerSampler
 from kvq_plugin.shaping.tables import ShapingTables
 
 
@@ -39,3 +40,7 @@ class EngineLayer(ABC):
     @abstractmethod
     def attend_with(self, reader: LayerReader) -> None:
         """Use `reader` in place of the engine's attention. `facts.unread_because` is None."""
+
+    @abstractmethod
+    def sample_with(self, sampler: LayerSampler) -> None:
+        """Offer each step's Q, K and V to `sampler`. This is the last change to the layer."""

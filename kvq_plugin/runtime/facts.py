@@ -77,6 +77,7 @@ class WorkerFacts:
 
     attention: AttentionMode = "stock"
     recent_tokens: int = 0
+    sampling_percent: float = 0  # of the worker's time, for the live error
     max_requests: int = 1  # in one step
     batch_tokens: int = 1  # the most new tokens in one step
     decode_tokens: int = 1  # of one request in a decode step, its draft tokens included

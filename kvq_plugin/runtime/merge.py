@@ -9,6 +9,7 @@ import torch
 
 from kvq_plugin.formats.fp8 import format_of
 from kvq_plugin.ops.cache.stats import HeadCounts, WriteCounts
+from kvq_plugin.runtime import live_error
 from kvq_plugin.runtime.counters import counts_from_bytes
 from kvq_plugin.runtime.snapshot import (
     Head,
@@ -106,6 +107,7 @@ def _status(parts: list[_Part]) -> LayerStatus:
         attention_reason=stock,
         steps=layer.steps,
         notes=layer.notes,
+        live_error=live_error.merge([part.layer for part in parts]),
     )
 
 

@@ -91,6 +91,12 @@ def may_ever_shape(layer: LayerFacts) -> bool:
     return not (layer.is_mla or layer.has_several_modules or layer.custom_attention)
 
 
+def may_sample(layer: LayerFacts) -> bool:
+    """Whether kvq writes this layer of the served model, and sees its Q beside its K and V."""
+    is_plain = may_ever_shape(layer) and not _own_way(layer)
+    return layer.index is not None and is_plain and not to_writing(layer)
+
+
 def to_attending(layer: LayerFacts) -> str | None:
     """Why kvq's attention would not compute what the layer's does."""
     if unwritten := to_writing(layer):

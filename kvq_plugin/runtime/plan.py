@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from kvq_plugin.errors import InputError
+from kvq_plugin.formats.fp8 import PROFILE_FORMAT
 from kvq_plugin.profile.identity import text_config
 from kvq_plugin.profile.profile import LayerScales, Profile
 from kvq_plugin.profile.rope import NO_ROPE
 from kvq_plugin.runtime import obstacles
 from kvq_plugin.runtime.facts import LayerFacts, WorkerFacts
 from kvq_plugin.runtime.sharding import collapse_notes, scales_for_rank
+from kvq_plugin.shaping.cache_error import CacheError
 from kvq_plugin.shaping.channel_order import channel_order
 from kvq_plugin.shaping.transform import Shaping
 
@@ -29,6 +31,8 @@ class LayerPlan:
     steps: tuple[str, ...] = ()  # of the whole layer's shaping
     notes: tuple[str, ...] = ()
     stock_attention: str | None = None  # why the engine keeps its own attention kernel
+    is_sampled: bool = False  # for the live error
+    expected_error: CacheError | None = None
 
 
 @dataclass(frozen=True)
@@ -64,7 +68,8 @@ def plan(
         own = plans[layer.name]
         is_misfit = reason and own.shaping and profile and profile.recipe.attention == "kvq"
         notes = (*own.notes, FITTED_FOR_KVQ) if is_misfit else own.notes
-        plans[layer.name] = replace(own, stock_attention=reason, notes=notes)
+        is_sampled = bool(worker.sampling_percent) and obstacles.may_sample(layer)
+        plans[layer.name] = replace(own, stock_attention=reason, notes=notes, is_sampled=is_sampled)
     return plans
 
 
@@ -75,7 +80,7 @@ def plan_draft(
     numbered = [replace(layer, index=index) for index, layer in enumerate(layers)]
     if len(layers) == len(profile.layers):  # Only some of a hybrid's layers have a cache.
         numbered = [replace(one, index=at) for one, at in zip(layers, profile.layers, strict=True)]
-    plans = plan(replace(draft, attention="stock"), numbered, profile)
+    plans = plan(replace(draft, attention="stock", sampling_percent=0), numbered, profile)
     if isinstance(plans, Refusal):
         return Refusal(plans.cause.replace("KVQ_PROFILE", "KVQ_DRAFT_PROFILE"))
     return {name: replace(one, stock_attention=_DRAFT) for name, one in plans.items()}
@@ -137,7 +142,11 @@ def _plan_layer(
     per_head = all(one.backend.reads_per_head_scales for one in users)
     notes += collapse_notes(wanted, layer.backend.name, per_head=per_head)
     scales = scales_for_rank(wanted, layer.heads, per_head=per_head, dtype=layer.fp8_dtype)
-    return LayerPlan(left_to_engine, scales, shaping, tuple(steps), tuple(notes))
+    is_as_fitted = layer.fp8_dtype == PROFILE_FORMAT.dtype and steps == profile.steps(writer.index)
+    expected = profile.expected_error.get(writer.index) if is_as_fitted else None
+    return LayerPlan(
+        left_to_engine, scales, shaping, tuple(steps), tuple(notes), expected_error=expected
+    )
 
 
 def _notes(layer: LayerFacts) -> list[str]:

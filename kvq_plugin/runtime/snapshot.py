@@ -1,9 +1,27 @@
 """The state of a whole deployment at one moment: what the endpoint serves."""
 
-from pydantic import BaseModel, Field
+import math
+from statistics import fmean
+from typing import Literal
 
+from pydantic import BaseModel, Field, computed_field
+
+from kvq_plugin.formats import kvq4
 from kvq_plugin.profile.identity import ModelIdentity
 from kvq_plugin.runtime.worker_report import ProfileInfo, ScaleSource, WindowState
+
+Mode = Literal["inactive", "write", "attention", "kvq4"]
+
+
+class LiveError(BaseModel):
+    """Root mean squares over recent samples. The expected ones are the profile's."""
+
+    samples: int
+    key: float | None = Field(description="What rounding K does to the logits, in nats.")
+    value: float | None = Field(description="What rounding V does to the output, relative to it.")
+    expected_key: float | None
+    expected_value: float | None
+    drift: float | None = Field(description="The larger of the two, over what was expected.")
 
 
 class LayerStatus(BaseModel):
@@ -21,6 +39,7 @@ class LayerStatus(BaseModel):
     )
     steps: list[str] = Field(description="How Q and K are shaped before they are rounded.")
     notes: list[str]
+    live_error: LiveError | None = Field(default=None, description="Null unless it is sampled.")
 
 
 class Status(BaseModel):
@@ -39,6 +58,22 @@ class Status(BaseModel):
     recent_window: WindowState | None = Field(default=None, description="Null unless kvq attends.")
     warnings: list[str]
     layers: list[LayerStatus]
+
+    @computed_field(description="The most that kvq does in any layer.")  # type: ignore[prop-decorator]
+    @property
+    def mode(self) -> Mode:
+        if any(layer.attended_by_kvq for layer in self.layers):
+            is_kvq4 = any(layer.cache_format == kvq4.NAME for layer in self.layers)
+            return "kvq4" if is_kvq4 else "attention"
+        is_active = any(layer.written_by_kvq or layer.steps for layer in self.layers)
+        return "write" if is_active and self.engine else "inactive"
+
+    @computed_field(description="The root mean square of the layers' drifts.")  # type: ignore[prop-decorator]
+    @property
+    def error_drift(self) -> float | None:
+        drifts = (layer.live_error.drift for layer in self.layers if layer.live_error)
+        squares = [drift**2 for drift in drifts if drift is not None]
+        return round(math.sqrt(fmean(squares)), 2) if squares else None
 
 
 class Head(BaseModel):

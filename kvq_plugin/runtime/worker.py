@@ -14,6 +14,7 @@ from kvq_plugin.formats.fp8 import dtype_name
 from kvq_plugin.ops import kernels
 from kvq_plugin.profile.identity import ModelIdentity
 from kvq_plugin.profile.load import load_profile
+from kvq_plugin.profile.locate import locate
 from kvq_plugin.profile.profile import LayerScales, Profile
 from kvq_plugin.runtime.counters import Counters
 from kvq_plugin.runtime.engine_layer import EngineLayer
@@ -22,6 +23,7 @@ from kvq_plugin.runtime.obstacles import cannot_shape, to_drafting
 from kvq_plugin.runtime.plan import LayerPlan, Refusal, plan, plan_draft
 from kvq_plugin.runtime.profiles import describe
 from kvq_plugin.runtime.readers import Readers
+from kvq_plugin.runtime.sampler import LayerSampler, Sampler
 from kvq_plugin.runtime.worker_report import LayerState, WorkerState
 from kvq_plugin.shaping.tables import ShapingTables
 from kvq_plugin.version import __version__
@@ -35,6 +37,7 @@ class _Served:
     plan: LayerPlan
     state: LayerState
     scales: LayerScales | None = None  # those in force
+    tables: ShapingTables | None = None
 
 
 class WorkerRuntime:
@@ -46,6 +49,7 @@ class WorkerRuntime:
         model_name: str | None,
         model_config: Mapping[str, Any],
         profile_path: Path | None,
+        model_revision: str | None = None,
     ) -> None:
         """Reads the profile at once, so that a bad one stops the engine before it loads weights."""
         model = ModelIdentity.from_config(model_config, model_name)
@@ -55,6 +59,7 @@ class WorkerRuntime:
         self._layers: list[_Served] = []
         self._has_run = False
         self._counters: list[Counters] = []
+        self._sampler: Sampler | None = None
         self.state = WorkerState(
             engine=engine,
             versions={"kvq": __version__, engine: engine_version, "torch": torch.__version__},
@@ -66,7 +71,8 @@ class WorkerRuntime:
             layers=[],
         )
         if profile_path:
-            self.use_profile(load_profile(profile_path), profile_path)
+            path = locate(profile_path, model_name, model_revision)
+            self.use_profile(load_profile(path), path)
 
     def use_profile(self, profile: Profile, path: Path) -> None:
         """Before `attach`."""
@@ -101,12 +107,24 @@ class WorkerRuntime:
             self.readers = Readers(worker, [layer.facts for layer in attended], device)
             for layer, reader in zip(attended, self.readers.by_layer, strict=True):
                 layer.attend_with(reader)
+        if sampled := self._sampled():
+            self._sampler = Sampler(len(sampled), worker.sampling_percent, device)
+            for position, served in enumerate(sampled):
+                facts = served.layer.facts
+                dtype = kvq4.KVQ4.dtype if facts.is_kvq4 else facts.fp8_dtype
+                assert dtype is not None
+                served.layer.sample_with(
+                    LayerSampler(self._sampler, position, dtype, served.tables)
+                )
+
+    def _sampled(self) -> list[_Served]:
+        return [served for served in self._layers if served.plan.is_sampled]
 
     def attach_draft(
         self, draft: WorkerFacts, layers: Sequence[EngineLayer], device: torch.device, path: Path
     ) -> None:
         """After `attach`, for the layers of a draft model that has a profile of its own."""
-        profile = load_profile(path)
+        profile = load_profile(path := locate(path))
         with about_file(path):
             profile.model.require_same_as(ModelIdentity.from_config(draft.config, "the draft"))
             plans = plan_draft(draft, [layer.facts for layer in layers], profile)
@@ -127,8 +145,8 @@ class WorkerRuntime:
             served.layer.count_into(stats)
             # Only once, because captured graphs hold the tables' addresses.
             if shaping := served.plan.shaping:
-                tables = ShapingTables.of(shaping, device)
-                served.layer.shape_with(tables, has_offset="offset" in served.plan.steps)
+                served.tables = ShapingTables.of(shaping, device)
+                served.layer.shape_with(served.tables, has_offset="offset" in served.plan.steps)
         if counted:
             on_gpu = device.type == "cuda" and kernels.load() is None
             self.state.kernels = "CUDA" if on_gpu else "PyTorch reference"
@@ -165,6 +183,8 @@ class WorkerRuntime:
     def discard_counts(self) -> None:
         for counters in self._counters:
             counters.reset()
+        if self._sampler:
+            self._sampler.reset()
         if self.readers:
             self.readers.reset_counts()
 
@@ -185,6 +205,9 @@ class WorkerRuntime:
             # Warm-up need not reach a draft model.
             if self._has_run and not served.plan.left_to_engine and served.state.index is not None:
                 served.state.reason = None if served.layer.was_written() else BYPASSED
+        if self._sampler:
+            for served, error in zip(self._sampled(), self._sampler.errors(), strict=True):
+                served.state.sampled_error = error
         self.state.recent_window = self.readers.state() if self.readers else None
         return self.state.model_dump_json(), b"".join(one.to_bytes() for one in self._counters)
 
@@ -205,5 +228,6 @@ def _served(layer: EngineLayer, plan: LayerPlan) -> _Served:
         cache_format=kvq4.NAME if facts.is_kvq4 else fp8_dtype,
         steps=list(plan.steps),
         notes=list(plan.notes),
+        expected_error=plan.expected_error,
     )
     return _Served(layer, plan, state)

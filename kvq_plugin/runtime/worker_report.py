@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, computed_field
 from kvq_plugin.profile.identity import ModelIdentity
 from kvq_plugin.profile.profile import LayerScales, Recipe
 from kvq_plugin.runtime.sharding import HeadShard
+from kvq_plugin.shaping.cache_error import CacheError
 
 ScaleSource = Literal["profile", "checkpoint", "default"]
 
@@ -17,6 +18,11 @@ class ProfileInfo(BaseModel):
     file_sha256: str | None = Field(default=None, description="Of the file. Null for a folder.")
     recipe: Recipe
     model: ModelIdentity
+
+
+class SampledError(BaseModel):
+    samples: int
+    squares: tuple[float, float] | None  # of a CacheError; None before the first sample
 
 
 class LayerState(BaseModel):
@@ -40,6 +46,8 @@ class LayerState(BaseModel):
     q_scale: float | None = None
     steps: list[str] = []  # of its shaping
     notes: list[str] = []
+    sampled_error: SampledError | None = None
+    expected_error: CacheError | None = None
 
     def record(self, scales: LayerScales) -> None:
         self.k_scale, self.v_scale = scales.k_scale.tolist(), scales.v_scale.tolist()

@@ -1,6 +1,7 @@
 "use strict";
 
 const REFRESH_MS = 2000;
+const MAX_DRIFT = 2; // as in the shipped alert
 const byId = (id) => document.getElementById(id);
 const compact = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
 const whole = new Intl.NumberFormat("en");
@@ -62,6 +63,51 @@ function describeHead(layer, side, head) {
   return [title, ...lines.map(([name, value]) => `${name}: ${value}`)].join("\n");
 }
 
+function drawTable(header, rows) {
+  const [head, body] = [element("thead"), element("tbody")];
+  head.append(...header);
+  body.append(...rows);
+  byId("map").replaceChildren(head, body);
+}
+
+const layerLabel = (layer) => element("th", layer.index ?? layer.name, { scope: "row", title: layer.name });
+
+function drawErrors(statuses) {
+  const row = (...cells) => {
+    const tr = element("tr");
+    tr.append(...cells);
+    return tr;
+  };
+  const cell = (figure, show, className = "none") =>
+    figure === null ? element("td", "–", { className: "none" }) : element("td", show(figure), { className });
+  const nats = (figure) => figure.toPrecision(2);
+  const percent = (figure) => `${compact.format(100 * figure)}%`;
+  const titles = ["Layer", "K", "Fit", "V", "Fit", "Drift", "Samples"];
+  drawTable(
+    [row(...titles.map((title) => element("th", title, { scope: "col" })))],
+    statuses.filter((layer) => layer.live_error).map(({ live_error: error, ...layer }) => row(
+      layerLabel(layer),
+      cell(error.key, nats, "good"), cell(error.expected_key, nats),
+      cell(error.value, percent, "good"), cell(error.expected_value, percent),
+      cell(error.drift, (drift) => `${drift}×`, `drift ${error.drift > MAX_DRIFT ? "bad" : "good"}`),
+      cell(error.samples, compact.format),
+    )),
+  );
+}
+
+const ERROR_LEGEND = "What rounding does to attention on this traffic, beside what the profile's fit predicted: " +
+  "for K in nats of the logits, and for V as a share of the output. Drift is the larger ratio.";
+
+function showDrift({ error_drift: drift }) {
+  const isHigh = drift > MAX_DRIFT;
+  const advice = isHigh ? " The weights or the traffic differ from the fit's: calibrate with both." : "";
+  Object.assign(byId("drift"), {
+    hidden: !Number.isFinite(drift),
+    className: isHigh ? "high" : "",
+    textContent: `The live error is ${drift} times what the profile's fit predicted.${advice}`,
+  });
+}
+
 const countsQuery = (layer) => Number.isFinite(layer.q_clipped);
 
 function drawMap(layers, statuses, measure) {
@@ -87,7 +133,7 @@ function drawMap(layers, statuses, measure) {
     const [text, className] = counted || ["–", "none"];
     return element("td", text, { className: `query ${className}` });
   };
-  byId("map").replaceChildren(
+  drawTable([
     row(element("th"), (side) => [element("th", `${side.toUpperCase()} heads`, { colSpan: width })]),
     row(
       element("th", "Layer"),
@@ -95,13 +141,12 @@ function drawMap(layers, statuses, measure) {
       element("th", "Q clipped", { scope: "col" }),
       element("th", "Steps on Q and K", { scope: "col" }),
     ),
-    ...layers.map((layer) => row(
-      element("th", layer.index ?? layer.name, { scope: "row", title: layer.name }),
-      (side) => columns.map((head) => cell(layer, side, layer[side][head])),
-      queryCell(layer),
-      element("td", steps.get(layer.name) || "scales only"),
-    )),
-  );
+  ], layers.map((layer) => row(
+    layerLabel(layer),
+    (side) => columns.map((head) => cell(layer, side, layer[side][head])),
+    queryCell(layer),
+    element("td", steps.get(layer.name) || "scales only"),
+  )));
 }
 
 function describeAttention({ layers, recent_window: recent }) {
@@ -124,6 +169,16 @@ function summarise(status, layers) {
     (layers.some(countsQuery) ? ` ${queries} clipped values of Q.` : "");
 }
 
+// As in "0–61, 63".
+function asRanges(layers) {
+  const runs = [];
+  for (const layer of layers) {
+    if (runs.at(-1)?.at(-1) === layer - 1) runs.at(-1).push(layer);
+    else runs.push([layer]);
+  }
+  return runs.map((run) => run.length > 2 ? `${run[0]}–${run.at(-1)}` : run.join(", ")).join(", ");
+}
+
 function notesOf(status) {
   const layersByNote = new Map();
   for (const layer of status.engine ? status.layers : []) {
@@ -133,7 +188,7 @@ function notesOf(status) {
       layersByNote.set(note, [...(layersByNote.get(note) ?? []), layer.index ?? layer.name]);
     }
   }
-  const name = (layers) => layers.length === status.layers.length ? "All layers" : `Layer ${layers.join(", ")}`;
+  const name = (layers) => layers.length === status.layers.length ? "All layers" : `Layer ${asRanges(layers)}`;
   return [...status.warnings, ...[...layersByNote].map(([note, layers]) => `${name(layers)}: ${note}`)];
 }
 
@@ -146,14 +201,18 @@ function draw() {
   const formats = [...new Set(status.layers.map((layer) => layer.cache_format).filter(Boolean))];
   byId("facts").textContent = [
     ...versions, `kernels: ${status.kernels}`, `cache: ${formats.join(", ") || "not quantised"}`, `profile: ${profile}`,
+    ...(status.engine ? [`mode: ${status.mode}`] : []),
   ].join(" · ");
   byId("summary").textContent = summarise(status, layers);
   const isShaped = Boolean(status.engine) && status.layers.some((layer) => layer.steps?.length);
   byId("download").hidden = isShaped;
   byId("recalibrate").hidden = !isShaped;
-  byId("legend").textContent = measure.legend;
+  byId("legend").textContent = measure?.legend ?? ERROR_LEGEND;
+  byId("error-choice").hidden = !status.layers.some((layer) => layer.live_error);
+  showDrift(status);
   byId("notes").replaceChildren(...notesOf(status).map((note) => element("li", note)));
-  drawMap(layers, status.layers, measure);
+  if (measure) drawMap(layers, status.layers, measure);
+  else drawErrors(status.layers);
 }
 
 async function refresh() {

@@ -46,4 +46,7 @@ def fit(
         for index, layer in profile.layers.items()
     }
     recipe = profile.recipe.model_copy(update={"engine": model.worker.engine})
-    return replace(profile, layers=scales, recipe=recipe, latent_layers=latent)
+    errors = {index: one for index, one in profile.expected_error.items() if index not in latent}
+    return replace(
+        profile, layers=scales, recipe=recipe, latent_layers=latent, expected_error=errors
+    )

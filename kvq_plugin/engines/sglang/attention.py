@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
+from kvq_plugin.engines.sglang import sampling
+
 
 def forward(
     stock: Callable[..., Any],
@@ -18,6 +20,9 @@ def forward(
     positions: Tensor | None = None,
     **kwargs: Any,
 ) -> Any:
+    # Where kvq attends, the backend offers them, since a prefill's CUDA graph stops around it.
+    if positions is None and not hasattr(layer, "kvq_attention"):
+        sampling.offer(layer, q, k, v, forward_batch)
     if (shaping := getattr(layer, "kvq_shaping", None)) is not None:
         q, k = shaping.apply(layer, q, k, save_kv_cache, positions, kwargs)
         positions = None  # RoPE has been applied.

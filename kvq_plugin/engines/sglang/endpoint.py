@@ -8,10 +8,12 @@ from typing import Any
 
 from sglang.srt.entrypoints import http_server
 from sglang.srt.managers.io_struct import GetInternalStateReq
+from sglang.srt.runtime_context import get_serving
 
+from kvq_plugin.admin import page
 from kvq_plugin.admin.router import create_router
 from kvq_plugin.admin.source import UnavailableError
-from kvq_plugin.engines.sglang import REPORT_REQUEST, RESET_REQUEST
+from kvq_plugin.engines.sglang import REPORT_REQUEST, RESET_REQUEST, hooks
 from kvq_plugin.runtime.merge import merge_reports
 from kvq_plugin.runtime.snapshot import Snapshot
 
@@ -44,6 +46,11 @@ def warm_up(
         finally:
             _is_warming_up.clear()
 
+    flags = get_serving()
+    line = page.whereabouts(
+        flags.host, flags.port, has_tls=bool(flags.ssl_certfile), is_guarded=bool(flags.api_key)
+    )
+    hooks.logger.info("%s", line)
     stock(server_args, launch_callback, warm_up_and_reset, post_warmup_callback)
 
 

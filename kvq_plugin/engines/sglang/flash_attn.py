@@ -10,7 +10,7 @@ import torch
 from sglang.srt.mem_cache.memory_pool import KVWriteLoc, window_write_locs
 from torch import Tensor
 
-from kvq_plugin.engines.sglang import kvq4
+from kvq_plugin.engines.sglang import kvq4, sampling
 from kvq_plugin.engines.sglang.shaping import LayerShaping
 from kvq_plugin.engines.sglang.writer import PADDING_SLOT, scale_on_device
 from kvq_plugin.ops.attention.prefill import Call
@@ -78,6 +78,7 @@ def _attend(
     backend: Any, q: Tensor, k: Tensor, v: Tensor, layer: Any, step: Any, sinks: Tensor | None
 ) -> Tensor:
     attention: LayerAttention = layer.kvq_attention
+    sampling.offer(layer, q, k, v, step)
     query = q.reshape(-1, layer.tp_q_head_num, layer.head_dim)
     is_sliding = attention.sliding_window is not None and backend.use_sliding_window_kv_pool
     window_slots = window_write_locs(backend.runner_ids, backend.forward_metadata.swa_out_cache_loc)

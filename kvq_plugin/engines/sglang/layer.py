@@ -12,6 +12,7 @@ from kvq_plugin.profile.profile import LayerScales
 from kvq_plugin.runtime.engine_layer import EngineLayer
 from kvq_plugin.runtime.facts import LayerFacts
 from kvq_plugin.runtime.reader import LayerReader
+from kvq_plugin.runtime.sampler import LayerSampler
 from kvq_plugin.shaping.tables import ShapingTables
 
 FP8_QUERY_BACKENDS = {"triton", "fa3", "trtllm_mha"}
@@ -68,6 +69,9 @@ class SglangLayer(EngineLayer):
             reader, self.facts.sliding_window, self._shaping, self.facts.is_kvq4
         )
         module.kvq_shaping = None  # It is shaped in the backend, which needs K unrounded too.
+
+    def sample_with(self, sampler: LayerSampler) -> None:
+        self._modules[0].kvq_sampler = sampler
 
 
 class SharingLayer(SglangLayer):

@@ -15,7 +15,12 @@ from sglang.srt.runtime_context import (
 
 from kvq_plugin.engines.channels import channels_of
 from kvq_plugin.engines.model_tree import Place, places_in
-from kvq_plugin.engines.settings import attention_mode, is_profile_auto, recent_tokens
+from kvq_plugin.engines.settings import (
+    attention_mode,
+    is_profile_auto,
+    recent_tokens,
+    sampling_percent,
+)
 from kvq_plugin.engines.sglang import kvq4, modes, writer
 from kvq_plugin.engines.sglang.layer import SglangLayer, SharingLayer
 from kvq_plugin.formats.fp8 import FORMATS
@@ -42,6 +47,7 @@ def worker_facts(owner: Any, max_requests: int) -> WorkerFacts:
         stage=stage if parallel.pp_size > 1 else None,
         attention=attention_mode(),
         recent_tokens=recent_tokens(),
+        sampling_percent=sampling_percent(),
         # A captured batch is padded to a multiple of the ranks.
         max_requests=math.ceil(max_requests / parallel.tp_size) * parallel.tp_size,
         batch_tokens=max(schedule.max_prefill_tokens, chunk if chunk > 0 else config.context_len),

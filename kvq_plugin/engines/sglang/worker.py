@@ -9,7 +9,7 @@ import sglang
 import torch
 from sglang.srt.distributed.communication_op import control_request_all_gather_object
 from sglang.srt.managers.io_struct import GetInternalStateReqOutput
-from sglang.srt.runtime_context import get_parallel
+from sglang.srt.runtime_context import get_model, get_parallel
 
 from kvq_plugin.engines.settings import REMEDY, draft_profile_path, peers_profile, profile_path
 from kvq_plugin.engines.sglang import REPORT_REQUEST, RESET_REQUEST, TESTED_VERSIONS, hooks
@@ -51,6 +51,7 @@ def start(stock: Callable[[Any], None], runner: Any) -> None:
         model_name=runner.model_config.model_path,
         model_config=worker.config,
         profile_path=profile_path(),
+        model_revision=get_model().revision,
     )
     if draft_profile_path() and runner.spec_algorithm.is_none():
         warn(runtime.state, hooks.logger, NO_DRAFT)

@@ -1,9 +1,11 @@
 """Mounts the admin routes in vLLM's own server. vLLM loads this when VLLM_PLUGINS names kvq."""
 
+import logging
 from typing import Any
 
 from fastapi import FastAPI
 
+from kvq_plugin.admin import page
 from kvq_plugin.admin.router import create_router
 from kvq_plugin.admin.source import UnavailableError
 from kvq_plugin.engines.settings import is_disabled
@@ -25,6 +27,8 @@ class Endpoint:
 
     async def init_state(self, engine_client: Any, state: Any, args: Any) -> None:
         self._client = engine_client
+        if not is_disabled():
+            logging.getLogger("vllm.kvq").info("%s", _whereabouts(args))
 
     async def _fetch(self) -> Snapshot:
         if self._client is None:
@@ -38,3 +42,9 @@ class Endpoint:
         else:
             engines = [await self._client.collective_rpc(REPORT_METHOD)]
         return merge_reports(report for workers in engines for report in workers)
+
+
+def _whereabouts(args: Any) -> str:
+    if getattr(args, "uds", None) or not hasattr(args, "port"):
+        return "kvq's page is at /kvq on this server."
+    return page.whereabouts(args.host, args.port, has_tls=bool(args.ssl_certfile))

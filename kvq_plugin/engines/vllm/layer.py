@@ -2,12 +2,13 @@
 
 from typing import Any
 
-from kvq_plugin.engines.vllm import mla
+from kvq_plugin.engines.vllm import mla, sampling
 from kvq_plugin.ops.cache.stats import WriteStats
 from kvq_plugin.profile.profile import LayerScales
 from kvq_plugin.runtime.engine_layer import EngineLayer
 from kvq_plugin.runtime.facts import LayerFacts
 from kvq_plugin.runtime.reader import LayerReader
+from kvq_plugin.runtime.sampler import LayerSampler
 from kvq_plugin.shaping.tables import ShapingTables
 
 
@@ -55,3 +56,6 @@ class VllmLayer(EngineLayer):
     def attend_with(self, reader: LayerReader) -> None:
         self._writer.start_attending(reader, self._cast_query)
         self._module.query_quant = None
+
+    def sample_with(self, sampler: LayerSampler) -> None:
+        sampling.follow(self._writer, sampler)

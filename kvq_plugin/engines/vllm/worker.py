@@ -19,6 +19,7 @@ from kvq_plugin.engines.settings import (
     is_profile_auto,
     profile_path,
     recent_tokens,
+    sampling_percent,
 )
 from kvq_plugin.engines.startup import Startup
 from kvq_plugin.engines.transfer import require_agreed_profile
@@ -67,6 +68,7 @@ class _Follower:
         self._config = worker.vllm_config
         self._weights_are_asleep = False
         self._attention, self._recent_tokens = attention_mode(), recent_tokens()
+        self._sampling_percent = sampling_percent()
         kvq4.prepare(self._config)
         model = self._config.model_config
         self._runtime = WorkerRuntime(
@@ -75,6 +77,7 @@ class _Follower:
             model_name=model.model if model else None,
             model_config=model.hf_config.to_dict() if model else {},
             profile_path=profile_path(),
+            model_revision=model.revision if model else None,
         )
         if digest := self._runtime.shaping_digest:
             _mark_compiled_graphs(self._config, "kvq_shaping", digest)
@@ -204,6 +207,7 @@ class _Follower:
             profile_is_auto=is_profile_auto(),
             attention=self._attention,
             recent_tokens=self._recent_tokens,
+            sampling_percent=self._sampling_percent,
             max_requests=scheduler.max_num_seqs,
             batch_tokens=scheduler.max_num_batched_tokens,
             decode_tokens=decode_tokens(self._config),

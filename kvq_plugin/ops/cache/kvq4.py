@@ -65,4 +65,6 @@ def decoded(codes: Tensor, steps: Tensor, scale: Tensor, side: int, dtype: torch
 
 
 def _strides(rows: Tensor) -> list[int]:
-    return [stride * (size > 1) for size, stride in zip(rows.shape, rows.stride(), strict=True)]
+    return [
+        stride if size > 1 else 0 for size, stride in zip(rows.shape, rows.stride(), strict=True)
+    ]

@@ -1,13 +1,13 @@
-"""Version 3: version 2, plus a checksum, more facts about the fit, latent scales and a probe."""
+"""Version 3: version 2, plus a checksum, latent scales, a probe and more facts about the fit."""
 
 import hashlib
 import json
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import torch
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 from torch import Tensor
 
 from kvq_plugin.errors import InputError
@@ -15,10 +15,13 @@ from kvq_plugin.formats.fp8 import dtype_name
 from kvq_plugin.profile.probe import Probe
 from kvq_plugin.profile.profile import Profile
 from kvq_plugin.profile.versions import v1, v2
+from kvq_plugin.shaping.cache_error import CacheError
 from kvq_plugin.text_formats import validated
 
 CHECKSUM_KEY = "kvq_sha256"
 DAMAGED = "copy it again, or run `kvq calibrate`"
+
+_Error = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
 class StoredRecipe(v1.StoredRecipe):
@@ -39,6 +42,7 @@ class Header(v2.Header):
     recipe: StoredRecipe
     latent_layers: list[int] | None = None
     probe: StoredProbe | None = None
+    expected_error: dict[int, tuple[_Error, _Error]] | None = None  # by layer: of K, and of V
 
 
 def read(fields: Any, tensors: Any) -> Profile:
@@ -57,6 +61,9 @@ def read(fields: Any, tensors: Any) -> Profile:
         profile,
         latent_layers=frozenset(header.latent_layers or ()),
         probe=Probe(tuple(stored.tokens), keys, values) if header.probe else None,
+        expected_error={
+            index: CacheError(*pair) for index, pair in (header.expected_error or {}).items()
+        },
     )
 
 

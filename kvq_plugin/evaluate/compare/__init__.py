@@ -1,0 +1,1 @@
+"""`kvq compare`: the same prompts against two real servers."""
