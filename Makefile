@@ -28,11 +28,12 @@ test-vllm: .venv/.test $(ENGINES)/common $(VLLM_VERSIONS:%=$(ENGINES)/vllm-%)
 	  $(BIN)/python -c "import vllm" && $(BIN)/pytest tests/engines/vllm -m "not gpu" || exit; \
 	done
 
-test-sglang: .venv/.test $(ENGINES)/common $(ENGINES)/sglang
+test-sglang: .venv/.test $(ENGINES)/common $(ENGINES)/sglang $(ENGINES)/lm-eval
 	export PYTHONPATH=$(CURDIR)/tests/support/sglang_site:$(ENGINES)/sglang:$(ENGINES)/common; \
+	export KVQ_TEST_LM_EVAL=$(ENGINES)/lm-eval; \
 	$(BIN)/python -c "import sglang" && $(BIN)/pytest tests/engines/sglang -m "not gpu"
 
-engines: $(ENGINES)/common $(ENGINES)/sglang $(VLLM_VERSIONS:%=$(ENGINES)/vllm-%)
+engines: $(ENGINES)/common $(ENGINES)/sglang $(ENGINES)/lm-eval $(VLLM_VERSIONS:%=$(ENGINES)/vllm-%)
 
 lint: .venv/.lint
 	$(BIN)/ruff check
@@ -72,3 +73,6 @@ $(ENGINES)/common $(ENGINES)/sglang: $(ENGINES)/%: tools/%-requirements.txt | .v
 
 $(ENGINES)/vllm-%: | .venv/.torch
 	$(PIP) --no-deps --no-compile --target $@ vllm==$*
+
+$(ENGINES)/lm-eval: | .venv/.torch
+	$(PIP) --no-compile --target $@ "lm-eval[api]==0.4.13"

@@ -1,3 +1,4 @@
+import contextlib
 import os
 
 import pytest
@@ -63,3 +64,11 @@ def tiny_model(tmp_path_factory):
     from support.models import save_model  # The op tests need no transformers.
 
     return save_model(tmp_path_factory.mktemp("tiny"), initializer_range=0.1)
+
+
+@pytest.fixture
+def serve():
+    from support.web import served
+
+    with contextlib.ExitStack() as stack:
+        yield lambda app: stack.enter_context(served(app))

@@ -46,7 +46,8 @@ def loaded(config: dict[str, Any], contenders: Mapping[str, Contender]) -> Itera
             process = started(arguments, environment | {"KVQ_PROFILE": profile}, folder / name)
             engines[name] = stack.enter_context(process)
         for name, engine in engines.items():
-            expected = config["num_hidden_layers"] * (contenders[name].environment == OURS)
+            is_ours = contenders[name].environment.items() >= OURS.items()
+            expected = config["num_hidden_layers"] * is_ours
             if engine("attended_layers") != expected:
                 raise RuntimeError(f"{name} does not attend as it should")
         yield engines

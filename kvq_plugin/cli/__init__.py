@@ -11,6 +11,7 @@ from kvq_plugin.cli import (
     admin,
     bench,
     calibrate,
+    check,
     compare,
     demo,
     doctor,
@@ -60,6 +61,7 @@ app.command()(doctor.doctor)
 app.command()(calibrate.calibrate)
 app.command()(verify.verify)
 app.command()(compare.compare)
+app.command(context_settings=serve.CONTEXT)(check.check)
 app.command(context_settings=serve.CONTEXT)(serve.serve)
 app.command()(admin.admin)
 app.command()(inspect.inspect)

@@ -11,6 +11,19 @@ import typer
 from kvq_plugin.errors import InputError
 
 Model = Annotated[str, typer.Argument(help="A hub name or a folder.", show_default=False)]
+ModelAndFlags = Annotated[
+    list[str],
+    typer.Argument(
+        metavar="MODEL [ENGINE FLAGS]...", help="The engine gets all that kvq does not know."
+    ),
+]
+ServedProfile = Annotated[
+    str | None,
+    typer.Option(
+        help="A profile's path or hf://ORG/REPO; bundled, for the model's own kvq.profile; or "
+        "auto, to fit one at the first start and reuse it. The same as setting KVQ_PROFILE."
+    ),
+]
 Text = Annotated[
     Path | None,
     typer.Option(

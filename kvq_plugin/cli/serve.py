@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from kvq_plugin.cli import options
 from kvq_plugin.cli.options import Engine
 from kvq_plugin.cli.output import warn
 from kvq_plugin.engines import flags, settings
@@ -14,22 +15,11 @@ CONTEXT = {"allow_extra_args": True, "ignore_unknown_options": True}
 
 
 def serve(
-    arguments: Annotated[
-        list[str],
-        typer.Argument(
-            metavar="MODEL [ENGINE FLAGS]...", help="The engine gets all that kvq does not know."
-        ),
-    ],
+    arguments: options.ModelAndFlags,
     engine: Annotated[
         Engine, typer.Option(case_sensitive=False, help="The server to run.")
     ] = Engine.VLLM,
-    profile: Annotated[
-        str | None,
-        typer.Option(
-            help="A profile's path or hf://ORG/REPO; bundled, for the model's own kvq.profile; or "
-            "auto, to fit one at the first start and reuse it. The same as setting KVQ_PROFILE."
-        ),
-    ] = None,
+    profile: options.ServedProfile = None,
     draft_profile: Annotated[
         Path | None, typer.Option(help="The draft model's. The same as setting KVQ_DRAFT_PROFILE.")
     ] = None,

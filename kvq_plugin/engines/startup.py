@@ -8,7 +8,7 @@ from kvq_plugin.engines.job import Job
 from kvq_plugin.engines.live.ranks import gather
 from kvq_plugin.engines.settings import is_probe_on, is_profile_auto, profile_path
 from kvq_plugin.errors import InputError
-from kvq_plugin.runtime.announcement import warn
+from kvq_plugin.runtime.announcement import UNUSED_PROFILE, warn
 from kvq_plugin.runtime.obstacles import KVQ4_NEEDS_A_PROFILE
 from kvq_plugin.runtime.worker import WorkerRuntime
 
@@ -20,6 +20,13 @@ def require_profile_for_kvq4() -> None:
     """The plan would refuse too, but only once the weights are loaded."""
     if not (profile_path() or is_profile_auto() or Job.from_environment()):
         raise InputError(KVQ4_NEEDS_A_PROFILE)
+
+
+def cannot_fit_auto(cause: str) -> InputError:
+    return InputError(
+        f"KVQ_PROFILE=auto cannot fit inside this engine: {cause}; "
+        "make a profile with `kvq calibrate`, and name that"
+    )
 
 
 class Startup:
@@ -37,16 +44,13 @@ class Startup:
         self.knows_model = self._can_run and (self.will_fit or has_probe)
 
         if is_profile_auto() and not has_fp8:
-            warn(runtime.state, logger, "KVQ_PROFILE is not used, because the KV cache is not FP8.")
+            warn(runtime.state, logger, UNUSED_PROFILE)
         if unrun_because and self._job:
             from kvq_plugin.engines.live.calibration import refuse
 
             refuse(self._job, f"cannot fit inside this engine: {unrun_because}")
         if unrun_because and self._is_auto:
-            raise InputError(
-                f"KVQ_PROFILE=auto cannot fit inside this engine: {unrun_because}; "
-                "make a profile with `kvq calibrate`, and name that"
-            )
+            raise cannot_fit_auto(unrun_because)
         if unrun_because and has_probe:
             logger.info("kvq does not probe the model against the profile: %s.", unrun_because)
 

@@ -10,9 +10,18 @@ from kvq_plugin.runtime.worker import WorkerRuntime
 
 
 def require_agreed_profile(runtime: WorkerRuntime, logger: Logger, *, has_fp8: bool) -> None:
-    """Keys of another shaping are noise, so the operator must name the one that all peers have."""
     profile = runtime.state.profile if has_fp8 else None
-    own = peers_digest(profile.sha256) if profile else None
+    sha256 = profile.sha256 if profile else None
+    if warning := check_peers(sha256, is_shaped=bool(runtime.shaping_digest)):
+        warn(runtime.state, logger, warning)
+
+
+def check_peers(sha256: str | None, *, is_shaped: bool) -> str | None:
+    """Keys of another shaping are noise, so the operator must name the one that all peers have.
+
+    `sha256` is of the profile in use. The result is a warning.
+    """
+    own = peers_digest(sha256) if sha256 else None
     agreed = peers_digest(peers_profile())
     if agreed and own is None:
         raise InputError(
@@ -21,8 +30,8 @@ def require_agreed_profile(runtime: WorkerRuntime, logger: Logger, *, has_fp8: b
             f"{PEERS_VARIABLE} on every peer"
         )
     if own is None:
-        return
-    if agreed != own and (agreed or runtime.shaping_digest):
+        return None
+    if agreed != own and (agreed or is_shaped):
         cause = (
             f"{PEERS_VARIABLE} names profile {agreed}, but this engine has {own}"
             if agreed
@@ -32,6 +41,4 @@ def require_agreed_profile(runtime: WorkerRuntime, logger: Logger, *, has_fp8: b
             f"{cause}. Give all peers the same one and empty any store; for this one, "
             f"set {PEERS_VARIABLE}={own} on each"
         )
-    if not agreed:
-        warning = "KV transfer does not compare scales: give every peer this profile."
-        warn(runtime.state, logger, warning)
+    return None if agreed else "KV transfer does not compare scales: give every peer this profile."

@@ -12,6 +12,7 @@ from kvq_plugin.runtime.plan import STOCK_MODE
 from kvq_plugin.runtime.worker_report import WorkerState
 from kvq_plugin.version import is_among
 
+UNUSED_PROFILE = "KVQ_PROFILE is not used, because the KV cache is not FP8."
 NO_DRAFT = "KVQ_DRAFT_PROFILE is not used, because no draft model has an FP8 cache of its own."
 
 
@@ -104,7 +105,7 @@ def _profile_warnings(state: WorkerState, *, has_fp8: bool, is_probed: bool) -> 
     if state.profile is None:
         return
     if not has_fp8:
-        yield "KVQ_PROFILE is not used, because the KV cache is not FP8."
+        yield UNUSED_PROFILE
         return
     fitted, served = state.profile.model.name, state.model.name
     if not is_probed and fitted and served and not is_same_model(fitted, served):

@@ -1,32 +1,10 @@
-import contextlib
-import socket
-import threading
-
 import pytest
-import uvicorn
 from fastapi import FastAPI, Response
 
 from kvq_plugin.admin.router import create_router
 from support.deployments import snapshot
 
 MARKUP = "<img src=x onerror=document.title='run'>"
-
-
-@contextlib.contextmanager
-def served(app):
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        server = uvicorn.Server(uvicorn.Config(app, log_level="error"))
-        thread = threading.Thread(target=server.run, args=([listener],))
-        thread.start()
-        yield f"http://127.0.0.1:{listener.getsockname()[1]}"
-        server.should_exit = True
-        thread.join()
-
-
-@pytest.fixture
-def serve():
-    with contextlib.ExitStack() as stack:
-        yield lambda app: stack.enter_context(served(app))
 
 
 @pytest.fixture

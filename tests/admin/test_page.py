@@ -10,8 +10,10 @@ import kvq_plugin as kvq
 from kvq_plugin.admin.router import create_router
 from kvq_plugin.admin.standalone import profile_app, relay_app
 from kvq_plugin.profile.native import save_profile
-from kvq_plugin.runtime.worker_report import WindowState
-from support.deployments import shaped_snapshot
+from kvq_plugin.runtime.merge import merge
+from kvq_plugin.runtime.sharding import HeadShard
+from kvq_plugin.runtime.worker_report import SampledError, WindowState
+from support.deployments import shaped_snapshot, worker_report
 from support.models import make_profile, make_shaped_profile
 
 playwright = pytest.importorskip("playwright.sync_api")
@@ -121,3 +123,34 @@ def test_shows_the_servers_own_error(page, serve, body):
     app.get("/v1/kvq/{_}")(lambda: JSONResponse(body, 503))
     page.goto(serve(relay_app(serve(app), None)))
     expect(page.get_by_role("alert")).to_contain_text("Busy.")
+
+
+def test_126_layers_on_a_phone(page, serve):
+    async def fetch():
+        sampled = SampledError(samples=3, squares=(0.15**2, 0.02**2))
+        fields = {"sampled_error": sampled, "expected_error": (0.05, 0.02), "steps": ["rotation"]}
+        keys = {index: [56] * 8 for index in range(126)}
+        found = merge([worker_report(keys, shard=HeadShard(0, 8, 8), model="m" * 200, **fields)])
+        for layer in found.status.layers[3:]:
+            layer.notes = ["a note"]
+        return found
+
+    app = FastAPI()
+    app.include_router(create_router(fetch))
+    page.set_viewport_size({"width": 390, "height": 844})
+    page.goto(serve(app) + "/kvq")
+    expect(page.locator("#drift.high")).to_contain_text("3 times what the profile's fit predicted")
+    expect(page.locator("#notes")).to_have_text("Layer 3\u2013125: a note")
+    assert page.evaluate("document.documentElement.scrollWidth") == 390
+
+    # Far down and to the right, a cell still has its layer and its head beside it.
+    last = page.locator("tbody tr").last
+    last.locator("td[title]").last.scroll_into_view_if_needed()
+    page.locator("#scroller").scroll_into_view_if_needed()
+    for label in (last.get_by_role("rowheader"), page.get_by_role("columnheader", name="7").last):
+        expect(label).to_be_in_viewport(ratio=0.9)
+    assert page.locator("#scroller").evaluate("one => one.scrollLeft * one.scrollTop") > 0
+
+    page.get_by_label("Live error").check()
+    expect(page.locator("td.drift.bad")).to_have_text(["3\u00d7"] * 126)
+    assert page.locator("#scroller").evaluate("one => one.scrollWidth <= one.clientWidth")

@@ -6,9 +6,9 @@ from fastapi.testclient import TestClient
 from prometheus_client.parser import text_string_to_metric_families
 
 import kvq_plugin as kvq
-from kvq_plugin.admin import source
+from kvq_plugin.admin import page, source
 from kvq_plugin.admin.router import create_router
-from support.deployments import snapshot
+from support.deployments import shaped_snapshot, snapshot
 
 
 def client_for(fetch):
@@ -115,3 +115,46 @@ def test_a_dead_engine_gives_503():
     reply = client_for(fetch).get("/v1/kvq/scales")
     assert reply.status_code == 503
     assert "EngineCore died" in reply.json()["detail"]
+
+
+def test_metrics_without_layers_sum_them_up_and_say_what_runs():
+    def series(query):
+        text = client_showing(shaped_snapshot()).get(f"/v1/kvq/metrics{query}").text
+        return [one for family in text_string_to_metric_families(text) for one in family.samples]
+
+    whole = series("?per_layer=false")
+    assert {one.name for one in whole} == {one.name for one in series("")}
+    assert not [one for one in whole if {"layer", "head"} & one.labels.keys()]
+    values = {(one.name, one.labels.get("tensor")): one.value for one in whole}
+    assert (values["kvq_headroom", "k"], values["kvq_clipped_values_total", "k"]) == (0.5, 4)
+    assert (values["kvq_tokens_total", None], values["kvq_error_samples_total", None]) == (1, 6)
+    assert (values["kvq_key_error", None], values["kvq_error_drift", None]) == (0.04, 1)
+    assert (whole[0].name, whole[0].labels["mode"]) == ("kvq_info", "attention")
+
+
+@pytest.mark.parametrize(
+    ("fields", "mode"),
+    [
+        ({"cache_format": "kvq4"}, "kvq4"),
+        ({}, "attention"),
+        ({"attended_by_kvq": False}, "write"),
+        ({"attended_by_kvq": False, "written_by_kvq": False}, "inactive"),
+    ],
+)
+def test_the_status_names_the_mode(fields, mode):
+    state = snapshot()
+    state.status.layers = [one.model_copy(update=fields) for one in state.status.layers]
+    assert client_showing(state).get("/v1/kvq/status").json()["mode"] == mode
+
+
+@pytest.mark.parametrize(
+    ("host", "options", "end"),
+    [
+        (None, {}, "is at http://127.0.0.1:81/kvq"),
+        ("::", {"has_tls": True}, "is at https://[::1]:81/kvq"),
+        ("0.0.0.0", {"is_guarded": True}, "run: kvq admin --url http://127.0.0.1:81"),
+        ("::1", {"is_guarded": True}, "run: kvq admin --url 'http://[::1]:81'"),
+    ],
+)
+def test_the_log_says_where_the_page_is(host, options, end):
+    assert page.whereabouts(host, 81, **{"has_tls": False} | options).endswith(end)

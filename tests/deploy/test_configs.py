@@ -14,6 +14,7 @@ from kvq_plugin.admin import metrics
 from kvq_plugin.admin.router import create_router
 from kvq_plugin.engines.sglang.launch import _with_model_flag
 from kvq_plugin.fit.settings import Settings
+from support.commands import succeed
 from support.deployments import shaped_snapshot
 
 ROOT = Path(__file__).parents[2]
@@ -31,9 +32,11 @@ def test_recipes_are_valid(path):
     assert Settings.model_validate_json(path.read_text()).recipe == path.stem.split("-")[0]
 
 
+@pytest.mark.parametrize("per_layer", [True, False])
 @pytest.mark.parametrize("path", [DASHBOARD, ALERTS], ids=lambda path: path.name)
-def test_every_metric_that_is_used_is_served(path):
-    families = text_string_to_metric_families(metrics.render(shaped_snapshot()).decode())
+def test_every_metric_that_is_used_is_served(path, per_layer):
+    text = metrics.render(shaped_snapshot(), per_layer=per_layer).decode()
+    families = text_string_to_metric_families(text)
     served = {sample.name for family in families for sample in family.samples}
     used = set(re.findall(r"kvq_\w+", path.read_text()))
     assert len(used) > 4
@@ -58,7 +61,9 @@ def test_alerts_fire_when_they_should():
 @needs_promtool
 def test_prometheus_accepts_the_metrics_the_queries_and_its_configuration(tmp_path):
     promtool("check", "metrics", input=metrics.render(shaped_snapshot()))
-    promtool("check", "config", "--syntax-only", ROOT / "configs/prometheus/prometheus.yml")
+    promtool("check", "metrics", input=metrics.render(shaped_snapshot(), per_layer=False))
+    for name in ("prometheus", "kubernetes"):
+        promtool("check", "config", "--syntax-only", ROOT / f"configs/prometheus/{name}.yml")
     panels = json.loads(DASHBOARD.read_text())["panels"]
     rules = [{"record": f"panel{one['id']}", "expr": one["targets"][0]["expr"]} for one in panels]
     (tmp_path / "rules.yml").write_text(yaml.dump({"groups": [{"name": "g", "rules": rules}]}))
@@ -69,3 +74,17 @@ def test_the_sglang_image_listens_on_every_address_and_takes_a_model():
     (line,) = re.findall(r"^ENTRYPOINT (.*)", (ROOT / "docker/sglang.Dockerfile").read_text(), re.M)
     flags = _with_model_flag([*json.loads(line)[4:], "a/b"])
     assert flags == ["--host=0.0.0.0", "--model-path", "a/b"]
+
+
+def test_the_kubernetes_example_fits_its_schema_and_passes_the_check(tiny_model):
+    kubernetes_validate = pytest.importorskip("kubernetes_validate")
+    deployment, *services = yaml.safe_load_all((ROOT / "configs/kubernetes/vllm.yaml").read_text())
+    for resource in (deployment, *services):
+        kubernetes_validate.validate(resource, "1.33", strict=True)
+    pod = deployment["spec"]["template"]
+    assert [one["spec"]["selector"] for one in services] == [pod["metadata"]["labels"]] * 2
+    (container,) = pod["spec"]["containers"]
+    assert "Not considered" not in succeed("check", tiny_model, *container["args"][1:])
+    container["reedinessProbe"] = {}
+    with pytest.raises(kubernetes_validate.ValidationError):
+        kubernetes_validate.validate(deployment, "1.33", strict=True)

@@ -231,3 +231,13 @@ def test_the_recall_text_repeats_each_code_and_shrinks_to_fit(tiny_model):
     first_list = tokenizer.decode(short.tokens[: short.copied[0]])
     assert all(digits[start : start + 6] in first_list for start in range(0, len(digits), 6))
     assert recall.recall_text(tokenizer, 100) is None
+
+
+def test_max_kl_is_a_gate_and_the_flag_alone_is_judged_by_it(tiny_model):
+    flags = ["verify", tiny_model, "--tokens=128", "--length=128", "--no-recall"]
+    kl = json.loads(succeed(*flags, "--json"))["kl"]["kvq"]
+    assert "The flag alone is enough" in succeed(*flags, f"--max-kl={1.01 * kl}")
+    failed = run(*flags, f"--max-kl={0.99 * kl}")
+    assert (failed.exit_code, "is above --max-kl" in failed.stderr) == (1, True)
+    assert "needs precise: serve it with --profile auto" in failed.stdout
+    assert "0 or more" in refusal(*flags, "--max-kl=nan")

@@ -294,3 +294,22 @@ def test_kvq4_is_refused_and_never_left_to_the_engine(mode, facts, cause):
     assert cause in found
     assert found.startswith("first cannot have a kvq4 cache")
     assert found.endswith("use an FP8 cache")
+
+
+def test_the_fit_s_error_is_expected_only_where_the_cache_is_as_it_was_fitted():
+    profile = replace(SHAPED, expected_error={0: (0.1, 0.2), 2: (0.3, 0.4)})
+    assert planned(profile).expected_error == (0.1, 0.2)
+    assert planned(profile, index=2).expected_error == (0.3, 0.4)
+    assert planned(profile, index=2, fp8_dtype=E5M2).expected_error is None
+    unshaped = plan(
+        replace(WORKER, profile_is_auto=True), [replace(LAYER, fusing_pass="x")], profile
+    )
+    assert unshaped["first"].expected_error is None
+
+
+def test_only_plain_layers_that_kvq_writes_are_sampled():
+    changes = ({}, {"is_mla": True}, {"index": None}, {"unhooked_because": "x"})
+    layers = [replace(LAYER, name=str(at), **facts) for at, facts in enumerate(changes)]
+    plans = plan(replace(WORKER, sampling_percent=1), layers, None).values()
+    assert [one.is_sampled for one in plans] == [True, False, False, False]
+    assert not planned(None).is_sampled

@@ -7,7 +7,7 @@ from kvq_plugin.profile.identity import ModelIdentity
 from kvq_plugin.runtime.counters import Counters
 from kvq_plugin.runtime.merge import merge
 from kvq_plugin.runtime.sharding import HeadShard
-from kvq_plugin.runtime.worker_report import LayerState, WorkerState
+from kvq_plugin.runtime.worker_report import LayerState, SampledError, WorkerState
 
 SCALE = 0.5  # clips above 224
 BOTH_HEADS = HeadShard(0, 2, 2)
@@ -59,7 +59,9 @@ def snapshot(**options):
 
 
 def shaped_snapshot():
-    """As under a `precise` profile. Layer 1 has clipped 7 values of Q."""
-    state = snapshot(steps=["offset", "rotation"])
+    """As under a `precise` profile. Layer 1 has clipped 7 values of Q. K's error is the fit's."""
+    sampled = SampledError(samples=3, squares=(0.04**2, 0.01**2))
+    fields = {"sampled_error": sampled, "expected_error": (0.04, 0.02)}
+    state = snapshot(steps=["offset", "rotation"], **fields)
     state.scales.layers[0].q_clipped, state.scales.layers[1].q_clipped = 0, 7
     return state

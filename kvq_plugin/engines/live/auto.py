@@ -18,7 +18,7 @@ from kvq_plugin.profile.fingerprint import fingerprint
 from kvq_plugin.profile.profile import Profile
 from kvq_plugin.profile.store import StoredProfile
 from kvq_plugin.runtime.announcement import warn
-from kvq_plugin.runtime.facts import LayerFacts
+from kvq_plugin.runtime.facts import LayerFacts, WorkerFacts
 from kvq_plugin.runtime.plan import kvq4_refusal, stock_attention
 from kvq_plugin.runtime.worker import WorkerRuntime
 from kvq_plugin.sources import text
@@ -28,9 +28,9 @@ _PROGRESS_LINES = 5
 
 def provide(runtime: WorkerRuntime, model: LiveModel, logger: Logger) -> None:
     start, layers = time.monotonic(), fitting.all_layers(model)
-    settings = _settings(model, layers)
+    settings = settings_for(model.worker, layers)
     if cause := fitting.obstacle(layers):
-        warn(runtime.state, logger, f"KVQ_PROFILE=auto fits nothing: {cause}.")
+        warn(runtime.state, logger, fits_nothing(cause))
         return
     if settings.recipe == "absmax":
         logger.info("kvq fits scales alone for this model, because MLA's latent cannot be shaped.")
@@ -45,14 +45,18 @@ def provide(runtime: WorkerRuntime, model: LiveModel, logger: Logger) -> None:
     runtime.use_profile(profile, stored.path)
 
 
-def _settings(model: LiveModel, layers: list[LayerFacts]) -> Settings:
-    if cause := kvq4_refusal(model.worker, layers):
+def fits_nothing(cause: str) -> str:
+    return f"KVQ_PROFILE=auto fits nothing: {cause}."
+
+
+def settings_for(worker: WorkerFacts, layers: list[LayerFacts]) -> Settings:
+    if cause := kvq4_refusal(worker, layers):
         raise InputError(cause)
     if any(layer.is_kvq4 for layer in layers):
         return Settings(cache=kvq4.NAME)
     if all(layer.is_mla for layer in layers):
         return Settings(recipe="absmax")
-    rounds_query = any(stock_attention(model.worker, one) for one in layers if one.fp8_dtype)
+    rounds_query = any(stock_attention(worker, one) for one in layers if one.fp8_dtype)
     return Settings(recipe="precise", attention="stock" if rounds_query else "kvq")
 
 

@@ -13,6 +13,7 @@ from sglang.srt.runtime_context import get_memory
 from torch import Tensor
 
 from kvq_plugin.engines.live.model import replaced
+from kvq_plugin.engines.sglang.limits import KVQ4_STAYS_ON_THE_GPU
 from kvq_plugin.engines.sglang.peers import has_peers
 from kvq_plugin.formats.fp8 import PROFILE_FORMAT
 from kvq_plugin.formats.kvq4 import NAME, STEP_DTYPE
@@ -68,7 +69,7 @@ def build_pool(stock: Callable[..., None], pool: Any, *args: Any, **options: Any
 
 def obstacle(owner: Any) -> str | None:
     if has_peers(owner.server_args) or get_memory().enable_hierarchical_cache:
-        return "SGLang's KV transfer and host caches are not known to keep its layout"
+        return KVQ4_STAYS_ON_THE_GPU
     return None
 
 

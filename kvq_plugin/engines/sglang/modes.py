@@ -5,7 +5,7 @@ from typing import Any
 import sglang
 from sglang.srt.runtime_context import get_exec, get_memory, get_model, get_parallel, get_spec
 
-from kvq_plugin.engines.sglang import TESTED_VERSIONS, hooks
+from kvq_plugin.engines.sglang import TESTED_VERSIONS, hooks, limits
 from kvq_plugin.version import is_among
 
 # This one only hands its attention layers on.
@@ -17,25 +17,21 @@ def unread_because(owner: Any, backend_names: tuple[str, ...]) -> str | None:
     if not is_among(sglang.__version__, TESTED_VERSIONS):
         return f"kvq attends in SGLang {' and '.join(TESTED_VERSIONS)}, not {sglang.__version__}"
     if backend_names != ("fa3",):
-        return "kvq attends only beside FlashAttention-3, which the fa3 backend runs"
+        return limits.NEEDS_FA3
     run = get_exec()
     causes = {
         # Each length of match adds a branch, and SGLang then moves the accepted tokens.
-        "n-gram drafts branch, even at a breadth of 1": owner.spec_algorithm.is_ngram(),
-        "speculation drafts a tree; use a top-k of 1": (
-            (get_spec().speculative_eagle_topk or 1) > 1
-        ),
+        limits.NGRAM: owner.spec_algorithm.is_ngram(),
+        limits.TREE: ((get_spec().speculative_eagle_topk or 1) > 1),
         "UNO drafts with the served layers": owner.spec_algorithm.is_uno(),
-        "inference is deterministic, and kvq's rounding depends on the batch": (
-            run.deterministic.enable_deterministic_inference
-        ),
-        "--enable-two-batch-overlap splits each step": run.overlap.enable_two_batch_overlap,
-        "data-parallel attention pads each step": get_parallel().attn_dp_size > 1,
-        "--enable-torch-compile traces the backend": run.graph.enable_torch_compile,
+        limits.DETERMINISTIC: (run.deterministic.enable_deterministic_inference),
+        limits.TWO_BATCHES: run.overlap.enable_two_batch_overlap,
+        limits.DATA_PARALLEL: get_parallel().attn_dp_size > 1,
+        limits.COMPILED: run.graph.enable_torch_compile,
         "prefill runs in full CUDA graphs, and kvq plans it on the host": (
             run.graph.cuda_graph_config.prefill.backend == "full"
         ),
-        "unified memory does not say how large the cache is": get_memory().enable_unified_memory,
+        limits.UNIFIED_MEMORY: get_memory().enable_unified_memory,
     }
     return _first(causes) or hooks.problem([hooks.SIZING]) or _other_backend(owner)
 
@@ -51,9 +47,7 @@ def unrun_because(runner: Any) -> str | None:
             "the cache has no memory until graphs are captured": (
                 runner.token_to_kv_pool.post_capture_active
             ),
-            "context parallelism splits each request": (
-                parallel.dcp_enabled or parallel.attn_cp_size > 1
-            ),
+            limits.CONTEXT_PARALLELISM: (parallel.dcp_enabled or parallel.attn_cp_size > 1),
             "elastic ranks do not start together": run.moe.elastic_ep_backend,
             "the model has an encoder": runner.model_config.is_encoder_decoder,
             "the model generates by diffusion": run.dllm.dllm_algorithm,
@@ -65,7 +59,7 @@ def extra_mask(owner: Any, module: Any) -> str | None:
     config, keeps_prompt = owner.model_config, getattr(owner.model, "is_prefill_aware_swa", bool)
     return _first(
         {
-            "local chunks": config.is_local_attention_model and module.use_irope,
+            limits.LOCAL_CHUNKS: config.is_local_attention_model and module.use_irope,
             "an encoder's tokens in its table": config.is_encoder_decoder,
             "a window that keeps the prompt": keeps_prompt(),
             "a window anchored at each block": module.window_anchor_at_start,

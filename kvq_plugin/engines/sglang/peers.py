@@ -6,7 +6,7 @@ from typing import Any
 from kvq_plugin.engines.settings import DISABLED_PEER
 from kvq_plugin.errors import InputError
 
-_STORES = (
+STORES = (
     "hicache_storage_backend",
     "enable_lmcache",
     "enable_flexkv",
@@ -15,7 +15,7 @@ _STORES = (
 
 
 def has_peers(server_args: Any) -> bool:
-    has_store = any(getattr(server_args, name) for name in _STORES)
+    has_store = any(getattr(server_args, name) for name in STORES)
     return has_store or server_args.disaggregation_mode != "null"
 
 

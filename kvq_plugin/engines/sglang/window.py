@@ -9,7 +9,7 @@ from sglang.srt.model_executor.forward_batch_info import ForwardBatch
 from sglang.srt.runtime_context import get_parallel, get_schedule
 
 from kvq_plugin.engines.live.ranks import gather
-from kvq_plugin.engines.sglang import hooks, kvq4
+from kvq_plugin.engines.sglang import hooks, kvq4, limits
 from kvq_plugin.engines.startup import require_profile_for_kvq4
 from kvq_plugin.formats.fp8 import FORMATS
 from kvq_plugin.runtime.announcement import announce_window
@@ -17,8 +17,6 @@ from kvq_plugin.runtime.plan import stock_attention
 from kvq_plugin.runtime.readers import Readers, window_bytes, window_rows, workspace_bytes
 from kvq_plugin.runtime.worker_report import WorkerState
 
-_MOST_REQUESTS = 4096  # that SGLang chooses by itself, once it has sized the cache
-_MOST_KVQ4_REQUESTS = 1024  # Each gets a window, so fewer, unless the user chooses.
 _budget: int | None = None
 _kvq4_rows: int | None = None
 
@@ -41,7 +39,7 @@ def leave_room(stock: Callable[[Any, int], int], sizer: Any, pre_model_load_memo
 
     if is_kvq4 := kvq4.is_used(sizer):
         require_profile_for_kvq4()
-    default = _MOST_KVQ4_REQUESTS if is_kvq4 else _MOST_REQUESTS
+    default = limits.MOST_KVQ4_REQUESTS if is_kvq4 else limits.MOST_REQUESTS
     requests = get_schedule().max_running_requests or default
     worker = survey.worker_facts(sizer, requests)
     layers = [one for one in survey.expected_layers(sizer) if not stock_attention(worker, one)]

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from kvq_plugin.engines.startup import require_profile_for_kvq4
+from kvq_plugin.engines.vllm.limits import PEERS_BLOCK_SIZE
 from kvq_plugin.engines.vllm.peers import has_peers
 from kvq_plugin.formats.kvq4 import KVQ4, NAME, split_pages
 
@@ -44,7 +45,7 @@ def prepare(vllm_config: Any) -> None:
 def obstacle(vllm_config: Any) -> str | None:
     cache = vllm_config.cache_config
     if cache.cache_dtype == NAME and has_peers(vllm_config) and cache.user_specified_block_size:
-        return "a page's layout depends on --block-size, so peers must leave that unset"
+        return PEERS_BLOCK_SIZE
     return None
 
 

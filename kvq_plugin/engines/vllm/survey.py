@@ -7,7 +7,7 @@ import vllm
 from vllm.model_executor.layers.attention import Attention
 from vllm.platforms import current_platform
 
-from kvq_plugin.engines.vllm import ATTENDED_VERSIONS, BACKENDS, COMPOSITE_BACKENDS, kvq4, mla
+from kvq_plugin.engines.vllm import ATTENDED_VERSIONS, BACKENDS, kvq4, limits, mla
 from kvq_plugin.engines.vllm.writer import (
     CACHE_DTYPES,
     CACHELESS_ATTENTION,
@@ -21,15 +21,6 @@ from kvq_plugin.runtime.sharding import HeadShard
 from kvq_plugin.shaping.channel_order import EngineChannels
 from kvq_plugin.version import is_among
 
-# These write and read by the layer's scales, as they would by a checkpoint's.
-_SCALING_BACKENDS = (
-    *BACKENDS,
-    *COMPOSITE_BACKENDS,
-    "FLASH_ATTN_DIFFKV",
-    "TRITON_ATTN_DIFFKV",
-    "ROCM_ATTN",
-)
-_LATENT_SCALING_BACKENDS = ("FLASHMLA", "FLASHINFER_MLA", "TRITON_MLA")
 _RUNNER = "vllm.v1.worker.gpu.model_runner"
 _FUSED_WRITES = ("fuse_rope_kvcache", "fuse_qk_norm_rope_kvcache")
 
@@ -67,8 +58,8 @@ def unrun_because(worker: Any) -> str | None:
     model, parallel = worker.vllm_config.model_config, worker.vllm_config.parallel_config
     context_ranks = parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size
     causes = {
-        "context parallelism splits each request": context_ranks > 1,
-        "microbatching splits each step": parallel.use_ubatching,
+        limits.CONTEXT_PARALLELISM: context_ranks > 1,
+        limits.MICROBATCHING: parallel.use_ubatching,
         "elastic ranks do not start together": parallel.enable_elastic_ep,
         "the model has an encoder": model.is_encoder_decoder,
         "the model pools, and does not generate": model.runner_type == "pooling",
@@ -127,12 +118,12 @@ def _backend(layer: Any, config: Any) -> BackendFacts:
     ranks = max(parallel.decode_context_parallel_size, parallel.prefill_context_parallel_size)
     return BackendFacts(
         names=(backend.get_name(),),
-        scaling_backends=_SCALING_BACKENDS,
+        scaling_backends=limits.SCALING_BACKENDS,
         reads_per_head_scales=backend.get_name() == "FLASH_ATTN"
         and isinstance(layer.impl, Fp8Writer)
         and backend.supports_per_head_quant_scales(),
         # An FP8 prefill gathers the cached latents without their scale.
-        reads_latent_scale=backend.get_name() in _LATENT_SCALING_BACKENDS
+        reads_latent_scale=backend.get_name() in limits.LATENT_SCALING_BACKENDS
         and not getattr(config.attention_config, "use_prefill_query_quantization", False),
         splits_context=ranks > 1,
     )
@@ -158,11 +149,8 @@ def _unhooked_because(layer: Any) -> str | None:
         return obstacle
     if backend.is_mla():
         return mla.obstacle(layer.impl)
-    if backend.get_name() not in BACKENDS | COMPOSITE_BACKENDS:
-        return (
-            f"kvq does not serve the {backend.get_name()} backend; "
-            f"choose one of {', '.join(BACKENDS)} with --attention-backend"
-        )
+    if unserved := limits.unserved(backend.get_name()):
+        return unserved
     if not isinstance(layer.impl, Fp8Writer):
         return f"the model or another plugin chose {type(layer.impl).__name__}"
     return None
@@ -173,13 +161,13 @@ def _unread_because(layer: Any, config: Any) -> str | None:
     if not is_among(vllm.__version__, ATTENDED_VERSIONS):
         return f"kvq attends in vLLM {' and '.join(ATTENDED_VERSIONS)}, not {vllm.__version__}"
     if backend.get_name() != "FLASH_ATTN" or getattr(layer.impl, "vllm_flash_attn_version", 0) != 3:
-        return "kvq attends only beside FlashAttention-3, which FLASH_ATTN runs on Hopper"
+        return limits.NEEDS_FA3
     if f"{backend.__module__}.{backend.__name__}" != BACKENDS["FLASH_ATTN"]:
         return f"{backend.__name__} rearranges each step"
     if layer.impl.batch_invariant_enabled:
-        return "VLLM_BATCH_INVARIANT is set, and kvq's rounding depends on the batch"
+        return limits.BATCH_INVARIANT
     if config.parallel_config.use_ubatching:
-        return "microbatching splits each step"
+        return limits.MICROBATCHING
     return None
 
 

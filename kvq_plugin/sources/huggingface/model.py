@@ -96,7 +96,7 @@ def load_model(
         _refuse_mla(config)
         weights.prepare_quantisation(config)
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, **trust)
-        auto = _auto_class(config)
+        auto = auto_class(config)
         chosen = precision.choose(dtype, config, device, lambda: auto.from_config(config, **trust))
         # Torch's fused attention cannot cap logits.
         is_capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
@@ -117,7 +117,7 @@ def load_model(
     return LoadedModel(network.eval(), tokenizer, identity, chosen)
 
 
-def _auto_class(config: Any) -> Any:
+def auto_class(config: Any) -> Any:
     """A multimodal model is loaded whole, and then given text alone."""
     is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     if not is_causal and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:

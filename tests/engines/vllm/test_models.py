@@ -14,6 +14,7 @@ from kvq_plugin.shaping.op import shape_qk
 from kvq_plugin.shaping.tables import ShapingTables
 from support.commands import succeed
 from support.models import make_shaped_profile, save_gemma4, save_model
+from support.operator import assert_as_forecast
 from support.reordered_models import HEAD_SIZE, save_llama4
 
 
@@ -80,3 +81,12 @@ def test_gemma_4s_layers_have_heads_of_their_own_on_four_ranks(
     for layer in layers:
         stored = profile.layers[layer.index % 2 if shared else layer.index]
         assert [head.scale for head in layer.v] == stored.v_scale.tolist()
+
+
+@pytest.mark.skipif(vllm.__version__ < "0.35", reason="kvq check foresees that version")
+def test_check_foresees_gemma_4s_shared_caches(tmp_path, calibrated, load_model):
+    model = save_gemma4(tmp_path / "model", num_kv_shared_layers=2)
+    calibrated(model)
+    config = make_config(model=model)
+    status = snapshot(started(config, load_model(config, "TRITON_ATTN"))).status
+    assert_as_forecast(status.model_dump(), model, "--attention-backend=TRITON_ATTN")
