@@ -1,7 +1,7 @@
 """What FP8 costs a model: as the engines ship it, with kvq's attention and with a profile."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
 import torch
@@ -102,7 +102,8 @@ def verify(
     taps = {name: Fp8Attention(*variant, by_layer=by_layer) for name, variant in variants.items()}
     scores = []
     for done, sequence in enumerate(sequences, start=1):
-        scores.append(_score(model, sequence, taps, last_position))
+        scores.append(score(model, sequence, taps, last_position))
+        require_attention(model, taps["stock"].layers)
         on_progress(done / (len(sequences) + tests_recall))
 
     kl, agrees, loss, _ = torch.cat(scores, dim=-1).double()
@@ -178,7 +179,7 @@ def _recall(
     last_position: int | None,
 ) -> Recall:
     taps = {name: Fp8Attention(*variant) for name, variant in variants.items()}
-    scores = _score(model, codes.tokens, taps, last_position)
+    scores = score(model, codes.tokens, taps, last_position)
     kl, _, _, is_correct = scores[..., [place - 1 for place in codes.copied]].double()
     return Recall(
         tokens=len(codes.tokens),
@@ -200,14 +201,13 @@ def _select(sequences: Iterator[list[int]], max_tokens: int, path: Path) -> list
     return selected
 
 
-def _score(
-    model: LoadedModel, tokens: list[int], taps: dict[str, Fp8Attention], last_position: int | None
+def score(
+    model: LoadedModel, tokens: list[int], taps: Mapping[str, Tap], last_position: int | None
 ) -> Tensor:
     """[KL or agreement or loss or correctness, unquantised and then each tap, positions]."""
     positions = torch.tensor([*range(len(tokens) - 1), last_position]) if last_position else None
     runs: list[Tap] = [unchanged, *taps.values()]
     states = [model.run(tap, tokens, positions) for tap in runs]
-    require_attention(model, taps["stock"].layers)
 
     pieces = []
     for start in range(0, len(tokens) - 1, POSITIONS_AT_ONCE):

@@ -113,3 +113,12 @@ def regret_in_mixed_batches(server, model, text, length, key=None):
     exact = simulate(model, replies)
     served = exact.gather(1, torch.tensor(chosen).view(-1, 1))
     return float((exact.amax(1, keepdim=True) - served).mean())
+
+
+def kl_along(model, servers, tokens, stride):
+    """Each prompt is a longer part of the text, so all but its last tokens are a cached prefix."""
+    prompts = [tokens[:end] for end in range(stride, len(tokens) + 1, stride)]
+    return {
+        name: kl_of(model, [reply for one in prompts for reply in decode(server, [one])])
+        for name, server in servers.items()
+    }

@@ -10,22 +10,13 @@ from support.commands import succeed
 from support.models import SINKS, save_eagle_draft, save_model
 from support.scoring import BASE_MODEL, TEXT, tokens_of
 from support.sglang_gpu import MARKS, STOCK, serving, status_of
-from support.sglang_scoring import decode, kl_of, regret_in_mixed_batches, reuse_rows
+from support.sglang_scoring import decode, kl_along, kl_of, regret_in_mixed_batches, reuse_rows
 
 pytestmark = MARKS
 
 OURS = {"KVQ_ATTENTION": "kvq"}
 ROOM_FOR_SIX_WINDOWS = "--max-total-tokens=24576"
 SPECULATION = ["--speculative-num-steps=3", "--speculative-num-draft-tokens=4"]
-
-
-def kl_along(model, servers, tokens, stride):
-    """Each prompt is a longer part of the text, so all but its last tokens are a cached prefix."""
-    prompts = [tokens[:end] for end in range(stride, len(tokens) + 1, stride)]
-    return {
-        name: kl_of(model, [reply for one in prompts for reply in decode(server, [one])])
-        for name, server in servers.items()
-    }
 
 
 def test_smollm2_at_8192_tokens(tmp_path):
@@ -43,7 +34,9 @@ def test_smollm2_at_8192_tokens(tmp_path):
     print("KL of decoded tokens:", json.dumps(kl))
     assert kl["flag"] < kl["stock"] / 4
     assert kl["precise"] < kl["flag"] / 1.5
+    assert statuses[1]["error_drift"] < 2
     for status in statuses:
+        assert all(layer["live_error"]["samples"] for layer in status["layers"])
         assert (status["warnings"], status["recent_window"]["share"]) == ([], 1)
         assert {(one["backend"], one["attention_reason"]) for one in status["layers"]} == {
             ("fa3", None)
