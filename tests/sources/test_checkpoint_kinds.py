@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import kvq_plugin as kvq
+from support.architectures import save_int4
 from support.commands import refusal, succeed
 from support.models import editing, save_gemma4, save_model
 
@@ -133,3 +134,13 @@ def test_compressed_tensors_fp8_weights_give_the_plain_models_scales(tmp_path, c
     succeed(*calibrating(model), "--headroom=3")
     for index, layer in kvq.load_profile(tmp_path / "p").layers.items():
         assert (layer.k_scale / plain.layers[index].k_scale).log2().abs().max() <= 1
+
+
+def test_4_bit_weights_give_the_scales_of_their_dequantised_copy(tmp_path, calibrating):
+    found = []
+    for model in (save_int4(tmp_path / "int4", tmp_path / "plain"), tmp_path / "plain"):
+        succeed(*calibrating(model))
+        found.append(
+            [one.v_scale.tolist() for one in kvq.load_profile(tmp_path / "p").layers.values()]
+        )
+    assert found[0] == found[1]

@@ -127,3 +127,42 @@ def save_modelopt_fp8(folder, source):
     described = {"producer": {"name": "modelopt", "version": "0.33.0"}, "quantization": scheme}
     (folder / "hf_quant_config.json").write_text(json.dumps(described))
     return folder
+
+
+def save_int4(folder, source):
+    """In compressed-tensors' W4A16. `source` gets the same weights, dequantised."""
+    packed = {}
+    with editing(save_model_with_key_offsets(source, eos_token_id=0, intermediate_size=256)) as (
+        weights,
+        _,
+    ):
+        for name in [name for name in weights if name.endswith("_proj.weight")]:
+            groups = weights[name].unflatten(1, (-1, 128))
+            scale = (groups.abs().amax(-1, keepdim=True) / 7).bfloat16()
+            codes = (groups / scale).round()
+            weights[name] = (codes * scale).flatten(1)
+            nibbles = (codes.flatten(1).long() + 8).unflatten(1, (-1, 8))
+            packed[name] = {
+                f"{name}_packed": (nibbles << 4 * torch.arange(8)).sum(-1).int(),
+                f"{name}_scale": scale[..., 0].clone(),
+                f"{name}_shape": torch.tensor(weights[name].shape),
+            }
+    scheme = {
+        "num_bits": 4,
+        "type": "int",
+        "symmetric": True,
+        "strategy": "group",
+        "group_size": 128,
+    }
+    with editing(shutil.copytree(source, folder)) as (weights, config):
+        for name, tensors in packed.items():
+            del weights[name]
+            weights |= tensors
+        config["quantization_config"] = {
+            "quant_method": "compressed-tensors",
+            "format": "pack-quantized",
+            "quantization_status": "compressed",
+            "config_groups": {"group_0": {"targets": ["Linear"], "weights": scheme}},
+            "ignore": ["lm_head"],
+        }
+    return folder

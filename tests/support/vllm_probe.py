@@ -123,7 +123,8 @@ def audited(engine, layers, text, piece):
     from support.vllm_audit import Audit
 
     (worker,) = engine.collective_rpc(lambda worker: worker)
-    audit, stages = Audit(worker, layers[-1]), {}
+    *_, last = (one for one in layers if hasattr(one.impl, "kvq_reader"))  # and no draft's
+    audit, stages = Audit(worker, last), {}
 
     def run(name, tokens):
         stages[name] = {**decode_along(engine, tokens, piece), **audit.take()}
@@ -165,7 +166,8 @@ def main(output, arguments):
         use_uneven_scales(MLAAttention)
     scored, audit = arguments.pop("score", None), arguments.pop("audit", None)
     engine = LLM(**arguments, enable_trace_replay=True) if scored or audit else LLM(**arguments)
-    layers = list(engine.llm_engine.vllm_config.compilation_config.static_forward_context.values())
+    modules = engine.llm_engine.vllm_config.compilation_config.static_forward_context.values()
+    layers = [one for one in modules if hasattr(one, "kv_cache_dtype")]  # and no experts
     if audit:
         return torch.save(audited(engine, layers, *audit), output)
     if arguments.get("enable_sleep_mode"):

@@ -79,10 +79,13 @@ def test_a_multimodal_model_is_fitted_and_served(tmp_path, name):
     assert simulated["profile"] < simulated["stock"] / 3
 
 
-def test_a_modelopt_checkpoint_is_fitted_and_served(tmp_path):
-    model = architectures.save_modelopt_fp8(tmp_path / "model", tmp_path / "source")
+@pytest.mark.parametrize(
+    ("name", "method"), [("modelopt_fp8", "modelopt"), ("int4", "compressed-tensors")]
+)
+def test_quantised_weights_are_fitted_and_served(tmp_path, name, method):
+    model = getattr(architectures, f"save_{name}")(tmp_path / "model", tmp_path / "source")
     kl, log = served_kl(tmp_path, model, tmp_path / "source")
-    assert "quantization=modelopt" in log
+    assert f"quantization={method}" in log
     assert kl["ours"] < kl["stock"] / 3
 
 

@@ -7,6 +7,7 @@ import transformers
 
 from kvq_plugin.evaluate.recall import recall_text
 from kvq_plugin.runtime.merge import merge_reports
+from support.commands import run as run_kvq
 from support.commands import succeed
 from support.models import SINKS, save_eagle_draft, save_model
 from support.scoring import BASE_MODEL, TEXT, exact_log_probs, kl_from, tokens_of
@@ -95,5 +96,10 @@ def test_auto_fits_and_serves_other_attention(tmp_path, model_type, overrides):
     exact = exact_log_probs(model, tokens, "eager")
     kl = {name: kl_from(exact, run) for name, run in runs.items()}
     print(f"KL of decoded tokens, {model_type}:", json.dumps(kl))
-    # Random weights give a fit nothing to find, and attend far back as much as near.
-    assert kl["ours"] < 5 * kl["stock"]
+    # Random weights give a fit nothing to find, and attend far back as much as near. So stock FP8
+    # is the better here, and the engine is held to what the references lose.
+    (profile,) = tmp_path.glob("*/profile.safetensors")
+    (text := tmp_path / "text").write_text(TEXT[:1023])
+    flags = ["--profile", profile, "--text", text, "--length=1023", "--no-recall", "--json"]
+    simulated = json.loads(run_kvq("verify", model, *flags, "--device=cpu").stdout)["kl"]
+    assert kl["ours"] / kl["stock"] < 1.25 * simulated["profile"] / simulated["stock"]
