@@ -14,7 +14,7 @@ from torch import Tensor
 
 from kvq_plugin.runtime.counters import Tally
 from kvq_plugin.runtime.worker_report import SampledError
-from kvq_plugin.shaping.cache_error import TOKENS, Storage, squared_error
+from kvq_plugin.shaping.cache_error import TOKENS, Storage, one_page, squared_error
 from kvq_plugin.shaping.tables import ShapingTables
 
 DEFAULT_PERCENT = 0.25
@@ -27,6 +27,7 @@ class Sampler(Tally):
     def __init__(self, layers: int, percent: float, device: torch.device) -> None:
         super().__init__(torch.zeros(layers, 4, dtype=torch.float64, device=device))
         self._kept = self.totals.new_tensor([_KEPT, _KEPT, _KEPT, 1])
+        one_page(self.totals.device)  # Now, outside any pool that an engine gives away in sleep.
         self._share = percent / 100
         self._random = random.Random()  # An engine seeds the global one, and draws from it.
         self._turns: deque[int] = deque()  # A layer joins with its first sample, which is free.

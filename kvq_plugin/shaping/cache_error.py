@@ -63,7 +63,7 @@ def _stored(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Through the ops that serve, into one page of its own."""
     dtype, k_scale, v_scale, tables = storage
-    slots, block_table, pieces, starts = _one_page(key.device)
+    slots, block_table, pieces, starts = one_page(key.device)
     (_, heads, head_size), steps = key.shape, None
     if dtype == KVQ4.dtype:
         key_cache, value_cache, steps = kvq4_cache.empty((1, TOKENS), heads, head_size, key.device)
@@ -87,7 +87,8 @@ def _stored(
 
 
 @functools.cache
-def _one_page(device: torch.device) -> list[Tensor]:
+def one_page(device: torch.device) -> list[Tensor]:
+    """The slots, block table, pieces and starts of one sequence that fills one page."""
     tables = ([[0]], [[0, 0, TOKENS, 0]], [0, TOKENS])
     slots = torch.arange(TOKENS, device=device)
     return [slots, *(torch.tensor(one, dtype=torch.int32, device=device) for one in tables)]

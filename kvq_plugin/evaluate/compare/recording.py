@@ -65,7 +65,9 @@ def load(path: Path) -> Recording:
         if not isinstance(fields, dict) or fields.get("format") != "kvq_recording":
             raise InputError("is not a recording; make one with `kvq compare URL --record FILE`")
         if (version := fields.get("format_version")) != 1:
-            raise InputError(f"has format version {version}, which this kvq cannot read")
+            raise InputError(
+                f"has format version {version!r}, and this kvq reads only the number 1"
+            )
         return validated(Recording, fields)
 
 
