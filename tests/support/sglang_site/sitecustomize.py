@@ -1,5 +1,6 @@
 """Lets SGLang's server run on a plain CPU. Each of its processes imports this at start-up."""
 
+import gc
 import importlib.abc
 import importlib.machinery
 import sys
@@ -84,3 +85,5 @@ class _Finder(importlib.abc.MetaPathFinder):
 
 
 sys.meta_path.insert(0, _Finder())
+# A start is mostly imports, which leave the collector millions of objects to walk and none to free.
+gc.set_threshold(200_000)
