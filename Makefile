@@ -11,7 +11,8 @@ VLLM_VERSIONS := 0.35.0 0.26.0
 # The engines are installed without bytecode, and each of their processes would compile it anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-engines test-vllm test-sglang engines lint format bench wheel
+.PHONY: demo test test-engines test-vllm test-sglang test-sglang-fit test-sglang-serve
+.PHONY: engines lint format bench wheel
 
 demo: .venv/.kvq
 	$(BIN)/kvq demo
@@ -28,10 +29,14 @@ test-vllm: .venv/.test $(ENGINES)/common $(VLLM_VERSIONS:%=$(ENGINES)/vllm-%)
 	  $(BIN)/python -c "import vllm" && $(BIN)/pytest tests/engines/vllm -m "not gpu" || exit; \
 	done
 
-test-sglang: .venv/.test $(ENGINES)/common $(ENGINES)/sglang $(ENGINES)/lm-eval
+# In two parts of about equal length, so that two cores can share them.
+test-sglang: test-sglang-fit test-sglang-serve
+test-sglang-fit: SGLANG_TESTS := tests/engines/sglang/test_fit.py
+test-sglang-serve: SGLANG_TESTS := tests/engines/sglang --ignore tests/engines/sglang/test_fit.py
+test-sglang-fit test-sglang-serve: .venv/.test $(ENGINES)/common $(ENGINES)/sglang $(ENGINES)/lm-eval
 	export PYTHONPATH=$(CURDIR)/tests/support/sglang_site:$(ENGINES)/sglang:$(ENGINES)/common; \
 	export KVQ_TEST_LM_EVAL=$(ENGINES)/lm-eval; \
-	$(BIN)/python -c "import sglang" && $(BIN)/pytest tests/engines/sglang -m "not gpu"
+	$(BIN)/python -c "import sglang" && $(BIN)/pytest $(SGLANG_TESTS) -m "not gpu"
 
 engines: $(ENGINES)/common $(ENGINES)/sglang $(ENGINES)/lm-eval $(VLLM_VERSIONS:%=$(ENGINES)/vllm-%)
 
