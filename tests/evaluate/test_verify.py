@@ -50,14 +50,14 @@ def test_a_profile_that_clips_exits_with_1(tiny_model, profile_path, tmp_path):
 
 
 def test_a_profile_that_is_a_quarter_worse_is_called_worse(tiny_model, profile_path, monkeypatch):
-    scored = verify._score
+    scored = verify.score
 
     def a_quarter_worse(*arguments):
         scores = scored(*arguments)
         scores[0, -1] = 1.25 * scores[0, -2]
         return scores
 
-    monkeypatch.setattr(verify, "_score", a_quarter_worse)
+    monkeypatch.setattr(verify, "score", a_quarter_worse)
     result = run(*command(tiny_model, profile_path, "--json"))
     assert (result.exit_code, json.loads(result.stdout)["verdict"]) == (1, "worse")
 
@@ -71,7 +71,7 @@ def test_a_crash_does_not_exit_as_a_worse_profile_does(
     def crash(*_):
         raise error
 
-    monkeypatch.setattr(verify, "_score", crash)
+    monkeypatch.setattr(verify, "score", crash)
     result = run(*command(tiny_model, profile_path))
     assert result.exit_code == 3
     assert result.stderr.splitlines()[-1].startswith(said)

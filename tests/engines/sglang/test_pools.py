@@ -95,7 +95,7 @@ def test_a_changed_or_missing_hook_is_a_problem(monkeypatch):
     monkeypatch.setattr(MHATokenToKVPool, "set_kv_buffer", lambda self, layer, kv: None)
     hooks.install()
     assert registered == [hooks.START.target]
-    runner = SimpleNamespace(kv_cache_dtype=E4M3)
+    runner = SimpleNamespace(kv_cache_dtype=E4M3, kv_cache_dtype_str="fp8_e4m3")
     with pytest.raises(RuntimeError, match=r"set_kv_buffer has changed.*KVQ_DISABLE=1"):
         hooks.START.resolve()(lambda _: None, runner)
 
