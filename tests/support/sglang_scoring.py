@@ -58,11 +58,10 @@ def simulate(model, replies, *, stock_fp8=False):
     fp8, found = Fp8Attention(None, Reading(fp8_query=False)), []
     with loaded.tapped(fp8 if stock_fp8 else lambda _, q, k, v, attend: attend(q, k, v)):
         for reply in replies:
-            logits = loaded.network(
-                loaded.inputs(reply.tokens[:-1]),
-                use_cache=False,
-                logits_to_keep=len(reply.top_tokens),
-            ).logits
+            # Given a count, Gemma 4 drops the other queries, and with them its causal mask.
+            decoded = torch.arange(-len(reply.top_tokens), 0)
+            inputs = loaded.inputs(reply.tokens[:-1])
+            logits = loaded.network(inputs, use_cache=False, logits_to_keep=decoded).logits
             found.append(logits[0].float().log_softmax(-1).cpu())
     return torch.cat(found)
 

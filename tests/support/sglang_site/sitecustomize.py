@@ -3,6 +3,7 @@
 import gc
 import importlib.abc
 import importlib.machinery
+import os
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -55,6 +56,24 @@ def _after_flash_attention(module):
     module.FlashAttentionBackend._init_flash_attention_functions = load_kernels
 
 
+def _after_linear_layers(module):
+    """The same sums as torch's own, which take seven times as long without 16-bit instructions."""
+    functional = module.F
+
+    def linear(x, weight, bias=None):
+        bias = None if bias is None else bias.float()
+        return functional.linear(x.float(), weight.float(), bias).to(x.dtype)
+
+    module.F = SimpleNamespace(**vars(functional) | {"linear": linear})
+
+
+def _after_engine(module):
+    """SGLang spawns its workers, and each then imports for 15 seconds what its parent has."""
+    if "KVQ_TEST_SPAWN" not in os.environ:
+        choose = module.mp.set_start_method
+        module.mp.set_start_method = lambda _, force: choose("fork", force)
+
+
 _FLASH_ATTENTION = "sglang.srt.layers.attention.flashattention_backend"
 _BEFORE = {
     "torchvision._meta_registrations": _before_torchvision,
@@ -62,7 +81,9 @@ _BEFORE = {
 }
 _AFTER = {
     _FLASH_ATTENTION: _after_flash_attention,
+    "sglang.srt.entrypoints.engine": _after_engine,
     "sglang.srt.layers.attention.attention_registry": _as_on_hopper,
+    "sglang.srt.layers.quantization.unquant": _after_linear_layers,
     "sglang.srt.layers.rotary_embedding.base": _after_rotary_embedding,
     "sglang.srt.arg_groups.model_overrides.gemma4": _after_gemma4_overrides,
 }
