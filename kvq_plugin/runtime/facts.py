@@ -10,6 +10,8 @@ from kvq_plugin.runtime.sharding import HeadShard
 from kvq_plugin.shaping.channel_order import EngineChannels
 
 AttentionMode = Literal["auto", "kvq", "stock"]
+# Masks that differ from a causal one only past thousands of tokens, or around images.
+LOCAL_CHUNKS, BIDIRECTIONAL_SPANS = "local chunks", "bidirectional spans"
 
 
 @dataclass(frozen=True, kw_only=True)

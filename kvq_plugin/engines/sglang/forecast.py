@@ -10,7 +10,7 @@ from kvq_plugin.engines.sglang import limits
 from kvq_plugin.engines.sglang.peers import STORES
 from kvq_plugin.errors import InputError
 from kvq_plugin.formats import kvq4
-from kvq_plugin.runtime.facts import LayerFacts
+from kvq_plugin.runtime.facts import LOCAL_CHUNKS, LayerFacts
 
 _STATIC_SHARE = 0.85  # about what SGLang chooses on a large card
 _SLIDING_SHARE = 0.8  # its --swa-full-tokens-ratio
@@ -72,7 +72,7 @@ class EngineSetup(Setup):
             self.plain_facts(shape, backend),
             kvq4_obstacle=limits.KVQ4_STAYS_ON_THE_GPU if leaves_the_gpu else None,
             unread_because=self._unread_because,
-            extra_mask=limits.LOCAL_CHUNKS if shape.is_chunked else None,
+            extra_mask=LOCAL_CHUNKS if shape.is_chunked else None,
         )
 
     def usable_bytes(self) -> float:

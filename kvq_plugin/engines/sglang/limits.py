@@ -14,7 +14,6 @@ DATA_PARALLEL = "data-parallel attention pads each step"
 COMPILED = "--enable-torch-compile traces the backend"
 UNIFIED_MEMORY = "unified memory does not say how large the cache is"
 CONTEXT_PARALLELISM = "context parallelism splits each request"
-LOCAL_CHUNKS = "local chunks"
 KVQ4_STAYS_ON_THE_GPU = "SGLang's KV transfer and host caches are not known to keep its layout"
 
 _SCALING_BACKENDS = ("triton", "fa3", "flashinfer", "trtllm_mha", "torch_native")

@@ -6,6 +6,7 @@ import sglang
 from sglang.srt.runtime_context import get_exec, get_memory, get_model, get_parallel, get_spec
 
 from kvq_plugin.engines.sglang import TESTED_VERSIONS, hooks, limits
+from kvq_plugin.runtime.facts import LOCAL_CHUNKS
 from kvq_plugin.version import is_among
 
 # This one only hands its attention layers on.
@@ -59,7 +60,7 @@ def extra_mask(owner: Any, module: Any) -> str | None:
     config, keeps_prompt = owner.model_config, getattr(owner.model, "is_prefill_aware_swa", bool)
     return _first(
         {
-            limits.LOCAL_CHUNKS: config.is_local_attention_model and module.use_irope,
+            LOCAL_CHUNKS: config.is_local_attention_model and module.use_irope,
             "an encoder's tokens in its table": config.is_encoder_decoder,
             "a window that keeps the prompt": keeps_prompt(),
             "a window anchored at each block": module.window_anchor_at_start,

@@ -12,7 +12,7 @@ from kvq_plugin.errors import InputError
 from kvq_plugin.formats import kvq4
 from kvq_plugin.formats.fp8 import E4M3, E5M2
 from kvq_plugin.ops.attention.checks import MAX_HEAD_SIZE
-from kvq_plugin.runtime.facts import BackendFacts, LayerFacts
+from kvq_plugin.runtime.facts import BIDIRECTIONAL_SPANS, BackendFacts, LayerFacts
 
 # Their image tokens attend to each other in both directions.
 _PREFIX_MODELS = ("bagel", "gemma3", "molmo2", "moondream3", "paligemma", "shieldgemma2")
@@ -63,7 +63,7 @@ class EngineSetup(Setup):
         )
         facts = self.plain_facts(shape, backend)
         unserved = None if shape.is_mla else limits.unserved(name)
-        spans = "bidirectional spans" if self._has_spans else None
+        spans = BIDIRECTIONAL_SPANS if self._has_spans else None
         return replace(
             facts,
             kvq4_obstacle=limits.PEERS_BLOCK_SIZE

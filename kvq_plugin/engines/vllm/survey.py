@@ -16,7 +16,7 @@ from kvq_plugin.engines.vllm.writer import (
 )
 from kvq_plugin.formats.kvq4 import NAME as KVQ4_NAME
 from kvq_plugin.profile.identity import numbers_in
-from kvq_plugin.runtime.facts import BackendFacts, LayerFacts
+from kvq_plugin.runtime.facts import BIDIRECTIONAL_SPANS, BackendFacts, LayerFacts
 from kvq_plugin.runtime.sharding import HeadShard
 from kvq_plugin.shaping.channel_order import EngineChannels
 from kvq_plugin.version import is_among
@@ -174,7 +174,7 @@ def _unread_because(layer: Any, config: Any) -> str | None:
 def _extra_mask(impl: Any, model: Any) -> str | None:
     masks = {
         "ALiBi": getattr(impl, "alibi_slopes", None) is not None,
-        "bidirectional spans": getattr(model, "is_mm_prefix_lm", False),
+        BIDIRECTIONAL_SPANS: getattr(model, "is_mm_prefix_lm", False),
         "a window that keeps the prompt": getattr(model, "rswa_window", None),
         "a mask that changes by step": getattr(model, "is_diffusion", False),
     }

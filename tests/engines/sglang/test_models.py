@@ -18,11 +18,12 @@ def layers_of_an_accurate_server(folder, fitted, served, *flags):
     flags = ["--profile", folder / "p", "--dtype=float16", "--skip-tokenizer-init", *flags]
     with serving(served, folder / "log", *flags) as server:
         reply = decode_after_a_cached_prefix(server, key="secret")
-        layers = get(server, "status")["layers"]
+        status = get(server, "status")
     errors = errors_of(fitted, reply)
     assert errors[0] < errors[1] / 3, errors
-    assert all(layer["steps"] for layer in layers)
-    return layers
+    assert status["probe_distance"] < 0.01
+    assert all(layer["steps"] for layer in status["layers"])
+    return status["layers"]
 
 
 def test_the_transformers_backend(tmp_path):
