@@ -12,6 +12,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from kvq_plugin.bench.shape import random_shaping
 from kvq_plugin.profile.identity import ModelIdentity
 from kvq_plugin.profile.profile import LayerScales, Profile, Recipe
+from kvq_plugin.sources.text import CALIBRATION_TEXT
 
 SHAPES = {
     "num_hidden_layers": 3,
@@ -80,6 +81,12 @@ def save_eagle_draft(folder, served, architecture):
         weights["fc.weight"] = torch.randn(config.hidden_size, 2 * config.hidden_size) / 100
         saved["architectures"] = [architecture]
     return folder
+
+
+def least_text(folder):
+    """Just enough of the built-in text to fit heads of 64."""
+    (folder / "text.jsonl").write_bytes(b"\n".join(CALIBRATION_TEXT.read_bytes().splitlines()[:8]))
+    return folder / "text.jsonl"
 
 
 @contextlib.contextmanager

@@ -17,6 +17,8 @@ NEEDS_SGLANG = pytest.mark.skipif(
 )
 
 FLAGS = ["--device=cpu", "--grammar-backend=none", "--max-total-tokens=2048", "--api-key=secret"]
+# Otherwise an idle scheduler spins, and takes a core from the test.
+FLAGS += ["--sleep-on-idle"]
 
 
 @contextlib.contextmanager

@@ -20,6 +20,7 @@ def test_two_ranks_with_mixed_batches_prefix_hits_retraction_and_too_few_rows(tm
     environment = sglang_audit.install(audit) | {
         "KVQ_ATTENTION": "kvq",
         "KVQ_RECENT_TOKENS": "6",  # 2% of the cache then holds three windows.
+        "KVQ_TEST_SPAWN": "1",  # Each process then loads the plugin by itself.
         "SGLANG_CPU_OMP_THREADS_BIND": "0|1",
         "SGLANG_TEST_RETRACT": "1",
         "SGLANG_TEST_RETRACT_INTERVAL": "20",

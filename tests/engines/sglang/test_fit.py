@@ -14,7 +14,7 @@ import pytest
 import kvq_plugin as kvq
 from kvq_plugin.cli.demo import MODEL
 from support.commands import KVQ, refusal, succeed, verified_kl
-from support.models import editing, save_model_with_key_offsets
+from support.models import editing, least_text, save_model_with_key_offsets
 from support.other_weights import fine_tuned_copy, reordered_copy
 from support.sglang_cpu import FLAGS, NEEDS_SGLANG, get, serving
 from support.sglang_scoring import decode_after_a_cached_prefix, errors_of
@@ -41,7 +41,8 @@ def fit_both_ways(model, folder, *engine_flags, options=()):
 
 
 def test_smollm2_is_fitted_as_well_as_by_transformers(tmp_path):
-    paths = fit_both_ways(MODEL, tmp_path, options=["--attention=kvq"])
+    options = ["--attention=kvq", "--text", least_text(tmp_path)]
+    paths = fit_both_ways(MODEL, tmp_path, options=options)
     theirs, ours = (verified_kl(MODEL, path, "--tokens=1024") for path in paths)
     print(f"KL with transformers' fit {theirs}, and with SGLang's {ours}")
     assert ours["profile"] < min(1.3 * theirs["profile"], ours["kvq"] / 2)

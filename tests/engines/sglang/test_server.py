@@ -11,6 +11,7 @@ from kvq_plugin.cli.demo import MODEL
 from kvq_plugin.profile.native import save_profile
 from support.commands import succeed
 from support.models import (
+    least_text,
     make_profile,
     make_shaped_profile,
     save_model,
@@ -73,7 +74,7 @@ def test_without_a_profile_it_equals_stock_and_counts_only_real_traffic(
 
 def test_a_profile_is_applied_and_undone(model, stock_reply, tmp_path):
     path = tmp_path / "p.safetensors"
-    succeed("calibrate", model, "-o", path)
+    succeed("calibrate", model, "--text", least_text(tmp_path), "-o", path)
     profile = kvq.load_profile(path)
     # In the last layer, clipping shows in the counts and hardly in the text.
     last = profile.layers[29]

@@ -8,6 +8,8 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+_TESTED_FAMILIES = ("gemma", "llama", "mistral", "mllama4", "olmo", "transformers")
+
 
 def _before_torchvision(_):
     # torchvision's compiled ops need a CUDA build of torch. Only their names are used here.
@@ -67,15 +69,28 @@ def _after_linear_layers(module):
     module.F = SimpleNamespace(**vars(functional) | {"linear": linear})
 
 
+def _before_model_registry(module):
+    """SGLang imports its hundreds of models in every worker."""
+    names = (path.stem for path in Path(module.__file__).parent.glob("*.py"))
+    unused = (name for name in names if not name.startswith(_TESTED_FAMILIES))
+    os.environ["SGLANG_DISABLED_MODEL_ARCHS"] = ",".join(unused)
+
+
 def _after_engine(module):
-    """SGLang spawns its workers, and each then imports for 15 seconds what its parent has."""
+    """Workers are forked, which saves each its imports. KVQ_TEST_SPAWN keeps SGLang's own way."""
+    choose = module.mp.set_start_method
+
+    def choose_fork(_, force):
+        gc.freeze()  # SGLang collects several times, and would walk all that was imported.
+        choose("fork", force)
+
     if "KVQ_TEST_SPAWN" not in os.environ:
-        choose = module.mp.set_start_method
-        module.mp.set_start_method = lambda _, force: choose("fork", force)
+        module.mp.set_start_method = choose_fork
 
 
 _FLASH_ATTENTION = "sglang.srt.layers.attention.flashattention_backend"
 _BEFORE = {
+    "sglang.srt.models.registry": _before_model_registry,
     "torchvision._meta_registrations": _before_torchvision,
     _FLASH_ATTENTION: _before_flash_attention,
 }
