@@ -7,12 +7,19 @@ import signal
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 
 import psutil
 import pytest
+import torch
 
 import kvq_plugin as kvq
 from kvq_plugin.cli.demo import MODEL
+from kvq_plugin.evaluate.fp8_attention import Fp8Attention, Reading
+from kvq_plugin.evaluate.verify import score
+from kvq_plugin.ops.attention.window import DEFAULT_TOKENS
+from kvq_plugin.sources import text
+from kvq_plugin.sources.huggingface.model import load_model
 from support.commands import KVQ, refusal, succeed, verified_kl
 from support.models import editing, least_text, save_model_with_key_offsets
 from support.other_weights import fine_tuned_copy, reordered_copy
@@ -43,9 +50,16 @@ def fit_both_ways(model, folder, *engine_flags, options=()):
 def test_smollm2_is_fitted_as_well_as_by_transformers(tmp_path):
     options = ["--attention=kvq", "--text", least_text(tmp_path)]
     paths = fit_both_ways(MODEL, tmp_path, options=options)
-    theirs, ours = (verified_kl(MODEL, path, "--tokens=1024") for path in paths)
+    # One run scores both fits, so it can take the text that keeps the noise well under 30%.
+    profiles = dict(zip(("theirs", "ours"), map(kvq.load_profile, paths), strict=True))
+    reading, loaded = Reading(False, DEFAULT_TOKENS), load_model(MODEL)
+    taps = {name: Fp8Attention(one, reading) for name, one in (profiles | {"flag": None}).items()}
+    sequences = islice(text.sequences(text.VERIFICATION_TEXT, loaded.tokenizer, 512), 4)
+    with torch.inference_mode():
+        kl = torch.cat([score(loaded, one, taps, None)[0] for one in sequences], dim=1)
+    _, theirs, ours, flag_alone = kl.mean(1).tolist()
     print(f"KL with transformers' fit {theirs}, and with SGLang's {ours}")
-    assert ours["profile"] < min(1.3 * theirs["profile"], ours["kvq"] / 2)
+    assert ours < min(1.3 * theirs, flag_alone / 2)
 
 
 def test_a_fit_on_two_ranks_is_as_good_as_on_one_and_serves_on_one(model, tmp_path, monkeypatch):
