@@ -39,6 +39,9 @@ def serving(model, log, *flags, backend="torch_native", **environment):
             if server.process.poll() is not None or time.monotonic() > deadline:
                 raise RuntimeError(log.read_text()[-8000:])
             time.sleep(0.2)
+        # SGLang falls back to that backend for a family that sglang_site does not list.
+        if "--model-impl=transformers" not in flags:
+            assert "Using Transformers backend" not in log.read_text()
         yield server
 
 

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
-_TESTED_FAMILIES = ("gemma", "llama", "mistral", "mllama4", "olmo", "transformers")
+_TESTED_FAMILIES = ("gemma", "llama", "mistral", "mllama4", "olmo", "qwen2", "transformers")
 
 
 def _before_torchvision(_):
