@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,7 +11,7 @@ import typer
 from kvq_plugin.cli import options
 from kvq_plugin.cli.output import print_table, progress_bar, warn
 from kvq_plugin.cli.overwrite import require_replaceable
-from kvq_plugin.cli.signals import exit_on_signals
+from kvq_plugin.cli.signals import run_until_signalled
 from kvq_plugin.errors import InputError, about_file
 from kvq_plugin.evaluate.compare import figures, recording, workload
 from kvq_plugin.evaluate.compare import report as reporting
@@ -165,15 +165,9 @@ def _tokenizer(name: str) -> Any:
 
 def _run(loop: asyncio.AbstractEventLoop, sides: Sequence[Side]) -> None:
     """An interrupt ends it early, and keeps what has come."""
-    with exit_on_signals(), progress_bar("Comparing") as advance:
-        task = loop.create_task(run(sides, advance))
-        try:
-            loop.run_until_complete(task)
-        except (KeyboardInterrupt, SystemExit):
+    with progress_bar("Comparing") as advance:
+        if run_until_signalled(loop, run(sides, advance)):
             warn("interrupted")
-            task.cancel()
-            with suppress(asyncio.CancelledError, KeyboardInterrupt, SystemExit):
-                loop.run_until_complete(task)
     for side in sides:
         loop.run_until_complete(side.client.http.aclose())
 

@@ -6,6 +6,7 @@ import math
 import os
 import signal
 
+import httpx
 import pytest
 from fastapi import FastAPI, Request, Response
 
@@ -135,7 +136,41 @@ def test_a_dead_server_is_given_up_and_replaces_no_recording(server, tmp_path):
     assert sum(map(bool, recording.load(tmp_path / "r.partial-1.json").replies)) == 2
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.fixture(params=[signal.SIGINT, signal.SIGTERM, signal.SIGHUP], ids=lambda one: one.name)
+def number(request):
+    """A signal as a terminal's job gets it. Background jobs and nohup ignore some."""
+    usual = signal.default_int_handler if request.param == signal.SIGINT else signal.SIG_DFL
+    inherited = signal.signal(request.param, usual)
+    yield request.param
+    signal.signal(request.param, inherited)
+
+
+def signal_while_sending(monkeypatch, number, nth):
+    send, sent = httpx.AsyncClient.send, []
+
+    async def signalling(client, request, **options):
+        if request.method == "POST":
+            sent.append(request)
+            if len(sent) == nth:
+                signal.raise_signal(number)
+        return await send(client, request, **options)
+
+    monkeypatch.setattr(httpx.AsyncClient, "send", signalling)
+
+
+def test_an_interrupt_inside_a_request_keeps_what_has_come(server, tmp_path, monkeypatch, number):
+    signal_while_sending(monkeypatch, number, nth=8 + 4)
+    result = run("compare", server(), server(), "--record", tmp_path / "r", *SMALL)
+    assert (result.exit_code, "3 of 8 replies" in result.stdout) == (1, True)
+    assert sum(map(bool, recording.load(tmp_path / "r").replies)) == 3
+
+
+def test_an_ignored_signal_stays_ignored(server, monkeypatch, number):
+    signal.signal(number, signal.SIG_IGN)
+    signal_while_sending(monkeypatch, number, nth=2)
+    assert run("compare", server(), server(), *SMALL).exit_code == 0
+
+
 def test_an_interrupt_keeps_what_has_come(server, tmp_path, number):
     async def fault(request):
         if request == 4:
