@@ -9,14 +9,19 @@ from collections.abc import Coroutine, Iterator
 _ENDING = (signal.SIGTERM, signal.SIGHUP)
 
 
+def _unclaimed(*numbers: signal.Signals) -> list[signal.Signals]:
+    """Those that nobody ignores or handles. nohup ignores SIGHUP."""
+    defaults = (signal.SIG_DFL, signal.default_int_handler)
+    return [number for number in numbers if signal.getsignal(number) in defaults]
+
+
 @contextlib.contextmanager
 def exit_on_signals() -> Iterator[None]:
     """They then unwind the stack, as Ctrl-C does."""
     with contextlib.ExitStack() as stack:
-        for number in _ENDING:
-            if signal.getsignal(number) == signal.SIG_DFL:  # nohup ignores SIGHUP.
-                signal.signal(number, lambda received, _: sys.exit(128 + received))
-                stack.callback(signal.signal, number, signal.SIG_DFL)
+        for number in _unclaimed(*_ENDING):
+            signal.signal(number, lambda received, _: sys.exit(128 + received))
+            stack.callback(signal.signal, number, signal.SIG_DFL)
         yield
 
 
@@ -25,10 +30,9 @@ def run_until_signalled(loop: asyncio.AbstractEventLoop, work: Coroutine[None, N
     each task that awaits it, so the loop takes them between tasks."""
     task, signalled = loop.create_task(work), asyncio.Event()
     with contextlib.ExitStack() as stack:
-        for number in (signal.SIGINT, *_ENDING):
-            if signal.getsignal(number) != signal.SIG_IGN:
-                loop.add_signal_handler(number, signalled.set)
-                stack.callback(loop.remove_signal_handler, number)
+        for number in _unclaimed(signal.SIGINT, *_ENDING):
+            loop.add_signal_handler(number, signalled.set)
+            stack.callback(loop.remove_signal_handler, number)
         ends = [task, loop.create_task(signalled.wait())]
         loop.run_until_complete(asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED))
         # Before Python 3.12, a `wait_for` that is just finishing swallows a cancellation.

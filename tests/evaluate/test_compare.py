@@ -165,10 +165,12 @@ def test_an_interrupt_inside_a_request_keeps_what_has_come(server, tmp_path, mon
     assert sum(map(bool, recording.load(tmp_path / "r").replies)) == 3
 
 
-def test_an_ignored_signal_stays_ignored(server, monkeypatch, number):
-    signal.signal(number, signal.SIG_IGN)
+@pytest.mark.parametrize("handler", [signal.SIG_IGN, lambda *_: None], ids=["ignored", "handled"])
+def test_a_claimed_signal_is_left_alone(server, monkeypatch, number, handler):
+    signal.signal(number, handler)
     signal_while_sending(monkeypatch, number, nth=2)
     assert run("compare", server(), server(), *SMALL).exit_code == 0
+    assert signal.getsignal(number) == handler
 
 
 def test_an_interrupt_keeps_what_has_come(server, tmp_path, number):
