@@ -52,24 +52,6 @@ __device__ uint4 load_matrices(uint32_t row) {
   return a;
 }
 
-// Two of them, whose rows the first 16 lanes give.
-template <bool kTransposed>
-__device__ uint2 load_two_matrices(uint32_t row) {
-  uint2 a;
-  if constexpr (kTransposed) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0, %1}, [%2];"
-                 : "=r"(a.x), "=r"(a.y)
-                 : "r"(row)
-                 : "memory");
-  } else {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
-                 : "=r"(a.x), "=r"(a.y)
-                 : "r"(row)
-                 : "memory");
-  }
-  return a;
-}
-
 __device__ inline uint32_t transposed(uint32_t matrix) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(matrix));
   return matrix;

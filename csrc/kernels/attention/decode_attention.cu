@@ -29,14 +29,15 @@ template <typename Tiles, int kSets>
 __device__ void attend_to_stage(const AttentionParams& work, RowSet<Tiles> (&sets)[kSets],
                                 const Stage& stage, uint32_t address, const WarpRole& role) {
   constexpr int kTokens = 1 << Tiles::kStageBits;
-  const int tokens = min(stage.end - stage.start, stage.is_recent ? kTokens / 2 : kTokens);
+  static_assert(kTokens == Tiles::Cached::kTiles * kTileGap);
+  const int tokens = min(stage.end - stage.start, stage.is_recent ? kTokens / 2 : kTileGap);
 #pragma unroll 1
   for (int tile = role.first_tile; tile * kTileTokens < tokens; tile += role.tile_stride) {
     const int start = stage.start + tile * kTileTokens;
     if (stage.is_recent) {
-      attend_to_tile(work, sets, typename Tiles::Recent(address, tile), start, stage.end);
+      attend_to_tiles(work, sets, typename Tiles::Recent(address, tile), start, stage.end);
     } else {
-      attend_to_tile(work, sets, typename Tiles::Cached(address, tile), start, stage.end);
+      attend_to_tiles(work, sets, typename Tiles::Cached(address, tile), start, stage.end);
     }
   }
 }

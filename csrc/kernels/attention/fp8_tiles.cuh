@@ -75,30 +75,32 @@ struct Fp8Tiles {
   // Transposed, a word holds two channels of one token and then of the next. V needs them by
   // channel.
   struct Cached {
+    static constexpr int kTiles = 1;
     uint32_t address;
 
     __device__ Cached(uint32_t stage, int tile) : address(stage + tile * Layout::kBytes) {}
-    __device__ Steps steps() const { return {}; }
+    __device__ Steps steps(int) const { return {}; }
 
     // 32 channels, from 16 times `chunk` on.
     template <bool kIsValue>
-    __device__ OperandPair load(int chunk) const {
+    __device__ Operands<kTiles> load(int chunk) const {
       const uint4 codes = load_matrices<kIsValue>(matrix_row<kIsValue>(address, chunk));
       const auto widen = [](uint32_t word) {
         return Codec::widen(kIsValue ? __byte_perm(word, 0, 0x3120) : word);
       };
-      return arrange<kIsValue>(widen(codes.x), widen(codes.y), widen(codes.z), widen(codes.w));
+      return {arrange<kIsValue>(widen(codes.x), widen(codes.y), widen(codes.z), widen(codes.w))};
     }
   };
 
   struct Recent {
+    static constexpr int kTiles = 1;
     uint32_t address;
 
     __device__ Recent(uint32_t stage, int tile) : address(stage + 2 * tile * Layout::kBytes) {}
-    __device__ Steps steps() const { return {}; }
+    __device__ Steps steps(int) const { return {}; }
 
     template <bool kIsValue>
-    __device__ OperandPair load(int chunk) const {
+    __device__ Operands<kTiles> load(int chunk) const {
       const uint32_t row = matrix_row<kIsValue>(address, chunk);
       const uint4 low = load_matrices<kIsValue>(row);
       const uint4 high = load_matrices<kIsValue>(row + Layout::kBytes);
@@ -106,8 +108,8 @@ struct Fp8Tiles {
         return uint2{__byte_perm(lows, highs, kIsValue ? 0x6240 : 0x5140),
                      __byte_perm(lows, highs, kIsValue ? 0x7351 : 0x7362)};
       };
-      return arrange<kIsValue>(join(low.x, high.x), join(low.y, high.y), join(low.z, high.z),
-                               join(low.w, high.w));
+      return {arrange<kIsValue>(join(low.x, high.x), join(low.y, high.y), join(low.z, high.z),
+                                join(low.w, high.w))};
     }
   };
 

@@ -105,35 +105,35 @@ struct Kvq4Tiles {
     __device__ float of_value(int i) const { return __high2float(pairs[i]); }
   };
 
+  // Both tiles of 16 pairs, so that they share their loads and the softmax's bookkeeping.
   struct Cached {
+    static constexpr int kTiles = 2;
     uint32_t stage;
     int tile;
 
     __device__ Cached(uint32_t stage, int tile) : stage(stage), tile(tile) {}
-    __device__ Steps steps() const { return {stage, tile}; }
+    __device__ Steps steps(int row) const { return {stage, tile + row * kAttentionWarps}; }
 
     template <bool kIsValue>
-    __device__ OperandPair load(int chunk) const {
-      const uint32_t first_row = stage + uint32_t(tile) % kAttentionWarps * Layout::kBytes;
-      const uint2 codes = load_two_matrices<kIsValue>(
-          matrix_row<kIsValue>(first_row, uint32_t(tile) / kAttentionWarps, chunk));
-      return arrange<kIsValue>(Codec::widen(codes.x), Codec::widen(codes.y));
+    __device__ Operands<kTiles> load(int chunk) const {
+      const uint4 codes = load_pairs<kIsValue>(stage, tile, chunk);
+      return {arrange<kIsValue>(Codec::widen(codes.x), Codec::widen(codes.y)),
+              arrange<kIsValue>(Codec::widen(codes.z), Codec::widen(codes.w))};
     }
   };
 
   struct Recent {
+    static constexpr int kTiles = 1;
     uint32_t stage;
     int tile;
 
     __device__ Recent(uint32_t stage, int tile) : stage(stage), tile(tile) {}
-    __device__ Steps steps() const { return {stage, tile}; }
+    __device__ Steps steps(int) const { return {stage, tile}; }
 
     template <bool kIsValue>
-    __device__ OperandPair load(int chunk) const {
-      const uint32_t row_of_pair = threadIdx.x / kTileTokens % 2;
-      const uint4 codes = load_matrices<kIsValue>(
-          matrix_row<kIsValue>(stage + tile * Layout::kBytes, row_of_pair, chunk));
-      return arrange<kIsValue>(join(codes.x, codes.z), join(codes.y, codes.w));
+    __device__ Operands<kTiles> load(int chunk) const {
+      const uint4 codes = load_pairs<kIsValue>(stage, tile, chunk);
+      return {arrange<kIsValue>(join(codes.x, codes.z), join(codes.y, codes.w))};
     }
 
     // 16 * high + low still has an exact fp16.
@@ -169,10 +169,12 @@ struct Kvq4Tiles {
   }
 
  private:
+  // Two matrices of the pairs' first rows, and two of their second.
   template <bool kIsValue>
-  __device__ static uint32_t matrix_row(uint32_t tile, uint32_t row_of_pair, int chunk) {
-    const uint32_t first = row_of_pair * Layout::kChunks + kIsValue * kSideChunks;
-    return tile + Layout::offset(threadIdx.x % kTileTokens, first + chunk / 2);
+  __device__ static uint4 load_pairs(uint32_t stage, int tile, int chunk) {
+    const uint32_t first = threadIdx.x / kTileTokens % 2 * Layout::kChunks + kIsValue * kSideChunks;
+    return load_matrices<kIsValue>(stage + tile * Layout::kBytes +
+                                   Layout::offset(threadIdx.x % kTileTokens, first + chunk / 2));
   }
 
   // From the pairs of tokens 0 to 7, and of tokens 8 to 15.

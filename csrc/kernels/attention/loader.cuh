@@ -26,6 +26,14 @@ struct OperandPair {
   uint4 operands[2];
 };
 
+// A warp can attend to several tiles at once. They lie kTileGap positions apart.
+constexpr int kTileGap = kAttentionWarps * kTileTokens;
+
+template <int kTiles>
+struct Operands {
+  OperandPair of_tile[kTiles];
+};
+
 // Copies kBytes, or writes as many zeros. The cache is read once a step, so it should leave L2
 // first.
 template <int kBytes>

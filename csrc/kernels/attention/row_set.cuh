@@ -35,13 +35,14 @@ class RowSet {
     const AttentionParams& work = plan.work;
     const float scale =
         column.scale_of(work.kv.sides[0]) * work.softmax_scale * (kLog2E * Tiles::kKeyFactor);
+    first_position_ = sequence.length - sequence.query_tokens;
     const float query_scale = load_query(plan, column, sequence, first_row + lane() / 4);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int own = lane() % 4 * 2 + i, row = column.first_row + first_row + own;
       const int token = plan.by_group.divide(row);
       logit_scale_[i] = scale * __shfl_sync(~0u, query_scale, 4 * own);
-      position_[i] = sequence.length - sequence.query_tokens + token;
+      position_[i] = first_position_ + token;
       max_[i] = kNoLogit;
       sum_[i] = 0.0f;
       if (work.sinks.data && takes_sink) {
@@ -58,12 +59,46 @@ class RowSet {
     add_product(logits[1], keys.operands[1], query_[chunk + 1]);
   }
 
-  // The weights of a tile's tokens, as the operand that multiplies V. The tile holds positions from
-  // `start` on, and those from `end` on do not exist.
-  __device__ uint2 weigh(const AttentionParams& work, const Sums (&products)[2], const Steps& steps,
-                         int start, int end) {
-    const Sums logits = logits_of(work, products, steps, start, end);
-    raise_maxima(logits);
+  // [tokens r and r + 8, rows 2t and 2t + 1]
+  __device__ Sums logits_of(const Sums (&products)[2], const Steps& steps) const {
+    const auto& [even, odd] = products;
+    Sums logits;
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      logits.values[j / 2][j % 2] = (even.values[j / 2][j % 2] + odd.values[j / 2][j % 2]) *
+                                    steps.of_key(j / 2) * logit_scale_[j % 2];
+    }
+    return logits;
+  }
+
+  // Caps and masks the logits, and raises the rows' maxima to them. The first tile holds positions
+  // from `start` on, and those from `end` on do not exist.
+  template <int kTiles>
+  __device__ void admit(const AttentionParams& work, Sums (&logits)[kTiles], int start, int end) {
+    const auto at = [&](int j) -> float& { return logits[j / 4].values[j / 2 % 2][j % 2]; };
+    if (work.softcap != 0.0f) {
+#pragma unroll
+      for (int j = 0; j < 4 * kTiles; ++j) at(j) = capped(at(j), work.softcap * kLog2E);
+    }
+    // For a single tile, asking costs as much as masking.
+    const int last = start + (kTiles - 1) * kTileGap + kTileTokens - 1;
+    if (kTiles == 1 || last >= end || last > first_position_ ||
+        first_position_ + work.query_tokens - start > work.sliding_window) {
+#pragma unroll
+      for (int j = 0; j < 4 * kTiles; ++j) {
+        const int position = start + j / 4 * kTileGap + j / 2 % 2 * 8 + lane() / 4;
+        const uint32_t distance = position_[j % 2] - position;
+        if ((position >= end) | (distance >= uint32_t(work.sliding_window))) at(j) = -INFINITY;
+      }
+    }
+    float top[2] = {at(0), at(1)};
+#pragma unroll
+    for (int j = 2; j < 4 * kTiles; ++j) top[j % 2] = fmaxf(top[j % 2], at(j));
+    raise_maxima(top);
+  }
+
+  // The weights of a tile's tokens, as the operand that multiplies V.
+  __device__ uint2 weigh(const Sums& logits, const Steps& steps) {
     const auto weights = [&](const float (&pair)[2], float step) {
       const float first = weight_of(pair[0], 0), second = weight_of(pair[1], 1);
       sum_[0] += first;
@@ -141,31 +176,6 @@ class RowSet {
     });
   }
 
-  // [tokens r and r + 8, rows 2t and 2t + 1]; -Inf where a row does not see a token.
-  __device__ Sums logits_of(const AttentionParams& work, const Sums (&products)[2],
-                            const Steps& steps, int start, int end) const {
-    const auto& [even, odd] = products;
-    Sums logits;
-#pragma unroll
-    for (int j = 0; j < 4; ++j) {
-      logits.values[j / 2][j % 2] = (even.values[j / 2][j % 2] + odd.values[j / 2][j % 2]) *
-                                    steps.of_key(j / 2) * logit_scale_[j % 2];
-    }
-    if (work.softcap != 0.0f) {
-#pragma unroll
-      for (int j = 0; j < 4; ++j)
-        logits.values[j / 2][j % 2] = capped(logits.values[j / 2][j % 2], work.softcap * kLog2E);
-    }
-#pragma unroll
-    for (int j = 0; j < 4; ++j) {
-      const int position = start + j / 2 * 8 + lane() / 4;
-      const bool is_seen = (position < end) &
-                           (uint32_t(position_[j % 2] - position) < uint32_t(work.sliding_window));
-      if (!is_seen) logits.values[j / 2][j % 2] = -INFINITY;
-    }
-    return logits;
-  }
-
   // The hardware's tanh is good to 2^-11, which a cap of 50 would turn into 2% of a weight.
   __device__ static float capped(float logit, float cap) {
     const float growth = fast_exp2(__fdividef(2.0f * kLog2E * logit, cap));
@@ -173,9 +183,7 @@ class RowSet {
   }
 
   // After the first few tiles a maximum seldom moves, and one vote is all that this costs.
-  __device__ void raise_maxima(const Sums& logits) {
-    const auto& [upper, lower] = logits.values;
-    float top[2] = {fmaxf(upper[0], lower[0]), fmaxf(upper[1], lower[1])};
+  __device__ void raise_maxima(float (&top)[2]) {
     if (!__any_sync(~0u, (top[0] > max_[0]) | (top[1] > max_[1]))) return;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
@@ -197,31 +205,45 @@ class RowSet {
   uint2 query_[kChunks];
   Sums output_[kChunks] = {};  // [two channels of a chunk, rows]
   float logit_scale_[2], max_[2], sum_[2];
-  int position_[2];
+  int position_[2], first_position_;  // of this lane's rows, and of the sequence's first query
 };
 
 // The sets share each operand, since decoding it costs more than the product.
 template <typename Tiles, int kSets, typename Tile>
-__device__ void attend_to_tile(const AttentionParams& work, RowSet<Tiles> (&sets)[kSets],
-                               const Tile& tile, int start, int end) {
-  constexpr int kChunks = TileLayout<Tiles::kWidth>::kChunks;
-  const auto steps = tile.steps();
-  Sums products[kSets][2] = {};  // Two chains of products overlap.
+__device__ void attend_to_tiles(const AttentionParams& work, RowSet<Tiles> (&sets)[kSets],
+                                const Tile& tile, int start, int end) {
+  constexpr int kChunks = TileLayout<Tiles::kWidth>::kChunks, kTiles = Tile::kTiles;
+  const typename Tiles::Steps steps[] = {tile.steps(0), tile.steps(kTiles - 1)};
+  Sums products[kSets][kTiles][2] = {};  // Two chains of products overlap.
 #pragma unroll
   for (int chunk = 0; chunk < kChunks; chunk += 2) {
-    const OperandPair keys = tile.template load<false>(chunk);
+    const auto keys = tile.template load<false>(chunk);
 #pragma unroll
-    for (int set = 0; set < kSets; ++set) sets[set].add_logits(products[set], keys, chunk);
+    for (int set = 0; set < kSets; ++set) {
+#pragma unroll
+      for (int i = 0; i < kTiles; ++i)
+        sets[set].add_logits(products[set][i], keys.of_tile[i], chunk);
+    }
   }
-  uint2 weights[kSets];
+  uint2 weights[kSets][kTiles];
 #pragma unroll
-  for (int set = 0; set < kSets; ++set)
-    weights[set] = sets[set].weigh(work, products[set], steps, start, end);
+  for (int set = 0; set < kSets; ++set) {
+    Sums logits[kTiles];
+#pragma unroll
+    for (int i = 0; i < kTiles; ++i) logits[i] = sets[set].logits_of(products[set][i], steps[i]);
+    sets[set].admit(work, logits, start, end);
+#pragma unroll
+    for (int i = 0; i < kTiles; ++i) weights[set][i] = sets[set].weigh(logits[i], steps[i]);
+  }
 #pragma unroll
   for (int chunk = 0; chunk < kChunks; chunk += 2) {
-    const OperandPair values = tile.template load<true>(chunk);
+    const auto values = tile.template load<true>(chunk);
 #pragma unroll
-    for (int set = 0; set < kSets; ++set) sets[set].add_values(values, chunk, weights[set]);
+    for (int set = 0; set < kSets; ++set) {
+#pragma unroll
+      for (int i = 0; i < kTiles; ++i)
+        sets[set].add_values(values.of_tile[i], chunk, weights[set][i]);
+    }
   }
 }
 
