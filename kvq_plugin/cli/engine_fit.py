@@ -20,6 +20,8 @@ from kvq_plugin.profile.profile import Profile
 
 _POLL_SECONDS = 0.2
 _ERROR_LINE = re.compile(r"(?:\b[\w.]*(?:Error|Exception)|: error): .+")
+# A warning, or an optional import that failed, with its traceback. The engine goes on after those.
+_HARMLESS = re.compile(r"(?im)^.*(?:warn|failed to import$).*(?:\nTraceback.*\n(?: .*\n)*.*)?")
 _RAY_PREFIXES = "VLLM_RAY_EXTRA_ENV_VAR_PREFIXES_TO_COPY"  # Ray's workers inherit nothing else.
 _AS_IF_UNPROFILED = {
     "KVQ_DISABLE": "0",
@@ -71,11 +73,14 @@ def _wait(job: Job, server: Server, advance: Callable[[float], None]) -> Report:
         time.sleep(_POLL_SECONDS)
 
 
+def first_error(log: str) -> str:
+    """An engine's last lines only say that a worker failed."""
+    error = _ERROR_LINE.search(_HARMLESS.sub("", log)) or _ERROR_LINE.search(log)
+    return error[0].removeprefix(": ") if error else "it gave no error"
+
+
 def _failure(log: Path) -> InputError:
-    """An engine's last lines only say that a worker failed, so this quotes the first error."""
-    lines = log.read_text(errors="replace").splitlines()
-    errors = (_ERROR_LINE.search(line) for line in lines if not re.search("(?i)warn", line))
-    first = next((error[0].removeprefix(": ") for error in errors if error), "it gave no error")
+    first = first_error(log.read_text(errors="replace"))
     with tempfile.NamedTemporaryFile(prefix="kvq-engine-", suffix=".log", delete=False) as kept:
         shutil.copyfile(log, kept.name)
     return InputError(f"the engine stopped before the fit was done; see {kept.name}. {first}")
