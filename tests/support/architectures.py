@@ -7,6 +7,7 @@ import json
 import shutil
 
 import torch
+import transformers
 
 from support.models import editing, save_model, save_model_with_key_offsets
 from support.reordered_models import save_llama4
@@ -41,6 +42,8 @@ def save_qwen3_5(folder, *, multimodal=True):
         "mrope_section": [6, 5, 5],
         "mrope_interleaved": True,
     }
+    # SGLang serves the text model, and reads these in place of `layer_types` and `rope`.
+    for_sglang = {"full_attention_interval": 2, "partial_rotary_factor": 0.5}
     return _save_qwen(
         folder,
         "qwen3_5",
@@ -52,6 +55,7 @@ def save_qwen3_5(folder, *, multimodal=True):
         layer_types=["linear_attention", "full_attention"] * 2,
         linear_num_key_heads=2,
         linear_num_value_heads=4,
+        **{} if multimodal else for_sglang,
     )
 
 
@@ -68,13 +72,43 @@ def _save_qwen(folder, model_type, rope, tower, *, size, key_gain, **text):
         tower = _TOWER | tower | {"out_hidden_size": 256}
         whole = {"text_config": text, "vision_config": tower, "initializer_range": size}
         save_model(folder, model_type, **whole, **_IMAGE_TOKENS)
-    slow = [31, 63] if model_type == "qwen3_vl" else [62, 63]
+    return _offset_keys(folder, [31, 63] if model_type == "qwen3_vl" else [62, 63], key_gain)
+
+
+def save_gemma3(folder):
+    """With a processor, so that vLLM expects images and picks a backend for their mask."""
+    text = {
+        "head_dim": 256,
+        "vocab_size": 320,
+        "eos_token_id": 0,
+        "initializer_range": 0.07,
+        "sliding_window": 100,
+        "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+    }
+    tower = {"hidden_size": 64, "intermediate_size": 64, "image_size": 32, "patch_size": 16}
+    tower |= {"num_hidden_layers": 1, "num_attention_heads": 1, "vision_use_head": False}
+    marks = {"boi_token": "<boi>", "eoi_token": "<eoi>", "image_token": "<image>"}
+    indices = {f"{name}_index": index for index, name in enumerate(marks, start=256)}
+    save_model(
+        folder, "gemma3", text_config=text, vision_config=tower, mm_tokens_per_image=4, **indices
+    )
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, extra_special_tokens=marks)
+    tokenizer.add_tokens(["\n" * count for count in range(1, 5)])  # vLLM looks these up.
+    images = transformers.Gemma3ImageProcessor(size={"height": 32, "width": 32})
+    transformers.Gemma3Processor(images, tokenizer, image_seq_length=4).save_pretrained(folder)
+    with editing(folder) as (weights, _):  # Published checkpoints have one more level.
+        for name in [one for one in weights if one.startswith("vision_tower.")]:
+            weights[name.replace("vision_tower.", "vision_tower.vision_model.")] = weights.pop(name)
+    return _offset_keys(folder, [127, 255], key_gain=140, head_size=256)
+
+
+def _offset_keys(folder, slow, key_gain, head_size=64):
     with editing(folder) as (weights, _):
         for name, weight in weights.items():
             if name.endswith("embed_tokens.weight"):
                 weight[:, 0] = 3
-            elif name.endswith("self_attn.k_proj.weight"):
-                rows = weight.view(-1, 64, weight.shape[1])
+            elif name.endswith("self_attn.k_proj.weight") and "vision" not in name:
+                rows = weight.view(-1, head_size, weight.shape[1])
                 rows[:, :, 0] = 0
                 rows[:, slow, 0] = 4
             elif name.endswith("self_attn.k_norm.weight"):

@@ -35,3 +35,16 @@ def verified_kl(model, profile, *flags):
     """By variant, as `kvq verify` measures it."""
     found = succeed("verify", model, "--profile", profile, "--json", "--no-recall", *flags)
     return json.loads(found)["kl"]
+
+
+def simulated_kl_ratio(model, store, text):
+    """What the references lose under the one profile in `store`, over what stock FP8 loses.
+
+    Random weights give a fit nothing to find, and attend far back as much as near. So stock FP8
+    beats kvq4 on them, and an engine is held to this ratio instead.
+    """
+    (profile,) = store.glob("*/profile.safetensors")
+    (path := store / "text").write_text(text)
+    flags = ["--profile", profile, "--text", path, f"--length={len(text)}", "--no-recall", "--json"]
+    kl = json.loads(run("verify", model, *flags, "--device=cpu").stdout)["kl"]
+    return kl["profile"] / kl["stock"]

@@ -35,6 +35,8 @@ SINKS = {
     "num_experts_per_tok": 2,
     "dtype": "bfloat16",
 }
+# For Gemma 2.
+CAPPED_LOGITS = {"head_dim": 256, "sliding_window": 100, "attn_logit_softcapping": 3.0}
 
 
 def save_model(folder, model_type="llama", *, shard_size="1GB", **overrides):

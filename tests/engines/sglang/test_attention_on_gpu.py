@@ -7,7 +7,7 @@ import pytest
 
 from support import sglang_audit
 from support.commands import succeed
-from support.models import SINKS, save_eagle_draft, save_model
+from support.models import CAPPED_LOGITS, SINKS, save_eagle_draft, save_model
 from support.scoring import BASE_MODEL, TEXT, tokens_of
 from support.sglang_gpu import MARKS, STOCK, serving, status_of
 from support.sglang_scoring import decode, kl_along, kl_of, regret_in_mixed_batches, reuse_rows
@@ -46,16 +46,7 @@ def test_smollm2_at_8192_tokens(tmp_path):
 @pytest.mark.parametrize(
     ("model_type", "overrides", "page_size"),
     [
-        (
-            "gemma2",
-            {
-                "head_dim": 256,
-                "sliding_window": 100,
-                "attn_logit_softcapping": 3.0,
-                "hidden_act": "gelu_pytorch_tanh",
-            },
-            1,
-        ),
+        ("gemma2", CAPPED_LOGITS | {"hidden_act": "gelu_pytorch_tanh"}, 1),
         ("gpt_oss", SINKS, 16),
     ],
     ids=["capped logits and heads of 256", "sinks, a sliding pool and pages of 16"],

@@ -2,7 +2,10 @@
 
 import json
 
-from support.commands import succeed
+import pytest
+
+from support.commands import simulated_kl_ratio, succeed
+from support.models import CAPPED_LOGITS, SINKS, save_model
 from support.scoring import BASE_MODEL, TEXT, tokens_of
 from support.sglang_gpu import MARKS, STOCK, serving, status_of
 from support.sglang_scoring import kl_along
@@ -26,3 +29,26 @@ def test_smollm2_at_8192_tokens_with_and_without_a_draft(tmp_path):
     for status in statuses:
         assert (status["mode"], status["warnings"]) == ("kvq4", [])
         assert status["recent_window"]["share"] == 1
+
+
+@pytest.mark.parametrize(
+    ("model_type", "overrides"),
+    [
+        ("gemma2", CAPPED_LOGITS | {"hidden_act": "gelu_pytorch_tanh"}),
+        ("gpt_oss", SINKS),
+    ],
+    ids=["capped logits and heads of 256", "sinks and a sliding pool"],
+)
+def test_auto_fits_and_serves_other_attention(tmp_path, model_type, overrides):
+    model = save_model(tmp_path / "model", model_type, initializer_range=0.06, **overrides)
+    flags = ["--attention-backend=fa3", "--dtype=bfloat16", "--chunked-prefill-size=256"]
+    flags += ["--skip-tokenizer-init", "--max-running-requests=32"]
+    auto = {"KVQ_PROFILE": "auto", "KVQ_PROFILE_DIR": str(tmp_path)}
+    ours = (auto, *flags, "--kv-cache-dtype=kvq4")
+    with serving(tmp_path, model, stock=(STOCK, *flags), ours=ours) as servers:
+        kl = kl_along(model, servers, tokens_of(model, TEXT, 960), 120)
+        status = status_of(servers["ours"])
+    simulated = simulated_kl_ratio(model, tmp_path, TEXT[:1023])
+    print(f"KL of decoded tokens, {model_type}: {kl}; the references' ratio: {simulated}")
+    assert (status["mode"], status["warnings"]) == ("kvq4", [])
+    assert kl["ours"] / kl["stock"] < 1.25 * simulated

@@ -7,7 +7,7 @@ import torch
 
 from kvq_plugin.runtime.merge import merge_reports
 from support.commands import succeed
-from support.models import SINKS, save_eagle_draft, save_model
+from support.models import CAPPED_LOGITS, SINKS, save_eagle_draft, save_model
 from support.scoring import BASE_MODEL, TEXT, exact_log_probs, kl_from, tokens_of
 from support.vllm_gpu import MARKS, STOCK, run_all
 
@@ -49,7 +49,7 @@ def test_smollm2_at_8192_tokens(tmp_path):
 @pytest.mark.parametrize(
     ("model_type", "overrides"),
     [
-        ("gemma2", {"head_dim": 256, "sliding_window": 100, "attn_logit_softcapping": 3.0}),
+        ("gemma2", CAPPED_LOGITS),
         ("qwen2", {"hidden_size": 640, "num_attention_heads": 8, "num_key_value_heads": 1}),
         ("gpt_oss", SINKS),
     ],

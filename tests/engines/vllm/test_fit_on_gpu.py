@@ -31,7 +31,7 @@ def fit(model, path, *flags, recipe="precise"):
     return kvq.load_profile(path)
 
 
-def served_kl(folder, model, source, *, auto=False, **options):
+def served_kl(folder, model, source, *, auto=False, others=None, **options):
     """Of decoded tokens against `source` in fp32, once `model` is fitted, and kvq's log."""
     options |= KERNELS
     flags = [
@@ -49,7 +49,7 @@ def served_kl(folder, model, source, *, auto=False, **options):
         **options,
     }
     ours = {"KVQ_PROFILE": "auto" if auto else str(folder / "p"), "KVQ_PROFILE_DIR": str(folder)}
-    runs = run_all(folder, arguments, stock=(STOCK, {}), ours=(ours, {}))
+    runs = run_all(folder, arguments, stock=(STOCK, {}), ours=(ours, {}), **others or {})
     exact = exact_log_probs(source, tokens)
     kl = {name: kl_from(exact, run) for name, run in runs.items()}
     print(f"KL of decoded tokens, {folder.name}:", json.dumps(kl))
@@ -77,6 +77,17 @@ def test_a_multimodal_model_is_fitted_and_served(tmp_path, name):
     # The profile has transformers' order of channels, and the hybrid's state reached its layers.
     simulated = verified_kl(model, tmp_path / "p", "--attention=stock")
     assert simulated["profile"] < simulated["stock"] / 3
+
+
+def test_a_model_whose_images_need_a_mask_is_fitted_and_served(tmp_path):
+    model = architectures.save_gemma3(tmp_path / "model")
+    bf16 = {"bf16": (STOCK, {"kv_cache_dtype": "auto", "attention_backend": "TRITON_ATTN"})}
+    kl, log = served_kl(tmp_path, model, model, others=bf16, mm_encoder_attn_backend="TORCH_SDPA")
+    assert "3 of 3 layers (TRITON_FLASH_ATTN" in log
+    assert "it matches the profile" in log
+    # Gemma's tied embeddings have the large constant channel, so bf16 alone costs much here.
+    assert kl["stock"] > 1.5 * kl["bf16"]
+    assert kl["ours"] - kl["bf16"] < (kl["stock"] - kl["bf16"]) / 3
 
 
 @pytest.mark.parametrize(

@@ -7,9 +7,8 @@ import transformers
 
 from kvq_plugin.evaluate.recall import recall_text
 from kvq_plugin.runtime.merge import merge_reports
-from support.commands import run as run_kvq
-from support.commands import succeed
-from support.models import SINKS, save_eagle_draft, save_model
+from support.commands import simulated_kl_ratio, succeed
+from support.models import CAPPED_LOGITS, SINKS, save_eagle_draft, save_model
 from support.scoring import BASE_MODEL, TEXT, exact_log_probs, kl_from, tokens_of
 from support.vllm_gpu import MARKS, STOCK, run_all
 
@@ -75,7 +74,7 @@ def test_speculative_decoding(tmp_path, profile, method):
 @pytest.mark.parametrize(
     ("model_type", "overrides"),
     [
-        ("gemma2", {"head_dim": 256, "sliding_window": 100, "attn_logit_softcapping": 3.0}),
+        ("gemma2", CAPPED_LOGITS),
         ("gpt_oss", SINKS),
     ],
     ids=["capped logits, a sliding window and heads of 256", "sinks"],
@@ -96,10 +95,4 @@ def test_auto_fits_and_serves_other_attention(tmp_path, model_type, overrides):
     exact = exact_log_probs(model, tokens, "eager")
     kl = {name: kl_from(exact, run) for name, run in runs.items()}
     print(f"KL of decoded tokens, {model_type}:", json.dumps(kl))
-    # Random weights give a fit nothing to find, and attend far back as much as near. So stock FP8
-    # is the better here, and the engine is held to what the references lose.
-    (profile,) = tmp_path.glob("*/profile.safetensors")
-    (text := tmp_path / "text").write_text(TEXT[:1023])
-    flags = ["--profile", profile, "--text", text, "--length=1023", "--no-recall", "--json"]
-    simulated = json.loads(run_kvq("verify", model, *flags, "--device=cpu").stdout)["kl"]
-    assert kl["ours"] / kl["stock"] < 1.25 * simulated["profile"] / simulated["stock"]
+    assert kl["ours"] / kl["stock"] < 1.25 * simulated_kl_ratio(model, tmp_path, TEXT[:1023])
