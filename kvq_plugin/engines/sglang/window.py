@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from sglang.srt.constants import GPU_MEMORY_TYPE_KV_CACHE
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch
@@ -20,13 +20,9 @@ from kvq_plugin.runtime.worker_report import WorkerState
 _budget: int | None = None
 _kvq4_rows: int | None = None
 
-
-class _Tenancy(NamedTuple):
-    """A request's stay in a row of SGLang's table. After a retraction it has another."""
-
-    request: Any
-    row: int
-    generation: int  # how often the row has been given out
+# A request, its row of SGLang's table, and how often that row has been given out. After a
+# retraction it has another. Each step makes one a request, and a NamedTuple takes thrice as long.
+_Tenancy = tuple[Any, int, int]
 
 
 def leave_room(stock: Callable[[Any, int], int], sizer: Any, pre_model_load_memory: int) -> int:
@@ -67,14 +63,14 @@ def follow(runner: Any, readers: Readers, state: WorkerState) -> None:
     state.recent_window = readers.state()
     announce_window(state, hooks.logger)
 
-    generations = runner.req_to_token_pool.req_generation.numpy()
+    generations = memoryview(runner.req_to_token_pool.req_generation.numpy())
     describe, forward = ForwardBatch.init_new.__func__, runner.forward
 
     def tenancy(request: Any) -> _Tenancy | None:
         # Beam search swaps the histories of its rows.
         if request.beam_group is not None or (row := request.kv.req_pool_idx) is None:
             return None
-        return _Tenancy(request, row, generations[row])
+        return request, row, generations[row]
 
     @functools.wraps(describe)
     def with_requests(cls: type, batch: Any, *args: Any, **kwargs: Any) -> Any:
@@ -87,7 +83,7 @@ def follow(runner: Any, readers: Readers, state: WorkerState) -> None:
     def with_leases(forward_batch: Any, *args: Any, **kwargs: Any) -> Any:
         requests = [tenancy(one) for one in getattr(forward_batch, "kvq_requests", ())]
         requests += [None] * (forward_batch.batch_size - len(requests))
-        readers.leases.assign(requests, has_ended=lambda held: tenancy(held.request) != held)
+        readers.leases.assign(requests, has_ended=lambda held: tenancy(held[0]) != held)
         return forward(forward_batch, *args, **kwargs)
 
     ForwardBatch.init_new = classmethod(with_requests)
