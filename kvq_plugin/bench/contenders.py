@@ -54,13 +54,22 @@ def loaded(config: dict[str, Any], contenders: Mapping[str, Contender]) -> Itera
 
 
 def decode(
-    engines: Engines, requests: int, context: int, note: str = "", *, required: float
+    engines: Engines,
+    requests: int,
+    context: int,
+    note: str = "",
+    *,
+    required: float,
+    starts: int = 1,
 ) -> Throughput:
-    for engine in engines.values():
-        engine("start_decoding", requests, context)
-    rates = _in_turns(engines, "decode", STEPS)
-    for engine in engines.values():
-        engine("stop_decoding")
+    """More `starts` give more repeats, and the contexts grow no longer."""
+    rates: dict[str, list[float]] = {name: [] for name in engines}
+    for _ in range(starts):
+        for engine in engines.values():
+            engine("start_decoding", requests, context)
+        for name, found in _in_turns(engines, "decode", STEPS).items():
+            rates[name] += found
+            engines[name]("stop_decoding")
     return Throughput(f"decode, {requests} x {context:,}{note}", rates, required)
 
 

@@ -19,9 +19,11 @@ CONTENDERS = {
 }
 
 
-def measure() -> list[Throughput]:
+def measure() -> Iterator[Throughput]:
     with loaded(HALF_MODEL, CONTENDERS) as engines:
-        return [capacity(engines), *steps(engines), backlog(engines)]
+        yield capacity(engines)
+        yield from steps(engines)
+        yield backlog(engines)
 
 
 def capacity(engines: Engines) -> Throughput:
@@ -31,7 +33,8 @@ def capacity(engines: Engines) -> Throughput:
 
 def steps(engines: Engines) -> Iterator[Throughput]:
     yield decode(engines, *LONG_BATCH, required=1.45)
-    yield decode(engines, *SHORT_BATCHES[0], required=0.98)
+    # One request's steps are so short that the host's noise exceeds this margin.
+    yield decode(engines, *SHORT_BATCHES[0], required=0.98, starts=5)
     for sizes in PREFILLS:
         yield prefill(engines, *sizes, required=0.93)
 

@@ -1,10 +1,32 @@
-"""A run's results as Markdown tables."""
+"""A run's results as Markdown tables, and the files that hold them."""
 
+import dataclasses
+import json
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
+from pathlib import Path
 
 from kvq_plugin.bench.results import Measurement, Results, Throughput, Verdict
+from kvq_plugin.errors import about_file
+from kvq_plugin.files import write_atomically
+from kvq_plugin.version import installed_version
+
+
+def save(results: Results, folder: Path) -> list[str]:
+    """Returns the files' names."""
+    files = {
+        "results.md": markdown(results).encode(),
+        "results.json": json.dumps(dataclasses.asdict(results), indent=1).encode(),
+    }
+    if results.measurements and installed_version("matplotlib"):
+        from kvq_plugin.bench import plot
+
+        files["results.png"] = plot.png(results)
+    for name, contents in files.items():
+        with about_file(folder / name):
+            write_atomically(folder / name, contents)
+    return list(files)
 
 
 def markdown(results: Results) -> str:

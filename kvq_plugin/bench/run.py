@@ -1,6 +1,7 @@
 """Runs the chosen suites on the current GPU."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -21,7 +22,7 @@ from kvq_plugin.bench import (
     write,
 )
 from kvq_plugin.bench.peers import Peers, load_peers
-from kvq_plugin.bench.results import Measurement, Results
+from kvq_plugin.bench.results import Measurement, Results, Throughput
 from kvq_plugin.bench.targets import judge
 from kvq_plugin.bench.timing import time_calls
 from kvq_plugin.version import __version__, installed_version
@@ -47,7 +48,7 @@ PEER_SUITES: dict[str, Callable[[], Iterator[Measurement]]] = {
     "mla": mla.measure,
     "caches": caches.measure,
 }
-SERVING_SUITES = {
+SERVING_SUITES: dict[str, Callable[[], Iterable[Throughput]]] = {
     "steps": steps.measure,
     "kvq4": kvq4.measure,
     "serving": serving.measure,
@@ -59,7 +60,8 @@ SERVING_SUITES = {
 KNOWN_BYTES_PER_SECOND = {"NVIDIA H100 80GB HBM3": 3.0e12, "NVIDIA H200": 4.3e12}
 
 
-def run_suites(suites: Sequence[str], on_progress: Callable[[str], None]) -> Results:
+def run_suites(suites: Sequence[str], on_progress: Callable[[str], None]) -> Iterator[Results]:
+    """The results so far, after each suite of kernels and each of an engine's scenarios."""
     card = torch.cuda.get_device_name()
     peers = load_peers() if set(suites) & set(KERNEL_SUITES) else Peers()
     found = {
@@ -79,20 +81,26 @@ def run_suites(suites: Sequence[str], on_progress: Callable[[str], None]) -> Res
         on_progress(suite)
         if suite in SERVING_SUITES:
             torch.cuda.empty_cache()
-            results.serving += SERVING_SUITES[suite]()
-        elif suite == attention.SUITE:
-            results.measurements += attention.measure(results.missing_peers)
-        elif suite in TORCH_SUITES:
-            results.measurements += TORCH_SUITES[suite]()
-        elif suite in PEER_SUITES:
-            try:
-                results.measurements += list(PEER_SUITES[suite]())
-            except ImportError as error:
-                results.missing_peers[f"the {suite} suite"] = f"{type(error).__name__}: {error}"
+            for scenario in SERVING_SUITES[suite]():
+                results.serving.append(scenario)
+                yield replace(results, verdicts=judge(results))
         else:
-            results.measurements += KERNEL_SUITES[suite](peers)
-    results.verdicts = judge(results)
-    return results
+            results.measurements += _time_kernels(suite, peers, results.missing_peers)
+            yield replace(results, verdicts=judge(results))
+
+
+def _time_kernels(suite: str, peers: Peers, missing: dict[str, str]) -> Iterable[Measurement]:
+    if suite == attention.SUITE:
+        return attention.measure(missing)
+    if suite in TORCH_SUITES:
+        return TORCH_SUITES[suite]()
+    if suite in KERNEL_SUITES:
+        return KERNEL_SUITES[suite](peers)
+    try:
+        return list(PEER_SUITES[suite]())
+    except ImportError as error:
+        missing[f"the {suite} suite"] = f"{type(error).__name__}: {error}"
+        return []
 
 
 def _copy_bytes_per_second() -> float:

@@ -23,11 +23,9 @@ PREFILLS = ((2, 0, 8192), (4, 4096, 4096), (8, 4096, 256))  # requests, cached t
 _LONG_CACHE_BYTES, _SHORT_CACHE_BYTES = 18 * 2**30, 5 * 2**30
 
 
-def measure() -> list[Throughput]:
-    return [
-        *measure_model(HALF_MODEL, is_wide=False),
-        *measure_model(HALF_MODEL | WIDE_HEADS, is_wide=True),
-    ]
+def measure() -> Iterator[Throughput]:
+    yield from measure_model(HALF_MODEL, is_wide=False)
+    yield from measure_model(HALF_MODEL | WIDE_HEADS, is_wide=True)
 
 
 def measure_model(config: dict[str, Any], *, is_wide: bool) -> Iterator[Throughput]:

@@ -1,7 +1,5 @@
 """`kvq bench`."""
 
-import dataclasses
-import json
 import tempfile
 from enum import Enum
 from pathlib import Path
@@ -12,7 +10,6 @@ import typer
 
 from kvq_plugin.cli.output import console
 from kvq_plugin.errors import InputError, about_file
-from kvq_plugin.files import write_atomically
 from kvq_plugin.ops import kernels
 from kvq_plugin.version import installed_version
 
@@ -70,24 +67,13 @@ def bench(
     from kvq_plugin.bench import report
     from kvq_plugin.bench.run import run_suites
 
-    results = run_suites(
-        [one.value for one in suites], lambda name: typer.echo(f"Timing {name}...", err=True)
-    )
-    table = report.markdown(results)
-    files = {
-        "results.md": table.encode(),
-        "results.json": json.dumps(dataclasses.asdict(results), indent=1).encode(),
-    }
-    if results.measurements and installed_version("matplotlib"):
-        from kvq_plugin.bench import plot
-
-        files["results.png"] = plot.png(results)
-    elif results.measurements:
+    names = [one.value for one in suites]
+    # A run takes minutes, so one that fails or is stopped keeps what it had.
+    for results in run_suites(names, lambda name: typer.echo(f"Timing {name}...", err=True)):
+        files = report.save(results, output)
+    if results.measurements and not installed_version("matplotlib"):
         typer.echo("No plot: install matplotlib to get one.", err=True)
-    for name, contents in files.items():
-        with about_file(output / name):
-            write_atomically(output / name, contents)
-    console().print(Markdown(table))
+    console().print(Markdown(report.markdown(results)))
     typer.echo(f"Wrote {', '.join(files)} in {output}")
 
 
