@@ -12,6 +12,8 @@ from kvq_plugin.errors import about_file
 from kvq_plugin.files import write_atomically
 from kvq_plugin.version import installed_version
 
+PLOT = "results.png"
+
 
 def save(results: Results, folder: Path) -> list[str]:
     """Returns the files' names."""
@@ -22,7 +24,7 @@ def save(results: Results, folder: Path) -> list[str]:
     if results.measurements and installed_version("matplotlib"):
         from kvq_plugin.bench import plot
 
-        files["results.png"] = plot.png(results)
+        files[PLOT] = plot.png(results)
     for name, contents in files.items():
         with about_file(folder / name):
             write_atomically(folder / name, contents)

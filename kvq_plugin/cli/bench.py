@@ -71,7 +71,7 @@ def bench(
     # A run takes minutes, so one that fails or is stopped keeps what it had.
     for results in run_suites(names, lambda name: typer.echo(f"Timing {name}...", err=True)):
         files = report.save(results, output)
-    if results.measurements and not installed_version("matplotlib"):
+    if results.measurements and report.PLOT not in files:
         typer.echo("No plot: install matplotlib to get one.", err=True)
     console().print(Markdown(report.markdown(results)))
     typer.echo(f"Wrote {', '.join(files)} in {output}")

@@ -5,12 +5,15 @@ import json
 import pytest
 import torch
 
+from kvq_plugin.bench import report
 from kvq_plugin.bench import run as runner
 from kvq_plugin.bench.matrices import FP4
 from kvq_plugin.bench.results import KVQ, KVQ4, VLLM, Measurement, Throughput
 from kvq_plugin.bench.timing import Timing
 from kvq_plugin.cli import CRASH, bench
 from support.commands import run
+
+MEASUREMENT = Measurement(FP4, "8x128", 32768, 430_000_000, {KVQ: Timing(101, 0.0)})
 
 
 @pytest.fixture(autouse=True)
@@ -20,14 +23,11 @@ def no_card_needed(monkeypatch):
 
 
 def test_a_run_that_fails_keeps_its_earlier_figures(tmp_path, monkeypatch):
-    def kernels():
-        yield Measurement(FP4, "8x128", 32768, 430_000_000, {KVQ: Timing(101, 0.0)})
-
     def scenarios():
         yield Throughput("decode", {VLLM: [100.0], KVQ4: [140.0]}, required=1.45)
         raise RuntimeError("the engine failed")
 
-    monkeypatch.setitem(runner.TORCH_SUITES, "fp4", kernels)
+    monkeypatch.setitem(runner.TORCH_SUITES, "fp4", lambda: [MEASUREMENT])
     monkeypatch.setitem(runner.SERVING_SUITES, "kvq4", scenarios)
     result = run("bench", "--suite=fp4", "--suite=kvq4", "-o", tmp_path)
     assert result.exit_code == CRASH
@@ -46,3 +46,13 @@ def test_a_suite_without_its_peer_is_named_in_the_report(tmp_path, monkeypatch):
     result = run("bench", "--suite=sglang", "-o", tmp_path)
     assert "Wrote results.md, results.json in" in result.output
     assert "the sglang suite (`ImportError: no sglang`)" in (tmp_path / "results.md").read_text()
+
+
+@pytest.mark.parametrize("version", ["3.10", None])
+def test_a_missing_plot_is_explained(tmp_path, monkeypatch, version):
+    monkeypatch.setitem(runner.TORCH_SUITES, "fp4", lambda: [MEASUREMENT])
+    monkeypatch.setattr(report, "installed_version", lambda _: version)
+    result = run("bench", "--suite=fp4", "-o", tmp_path)
+    assert result.exit_code == 0
+    assert (tmp_path / "results.png").exists() == bool(version)
+    assert ("install matplotlib" in result.stderr) == (version is None)
