@@ -11,7 +11,8 @@ import random
 import statistics
 import sys
 import tempfile
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -20,7 +21,8 @@ import torch
 from kvq_plugin.bench.server import Server, running
 from kvq_plugin.bench.steps import HALF_MODEL, LONG_BATCH, PREFILLS, SHORT_BATCHES
 
-ROUNDS, SHORT_REPLY, LONG_REPLY = 4, 8, 136
+SHORT_REPLY, LONG_REPLY = 8, 264
+FEWEST_ROUNDS, SECONDS_A_SCENARIO = 4, 20
 GRAPHS = {"decode": {"bs": [1, 32, 128, 256]}, "prefill": {"bs": [2048, 8192]}}
 FLAGS = [
     "--load-format=dummy",
@@ -67,6 +69,21 @@ def prefill(requests: int, cached: int, new: int) -> Callable[[Server], float]:
     return rate
 
 
+def in_turns(
+    rate: Callable[[Server], float], servers: Mapping[str, Server]
+) -> dict[str, list[float]]:
+    """The quick scenarios are the noisy ones, and they get the most rounds."""
+    for server in servers.values():
+        rate(server)
+    rates: dict[str, list[float]] = {name: [] for name in servers}
+    rounds, end = 0, time.monotonic() + SECONDS_A_SCENARIO
+    while rounds < FEWEST_ROUNDS or time.monotonic() < end:
+        rounds += 1
+        for name, server in servers.items():
+            rates[name].append(round(rate(server), 1))
+    return rates
+
+
 def main(output: Path) -> None:
     batches = (LONG_BATCH, *SHORT_BATCHES)
     scenarios = {"decode, {} x {:,}".format(*batch): decode(*batch) for batch in batches} | {
@@ -83,11 +100,8 @@ def main(output: Path) -> None:
         for server in servers.values():
             server.wait_until_ready()
         for scenario, rate in scenarios.items():
-            # The first round only warms up.
-            rounds = [[rate(one) for one in servers.values()] for _ in range(1 + ROUNDS)][1:]
-            rates = [[round(value, 1) for value in column] for column in zip(*rounds, strict=True)]
-            results[scenario] = dict(zip(servers, rates, strict=True))
-            stock, ours = map(statistics.median, rates)
+            results[scenario] = in_turns(rate, servers)
+            stock, ours = map(statistics.median, results[scenario].values())
             print(f"{scenario}: {ours:,.0f} against {stock:,.0f} tokens/s, {ours / stock:.3f}x")
     report = {"gpu": torch.cuda.get_device_name(), "tokens_per_second": results}
     output.write_text(json.dumps(report, indent=1) + "\n")
