@@ -45,12 +45,14 @@ def make_config(cache_dtype="fp8", model=None, model_impl="auto", **cache_option
     return config
 
 
-def add_layer(config, backend="FLASH_ATTN", index=0, *, name=None, kv_heads=KV_HEADS, **options):
+def add_layer(
+    config, backend="FLASH_ATTN", index=0, *, name=None, heads=None, kv_heads=KV_HEADS, **options
+):
     if isinstance(backend, str):
         backend = AttentionBackendEnum[backend].get_class()
     with set_current_vllm_config(config):
         layer = Attention(
-            kv_heads * HEADS // KV_HEADS,
+            heads or kv_heads * HEADS // KV_HEADS,
             HEAD_SIZE,
             HEAD_SIZE**-0.5,
             kv_heads,

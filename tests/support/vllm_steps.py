@@ -10,6 +10,7 @@ from support.vllm_cpu import HEAD_SIZE, HEADS, KV_HEADS, started
 # isort: split
 from vllm.config import set_current_vllm_config
 from vllm.forward_context import set_forward_context
+from vllm.v1 import kv_cache_interface
 from vllm.v1.attention.backend import AttentionCGSupport, CommonAttentionMetadata
 
 
@@ -21,7 +22,26 @@ def sized(config, available):
     return worker, left
 
 
-def stepper(config, worker, layer):
+def spec_of(config, layer):
+    return layer.get_attn_backend().customize_spec(layer.get_kv_cache_config(config).spec)
+
+
+def allocate(config, layer, layout):
+    spec, layout = spec_of(config, layer), kv_cache_interface.KVCacheLayout[layout]
+    page = spec.page_size_bytes
+    tensor = kv_cache_interface.KVCacheTensor(
+        size=3 * page, layers=[layer.layer_name], layer_stride=3 * page, block_stride=page
+    )
+    memory = torch.full((3 * page,), -1, dtype=torch.int8)
+    (layer.kv_cache,) = kv_cache_interface.create_kv_cache_views(memory, spec, 3, layout, tensor)
+
+
+def random_qkv():
+    rows = torch.randn(20, HEADS + 2 * KV_HEADS, HEAD_SIZE).half()
+    return rows.split([HEADS, KV_HEADS, KV_HEADS], 1)
+
+
+def stepper(config, worker, layer, qkv=None):
     """`step(start, end)` gives the layer's output for those positions, and the exact one."""
     spec, name = layer.get_kv_cache_config(config).spec, layer.layer_name
     with set_current_vllm_config(config):
@@ -29,8 +49,7 @@ def stepper(config, worker, layer):
             spec, [name], config, torch.device("cpu")
         )
     assert builder.get_cudagraph_support(config, spec) == AttentionCGSupport.UNIFORM_BATCH
-    rows = torch.randn(20, HEADS + 2 * KV_HEADS, HEAD_SIZE).half()
-    query, key, value = rows.split([HEADS, KV_HEADS, KV_HEADS], 1)
+    query, key, value = qkv or random_qkv()
 
     def step(start, end):
         worker.model_runner.prepare_attn(SimpleNamespace(req_ids=["a"]))
@@ -44,6 +63,6 @@ def stepper(config, worker, layer):
         with set_forward_context(metadata, config, slot_mapping={name: slots}):
             found = layer(*(x[start:end].flatten(1) for x in (query, key, value)))
         exact = exact_attention(query[start:end], key[:end], value[:end])
-        return found.view(-1, HEADS, HEAD_SIZE), exact
+        return found.view(exact.shape), exact
 
     return step

@@ -1,16 +1,14 @@
 """A kvq4 cache in real vLLM layers, in pages that vLLM allocates, on the CPU references."""
 
 import pytest
-import torch
 
 from support.vllm_cpu import KV_HEADS, Worker, add_layer, make_config, snapshot, started
-from support.vllm_steps import sized, stepper
+from support.vllm_steps import allocate, sized, spec_of, stepper
 
 # isort: split
 import vllm
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.utils.argparse_utils import FlexibleArgumentParser
-from vllm.v1 import kv_cache_interface
 from vllm.v1.attention.backends import flash_attn
 
 from kvq_plugin.engines.vllm import ATTENDED_VERSIONS
@@ -28,20 +26,6 @@ def _hopper(monkeypatch, use_profile):
     monkeypatch.delenv("KVQ_ATTENTION")
     monkeypatch.setattr(flash_attn, "get_flash_attn_version", lambda **_: 3)
     use_profile(make_kvq4_profile())
-
-
-def spec_of(config, layer):
-    return layer.get_attn_backend().customize_spec(layer.get_kv_cache_config(config).spec)
-
-
-def allocate(config, layer, layout):
-    spec, layout = spec_of(config, layer), kv_cache_interface.KVCacheLayout[layout]
-    page = spec.page_size_bytes
-    tensor = kv_cache_interface.KVCacheTensor(
-        size=3 * page, layers=[layer.layer_name], layer_stride=3 * page, block_stride=page
-    )
-    memory = torch.full((3 * page,), -1, dtype=torch.int8)
-    (layer.kv_cache,) = kv_cache_interface.create_kv_cache_views(memory, spec, 3, layout, tensor)
 
 
 def test_vllms_own_command_line_takes_the_name(monkeypatch):
