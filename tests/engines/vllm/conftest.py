@@ -15,6 +15,15 @@ def _stock_attention(request, monkeypatch):
 
 
 @pytest.fixture
+def hopper(_stock_attention, monkeypatch):
+    """Lets kvq attend, as it does by default beside FlashAttention-3."""
+    from vllm.v1.attention.backends import flash_attn
+
+    monkeypatch.delenv("KVQ_ATTENTION")
+    monkeypatch.setattr(flash_attn, "get_flash_attn_version", lambda **_: 3)
+
+
+@pytest.fixture
 def kvq_log():
     """What kvq logs. vLLM's loggers do not reach the root logger, where caplog listens."""
     messages, handler = [], logging.Handler()

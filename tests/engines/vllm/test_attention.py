@@ -12,27 +12,18 @@ from support.vllm_cpu import (
     snapshot,
     started,
 )
-from support.vllm_steps import sized, stepper
+from support.vllm_steps import IS_ATTENDED, attended, sized, stepper
 
 # isort: split
 import vllm
 from vllm.compilation.caching import aot_compile_hash_factors
-from vllm.v1.attention.backends import flash_attn
 
-from kvq_plugin.engines.vllm import ATTENDED_VERSIONS
-from kvq_plugin.version import is_among
 from support.attention import assert_close
 from support.models import make_shaped_profile
 
-IS_ATTENDED = is_among(vllm.__version__, ATTENDED_VERSIONS)
-attended = pytest.mark.skipif(not IS_ATTENDED, reason="kvq does not attend in this vLLM")
+pytestmark = pytest.mark.usefixtures("hopper")
+
 ROW_BYTES = 32 * KV_HEADS * 2 * HEAD_SIZE * 2
-
-
-@pytest.fixture(autouse=True)
-def _hopper(monkeypatch):
-    monkeypatch.delenv("KVQ_ATTENTION")
-    monkeypatch.setattr(flash_attn, "get_flash_attn_version", lambda **_: 3)
 
 
 def reasons(config):

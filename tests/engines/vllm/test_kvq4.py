@@ -3,28 +3,21 @@
 import pytest
 
 from support.vllm_cpu import KV_HEADS, Worker, add_layer, make_config, snapshot, started
-from support.vllm_steps import allocate, sized, spec_of, stepper
+from support.vllm_steps import allocate, attended, sized, spec_of, stepper
 
 # isort: split
 import vllm
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.utils.argparse_utils import FlexibleArgumentParser
-from vllm.v1.attention.backends import flash_attn
 
-from kvq_plugin.engines.vllm import ATTENDED_VERSIONS
-from kvq_plugin.version import is_among
 from support.attention import assert_close
 from support.models import make_kvq4_profile, make_shaped_profile
 
-pytestmark = pytest.mark.skipif(
-    not is_among(vllm.__version__, ATTENDED_VERSIONS), reason="kvq does not attend in this vLLM"
-)
+pytestmark = [attended, pytest.mark.usefixtures("hopper")]
 
 
 @pytest.fixture(autouse=True)
-def _hopper(monkeypatch, use_profile):
-    monkeypatch.delenv("KVQ_ATTENTION")
-    monkeypatch.setattr(flash_attn, "get_flash_attn_version", lambda **_: 3)
+def _kvq4_profile(use_profile):
     use_profile(make_kvq4_profile())
 
 

@@ -4,20 +4,14 @@ import pytest
 import torch
 
 from support.vllm_cpu import HEADS, KV_HEADS, add_layer, make_config, snapshot
-from support.vllm_steps import allocate, random_qkv, sized, stepper
+from support.vllm_steps import allocate, attended, random_qkv, sized, stepper
 
 # isort: split
-import vllm
 from vllm.distributed import parallel_state
-from vllm.v1.attention.backends import flash_attn
 
-from kvq_plugin.engines.vllm import ATTENDED_VERSIONS
-from kvq_plugin.version import is_among
 from support.models import make_kvq4_profile, make_shaped_profile
 
-pytestmark = pytest.mark.skipif(
-    not is_among(vllm.__version__, ATTENDED_VERSIONS), reason="kvq does not attend in this vLLM"
-)
+pytestmark = attended
 
 SETUPS = {
     "the flag alone": ("fp8", None),
@@ -27,10 +21,9 @@ SETUPS = {
 
 
 @pytest.fixture(autouse=True)
-def _hopper(monkeypatch):
+def _short_window(hopper, monkeypatch):
     monkeypatch.setenv("KVQ_ATTENTION", "kvq")
     monkeypatch.setenv("KVQ_RECENT_TOKENS", "4")  # so that the cache is read too
-    monkeypatch.setattr(flash_attn, "get_flash_attn_version", lambda **_: 3)
 
 
 @pytest.mark.parametrize("ranks", [2, 4])  # With four, two ranks hold each KV head.
