@@ -36,7 +36,8 @@ def test_it_gives_the_released_figures_beside_a_live_server(serve):
     found = json.loads(succeed("compare", FILE, serve(app), "--json"))
     counts = {"format_version": 1, "requests": 4, "length": 384, "concurrency": 2, "tokens": 6}
     assert found.items() >= counts.items()
-    assert found["kl"] == found["recall_kl"] == pytest.approx({"value": 0.103051, "noise": 0})
+    for name in ("kl", "recall_kl"):
+        assert found[name] == pytest.approx({"value": 0.103051, "noise": 0})
     assert found["agreement"] == {"value": 1, "noise": 0.5}
     assert found["candidate"]["recall"] == {"value": 1, "noise": 1}
     released = {
