@@ -20,12 +20,14 @@ def destination(path: Path) -> Path:
     return target
 
 
-def write_atomically(path: Path, contents: bytes) -> None:
+def write_atomically(path: Path, contents: bytes, *, is_private: bool = False) -> None:
+    """Only its owner can read a private file, at any moment. Any other keeps its mode."""
     target = destination(path)
     partial = target.with_name(f".{secrets.token_hex(8)}.partial")
+    mode = 0o600 if is_private else 0o666
     try:
-        with partial.open("xb") as file:
-            if target.exists():
+        with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            if target.exists() and not is_private:
                 shutil.copymode(target, partial)
             file.write(contents)
             file.flush()
