@@ -62,7 +62,8 @@ def demo(
     if has_gpu:
         writer = f"the PyTorch references: {why}" if (why := kernels.load()) else "the CUDA kernels"
     typer.echo(
-        f"With the flag alone, kvq has {gain['kvq']:.1f} times less error than stock FP8.\n"
+        f"Where kvq's attention serves, the flag alone has {gain['kvq']:.1f} times less error "
+        "than stock FP8.\n"
         f"precise has {gain['profile']:.1f} times less error than stock FP8, "
         f"over {found.tokens:,} tokens that calibration did not see.\n"
         f"kvq also keeps the last {DEFAULT_TOKENS} tokens unrounded. "

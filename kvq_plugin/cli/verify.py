@@ -49,11 +49,15 @@ def verify(
         float | None,
         typer.Option(help="Exit with 1 if the KL of the profile, or of the flag alone, is higher."),
     ] = None,
+    draft_tokens: Annotated[
+        int, typer.Option(min=0, help="Tokens that the server drafts in a step, if it speculates.")
+    ] = 0,
 ) -> None:
     """Measure what FP8 costs a model: as the engines ship it, with kvq, and with a profile.
 
-    Exits with 1 if the profile is worse than no profile beyond the noise, or above --max-kl.
+    Exits with 1 if the profile is worse than stock FP8 or than no profile, or above --max-kl.
     """
+    from kvq_plugin.engines.settings import attention_mode
     from kvq_plugin.profile.load import load_profile
     from kvq_plugin.profile.locate import locate
     from kvq_plugin.sources import text as texts
@@ -62,6 +66,7 @@ def verify(
         raise InputError("--attention stock leaves nothing to compare; give a --profile")
     if max_kl is not None and not 0 <= max_kl < math.inf:
         raise InputError(f"--max-kl must be a number of nats, 0 or more, not {max_kl}")
+    mode = attention_mode()
     profile = profile and locate(profile, model)
     scales = load_profile(profile) if profile else None
     fitted = options.Cache((scales and scales.recipe.cache) or options.Cache.FP8)
@@ -80,6 +85,7 @@ def verify(
         warn("the profile was calibrated on this text, which flatters it")
 
     from kvq_plugin.evaluate import report as reporting
+    from kvq_plugin.evaluate import verdict
     from kvq_plugin.evaluate.verify import verify as measure
     from kvq_plugin.sources.huggingface.model import load_model
 
@@ -94,6 +100,8 @@ def verify(
             length=length,
             max_tokens=tokens,
             attention=attention.value,
+            mode=mode,
+            draft_tokens=draft_tokens,
             recent_tokens=recent_tokens,
             tests_recall=recall,
             fp8_query=fp8_query,
@@ -103,15 +111,25 @@ def verify(
         )
     if result.length < length:
         warn(f"the text's longest sequence has only {result.length} tokens")
+    if recall and not result.recall:
+        warn(f"recall was not tested: no codes fit in {length} tokens")
     if as_json:
         typer.echo(result.model_dump_json(indent=2))
+        for caveat in verdict.caveats(result):
+            warn(caveat)
     else:
-        print_table(reporting.HEADER, reporting.rows(result))
+        header = [title.replace(" ", "\n") for title in reporting.HEADER]  # for 80 columns
+        print_table(header, reporting.rows(result))
         typer.echo(reporting.summary(result))
     if report:
         with about_file(report):
             write_atomically(report, reporting.page(result).encode())
     *_, kl = result.kl.values()
-    if is_too_high := max_kl is not None and kl > max_kl:
+    is_over = max_kl is not None and kl > max_kl
+    is_unproven = max_kl is not None and result.is_inside_window
+    if is_over:
         warn(f"the KL, {kl:.3g}, is above --max-kl {max_kl:g}")
-    raise typer.Exit(int(is_too_high or (scales is not None and result.verdict == "worse")))
+    elif is_unproven:
+        warn("--max-kl cannot be checked on sequences that lie mostly inside the recent window")
+    is_worse = scales is not None and result.verdict == "worse"
+    raise typer.Exit(int(is_over or is_unproven or is_worse))

@@ -1,13 +1,18 @@
-"""A text in which the model must copy codes from far back, where no recent window can help."""
+"""Texts in which the model must copy codes from far back, where no recent window can help."""
 
 import itertools
 import random
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 MOST_CODES, FEWEST_CODES, DIGITS = 60, 8, 6
+MOST_ASKED = 256
 _COLOURS = ("red", "blue", "green", "black", "white", "yellow", "brown", "grey")
 _ANIMALS = ("fox", "owl", "bear", "wolf", "horse", "crab", "swan", "tiger")
+_SYLLABLES = ["".join(pair) for pair in itertools.product("bdfgklmnprstvz", "aeiou")]
+_LEAST_LINE_TOKENS = 4
+_LISTED_FOR_EACH_ASKED = 2
 
 
 @dataclass(frozen=True)
@@ -19,25 +24,46 @@ class RecallText:
 
 
 def recall_text(tokenizer: Any, most_tokens: int) -> RecallText | None:
-    """A list of codes, and the same list in another order. None if too few fit."""
-    texts = (_text(tokenizer, codes) for codes in range(MOST_CODES, FEWEST_CODES - 1, -4))
+    """A short list of codes, and the same list in another order. None if too few fit.
+
+    Recordings of `kvq compare` hold these prompts, so they must not change.
+    """
+    names = [" ".join(pair) for pair in itertools.product(_COLOURS, _ANIMALS)]
+    counts = range(MOST_CODES, FEWEST_CODES - 1, -4)
+    texts = (_text(tokenizer, names, listed=count, asked=count) for count in counts)
     return next((text for text in texts if len(text.tokens) <= most_tokens and text.copied), None)
 
 
-def _text(tokenizer: Any, count: int) -> RecallText:
+def filled_recall_text(tokenizer: Any, length: int) -> RecallText | None:
+    """As many codes as fit in `length`, then some of them again. None if none can be asked."""
+    words = ["".join(parts) for parts in itertools.product(_SYLLABLES, repeat=3)]
+    listed = min(length // _LEAST_LINE_TOKENS, len(words))
+    while asked := min(listed // _LISTED_FOR_EACH_ASKED, MOST_ASKED):
+        text = _text(tokenizer, words, listed=listed, asked=asked)
+        if len(text.tokens) <= length:
+            return text if text.copied else None
+        listed = listed * length // len(text.tokens)
+    return None
+
+
+def _text(tokenizer: Any, all_names: Sequence[str], *, listed: int, asked: int) -> RecallText:
+    generator = random.Random(0)
+    names = generator.sample(all_names, listed)
+    codes = {name: generator.randrange(10 ** (DIGITS - 1), 10**DIGITS) for name in names}
+    return _tokenised(tokenizer, codes, generator.sample(names, asked))
+
+
+def _tokenised(tokenizer: Any, codes: Mapping[str, int], repeated: Sequence[str]) -> RecallText:
     def encode(text: str) -> list[int]:
         return list(tokenizer(text, add_special_tokens=False).input_ids)
 
-    generator = random.Random(0)
-    names = generator.sample(list(itertools.product(_COLOURS, _ANIMALS)), count)
-    codes = {name: generator.randrange(10 ** (DIGITS - 1), 10**DIGITS) for name in names}
     tokens, copied = list(tokenizer("The codes:").input_ids), []
     asked, repeat_start = [], 0
-    for is_repeat, order in enumerate((names, generator.sample(names, count))):
+    for is_repeat, order in enumerate((codes, repeated)):
         repeat_start = len(tokens)
         tokens += encode("\n\nThe same codes in another order:") if is_repeat else []
         for name in order:
-            tokens += encode(f"\n{' '.join(name)}:")
+            tokens += encode(f"\n{name}:")
             colon = len(tokens) - 1
             for token in encode(f" {codes[name]}"):
                 if is_repeat and tokenizer.decode(token).strip().isdigit():

@@ -1,26 +1,27 @@
 """What FP8 costs a model: as the engines ship it, with kvq's attention and with a profile."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from pathlib import Path
 
 import torch
-from pydantic import BaseModel
 from torch import Tensor
 
 from kvq_plugin.errors import InputError
-from kvq_plugin.evaluate.fp8_attention import Fp8Attention, Reading
-from kvq_plugin.evaluate.recall import RecallText, recall_text
+from kvq_plugin.evaluate.fp8_attention import Reading
+from kvq_plugin.evaluate.recall import RecallText, filled_recall_text
+from kvq_plugin.evaluate.served import ServedAttention, plan_serving
+from kvq_plugin.evaluate.verification import FP8, UNQUANTISED, Comparison, Recall, Verification
 from kvq_plugin.formats.fp8 import dtype_name
 from kvq_plugin.ops.attention.window import DEFAULT_TOKENS
+from kvq_plugin.profile.digest import digest
 from kvq_plugin.profile.profile import Profile
 from kvq_plugin.profile.rope import describe_rope
+from kvq_plugin.runtime.facts import AttentionMode
 from kvq_plugin.sources import text
 from kvq_plugin.sources.huggingface.model import LoadedModel
-from kvq_plugin.sources.protocol import Tap, require_attention, unchanged
+from kvq_plugin.sources.protocol import Tap, unchanged
 
-UNQUANTISED, FP8 = "unquantised", "fp8"
-RECALL_TOKENS = 2048  # at most
 POSITIONS_AT_ONCE = 256
 BLOCK_TOKENS = 32  # neighbouring tokens' errors are not independent
 MIN_TOKENS = 2 * BLOCK_TOKENS
@@ -30,40 +31,10 @@ POSITION_BINS = 16
 ROUNDING_LUCK = 0.1
 # About three times what bfloat16 arithmetic costs a model by itself.
 ENOUGH_KL = 0.002
+# Of the tokens. With fewer past the window, the mean KL is mostly of tokens that read no cache.
+LEAST_SHARE_PAST_WINDOW = 1 / 3
 
-
-class Recall(BaseModel):
-    """On the digits of codes that were listed earlier."""
-
-    tokens: int  # in the whole text
-    kl: dict[str, float]
-    correct: dict[str, float]  # the share of digits that were the top token; also for "unquantised"
-
-
-class Verification(BaseModel):
-    """Figures are by variant: "stock", "kvq" (its attention with no profile) and "profile"."""
-
-    format_version: int = 1
-    model: str
-    dtype: str  # of the model's arithmetic, in every run
-    tokens: int
-    length: int
-    fp8_query: bool  # under the stock attention
-    attention: str
-    cache: str = FP8  # the profile's
-    recent_tokens: int
-    kl: dict[str, float]
-    top1: dict[str, float]
-    perplexity: dict[str, float]  # also for "unquantised"
-    clipped: dict[str, int]
-    noise: float  # a smaller gap between the last two variants' KLs means nothing
-    verdict: str  # the last variant against the one before: better, same or worse
-    max_kl: float  # the most that counts as enough
-    flag_is_enough: bool | None  # None where the flag alone was not measured
-    positions: list[int]  # where each bin of kl_by_position starts
-    kl_by_position: dict[str, list[float]]
-    error_by_layer: dict[str, dict[int, float]]
-    recall: Recall | None
+_Variants = dict[str, tuple[Profile | None, dict[int, Reading]]]
 
 
 @torch.inference_mode()
@@ -75,6 +46,8 @@ def verify(
     length: int,
     max_tokens: int,
     attention: str = "kvq",
+    mode: AttentionMode = "auto",
+    draft_tokens: int = 0,
     recent_tokens: int = DEFAULT_TOKENS,
     fp8_query: bool = True,
     by_layer: bool = False,
@@ -90,39 +63,40 @@ def verify(
     last_position = _last_position(model, profile, length)
     cache = (profile and profile.recipe.cache) or FP8
     sequences = _select(text.sequences(path, model.tokenizer, length), max_tokens, path)
-    variants: dict[str, tuple[Profile | None, Reading]] = {
-        "stock": (None, reading := Reading(fp8_query))
-    }
-    if attention == "kvq":
-        reading = Reading(False, recent_tokens)
-        if cache == FP8:  # No other format serves without a profile.
-            variants["kvq"] = (None, reading)
+    serving = plan_serving(
+        model, mode if attention == "kvq" else "stock", draft_tokens, is_kvq4=cache != FP8
+    )
+    stock = Reading(fp8_query)
+    readings = serving.readings(kvq=Reading(False, recent_tokens), stock=stock)
+    window = max(reading.recent_tokens for reading in readings.values())
+    variants: _Variants = {"stock": (None, dict.fromkeys(readings, stock))}
+    if attention == "kvq" and cache == FP8:  # No other format serves without a profile.
+        variants["kvq"] = (None, readings)
     if profile:
-        variants["profile"] = (profile, reading)
-    taps = {name: Fp8Attention(*variant, by_layer=by_layer) for name, variant in variants.items()}
+        variants["profile"] = (profile, readings)
+    taps = {name: ServedAttention(*one, by_layer=by_layer) for name, one in variants.items()}
     scores = []
     for done, sequence in enumerate(sequences, start=1):
         scores.append(score(model, sequence, taps, last_position))
-        require_attention(model, taps["stock"].layers)
         on_progress(done / (len(sequences) + tests_recall))
 
     kl, agrees, loss, _ = torch.cat(scores, dim=-1).double()
     mean_kl = _means(variants, kl[1:])
     if not all(map(math.isfinite, mean_kl.values())):
         raise InputError("the model produced NaN or infinity; try --dtype float32")
-    noise, gap = _noise(kl[-2], kl[-1]), float((kl[-1] - kl[-2]).mean())
+    *baselines, _ = variants
+    against = {name: _compare(row, kl[-1]) for name, row in zip(baselines, kl[1:-1], strict=True)}
+    nearest = against[baselines[-1]]
     position = torch.cat([torch.arange(len(sequence) - 1) for sequence in sequences])
     longest = max(map(len, sequences))
     width = math.ceil(longest / POSITION_BINS)
     starts = range(0, longest - 1, width)
     bins = [_means(variants, kl[1:, position // width == start // width]) for start in starts]
-    codes = (
-        recall_text(model.tokenizer, _room_for_recall(model, profile, length))
-        if tests_recall
-        else None
-    )
+    reads_cache = float((position >= window).double().mean()) >= LEAST_SHARE_PAST_WINDOW
+    codes = filled_recall_text(model.tokenizer, length) if tests_recall else None
     recall = _recall(model, codes, variants, last_position) if codes else None
     limit = ENOUGH_KL if max_kl is None else max_kl
+    is_enough = mean_kl["kvq"] <= limit if "kvq" in mean_kl else None
     on_progress(1)
     return Verification(
         model=model.identity.name or "",
@@ -132,25 +106,27 @@ def verify(
         fp8_query=fp8_query,
         attention=attention,
         cache=cache,
-        recent_tokens=reading.recent_tokens,
+        profile_sha256=digest(profile) if profile else None,
+        recent_tokens=window,
+        draft_tokens=draft_tokens,
+        layers=len(serving.layers),
+        engine_attention=serving.fallback_reasons,
+        refusal=serving.refusal,
+        is_inside_window=not reads_cache,
         kl=mean_kl,
         top1=_means(variants, agrees[1:]),
         perplexity=dict(zip((UNQUANTISED, *variants), loss.mean(1).exp().tolist(), strict=True)),
         clipped={name: tap.clipped() for name, tap in taps.items()},
-        noise=noise,
-        verdict="same" if abs(gap) <= noise else "worse" if gap > 0 else "better",
+        against=against,
+        noise=nearest.noise,
+        verdict="worse" if against["stock"].verdict == "worse" else nearest.verdict,
         max_kl=limit,
-        flag_is_enough=mean_kl["kvq"] <= limit if "kvq" in mean_kl else None,
+        flag_is_enough=None if is_enough and not reads_cache else is_enough,
         positions=list(starts),
         kl_by_position={name: [one[name] for one in bins] for name in variants},
         error_by_layer={name: tap.layer_errors() for name, tap in taps.items()},
         recall=recall,
     )
-
-
-def _context(profile: Profile | None, length: int) -> int:
-    """The longest sequence of the engine that is simulated."""
-    return max(length, profile.recipe.max_model_len or 0) if profile and profile.shaping else length
 
 
 def _last_position(model: LoadedModel, profile: Profile | None, length: int) -> int | None:
@@ -159,32 +135,31 @@ def _last_position(model: LoadedModel, profile: Profile | None, length: int) -> 
     An engine picks LongRoPE's factors by its limit, and transformers by the last position. The last
     token predicts nothing, so it can go anywhere.
     """
-    config, context = model.config, _context(profile, length)
+    fitted_for = profile.recipe.max_model_len if profile and profile.shaping else None
+    config, context = model.config, max(length, fitted_for or 0)
     if profile:
         profile.require_fit_for(config, context)
     return None if describe_rope(config, context) == describe_rope(config, 1) else context - 1
 
 
-def _room_for_recall(model: LoadedModel, profile: Profile | None, length: int) -> int:
-    """It may be longer than the other sequences, as far as the profile and the RoPE stay valid."""
-    context, room = _context(profile, length), min(model.context or RECALL_TOKENS, RECALL_TOKENS)
-    has_same_rope = describe_rope(model.config, room) == describe_rope(model.config, context)
-    return room if has_same_rope and not (profile and profile.shaping) else min(room, context)
-
-
 def _recall(
-    model: LoadedModel,
-    codes: RecallText,
-    variants: dict[str, tuple[Profile | None, Reading]],
-    last_position: int | None,
+    model: LoadedModel, codes: RecallText, variants: _Variants, last_position: int | None
 ) -> Recall:
-    taps = {name: Fp8Attention(*variant) for name, variant in variants.items()}
-    scores = score(model, codes.tokens, taps, last_position)
-    kl, _, _, is_correct = scores[..., [place - 1 for place in codes.copied]].double()
+    taps = {name: ServedAttention(*variant) for name, variant in variants.items()}
+    first = codes.repeat_start
+    kl, _, _, is_correct = score(model, codes.tokens, taps, last_position, first).double()
+
+    def digits_in(places: Container[int]) -> list[int]:
+        return [place - 1 - first for place in codes.copied if place in places]
+
+    digits, names = digits_in(range(len(codes.tokens))), (UNQUANTISED, *variants)
+    is_recalled = [is_correct[:, digits_in(places)].prod(dim=1) for places, _ in codes.asked]
     return Recall(
         tokens=len(codes.tokens),
-        kl=_means(variants, kl[1:]),
-        correct=_means((UNQUANTISED, *variants), is_correct),
+        codes=len(codes.asked),
+        kl=_means(variants, kl[1:, digits]),
+        correct=_means(names, is_correct[:, digits]),
+        recalled=_means(names, torch.stack(is_recalled, dim=1)),
     )
 
 
@@ -202,15 +177,19 @@ def _select(sequences: Iterator[list[int]], max_tokens: int, path: Path) -> list
 
 
 def score(
-    model: LoadedModel, tokens: list[int], taps: Mapping[str, Tap], last_position: int | None
+    model: LoadedModel,
+    tokens: list[int],
+    taps: Mapping[str, Tap],
+    last_position: int | None,
+    first: int = 0,
 ) -> Tensor:
-    """[KL or agreement or loss or correctness, unquantised and then each tap, positions]."""
+    """[KL, agreement, loss or correctness; unquantised, then each tap; positions from `first`]."""
     positions = torch.tensor([*range(len(tokens) - 1), last_position]) if last_position else None
     runs: list[Tap] = [unchanged, *taps.values()]
     states = [model.run(tap, tokens, positions) for tap in runs]
 
     pieces = []
-    for start in range(0, len(tokens) - 1, POSITIONS_AT_ONCE):
+    for start in range(first, len(tokens) - 1, POSITIONS_AT_ONCE):
         targets = tokens[start + 1 : start + 1 + POSITIONS_AT_ONCE]
         exact, rows = None, []
         for variant in states:
@@ -232,7 +211,10 @@ def _means(names: Iterable[str], rows: Tensor) -> dict[str, float]:
     return dict(zip(names, rows.mean(dim=1).tolist(), strict=True))
 
 
-def _noise(baseline: Tensor, judged: Tensor) -> float:
-    """Two standard errors of the gap over blocks of text, plus the luck of the rounding."""
+def _compare(baseline: Tensor, judged: Tensor) -> Comparison:
+    """The noise is two standard errors of the gap over blocks of text, plus the rounding's luck."""
     gaps = torch.stack([block.mean() for block in (judged - baseline).split(BLOCK_TOKENS)])
-    return float(2 * gaps.std() / math.sqrt(len(gaps)) + ROUNDING_LUCK * baseline.mean())
+    noise = float(2 * gaps.std() / math.sqrt(len(gaps)) + ROUNDING_LUCK * baseline.mean().abs())
+    gap = float((judged - baseline).mean())
+    verdict = "same" if abs(gap) <= noise else "worse" if gap > 0 else "better"
+    return Comparison(verdict=verdict, noise=noise)

@@ -1,11 +1,15 @@
+import base64
 import dataclasses
+import hashlib
 import json
+import re
 
 import pytest
 import torch
 
 import kvq_plugin as kvq
 from kvq_plugin.evaluate import recall, verify
+from kvq_plugin.profile.digest import digest
 from kvq_plugin.profile.native import save_profile
 from kvq_plugin.sources import text
 from kvq_plugin.sources.huggingface import precision, tap
@@ -159,6 +163,10 @@ def test_the_report_has_both_plots_and_keeps_names_as_text(tiny_model, profile_p
     assert page.count("data:image/svg+xml") == 2
     assert "&lt;b&gt;model" in page
     assert "<b>" not in page
+    assert digest(kvq.load_profile(profile_path)) in page
+    assert re.search(r'class="verdict">The profile is [^.]+\. That holds for [^.]+\.</p>', page)
+    for plot in re.findall(r'base64,([^"]+)', page):
+        assert "10^{-" in base64.b64decode(plot).decode()  # a log axis's label
 
 
 def test_bad_input_is_named(tiny_model, profile_path, tmp_path):
@@ -231,6 +239,47 @@ def test_the_recall_text_repeats_each_code_and_shrinks_to_fit(tiny_model):
     first_list = tokenizer.decode(short.tokens[: short.copied[0]])
     assert all(digits[start : start + 6] in first_list for start in range(0, len(digits), 6))
     assert recall.recall_text(tokenizer, 100) is None
+    # Recordings of `kvq compare` hold these prompts.
+    assert hashlib.sha256(bytes(whole.tokens + short.tokens)).hexdigest()[:16] == "a1956cecd5a86f40"
+
+
+@pytest.mark.parametrize("length", [128, 512, 32_768])
+def test_codes_fill_the_length_and_are_asked_from_all_over_it(tiny_model, length):
+    tokenizer = load_model(str(tiny_model), device="cpu").tokenizer
+    found = recall.filled_recall_text(tokenizer, length)
+    assert min(length - 48, 0.98 * length) < len(found.tokens) <= length
+    listed, repeated = (
+        re.findall(r"([a-z]{6}):\D(\d{6})", "".join(tokenizer.convert_ids_to_tokens(part)))
+        for part in (found.tokens[: found.repeat_start], found.tokens[found.repeat_start :])
+    )
+    assert len(dict(listed)) == len(listed)
+    assert len(repeated) == min(len(listed) // 2, 256)
+    assert [code for _, code in repeated] == [code for _, code in found.asked]
+    places = [listed.index(line) / len(listed) for line in repeated]
+    assert length < 512 or min(places) < 0.2 < 0.8 < max(places)
+
+
+def test_recall_follows_the_length_and_counts_whole_codes(tmp_path, monkeypatch):
+    model = load_model(str(save_model(tmp_path, max_position_embeddings=4096)), device="cpu")
+    (path := tmp_path / "short.txt").write_text("A kettle sings on the stove. " * 5)
+    codes = recall.filled_recall_text(model.tokenizer, 3000)
+    guesses = torch.tensor([*codes.tokens[1:], 0])
+    guesses[codes.copied[2] - 1] = 0  # One digit of one code is wrong.
+
+    def run_without_error(self, tap, tokens, positions=None):
+        if tokens == codes.tokens:
+            return guesses[None, :, None]
+        return real_run(self, tap, tokens, positions).argmax(-1, keepdim=True)
+
+    real_run = type(model).run
+    monkeypatch.setattr(type(model), "run", run_without_error)
+    monkeypatch.setattr(
+        type(model), "log_probs", lambda _, top: torch.eye(256)[top[0, :, 0]].log_softmax(-1)
+    )
+    found = verify.verify(model, None, path, length=3000, max_tokens=128).recall
+    assert 2900 < found.tokens <= 3000
+    assert found.recalled["kvq"] == pytest.approx(1 - 1 / found.codes)
+    assert found.correct["kvq"] == pytest.approx(1 - 1 / (6 * found.codes))
 
 
 def test_max_kl_is_a_gate_and_the_flag_alone_is_judged_by_it(tiny_model):

@@ -1,0 +1,108 @@
+"""A cache as a server would read it: by kvq's attention where the plan allows, else by its own."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from kvq_plugin.evaluate.fp8_attention import Fp8Attention, Reading
+from kvq_plugin.formats.fp8 import PROFILE_FORMAT
+from kvq_plugin.profile.identity import text_config
+from kvq_plugin.profile.profile import Profile
+from kvq_plugin.runtime import plan
+from kvq_plugin.runtime.facts import (
+    BIDIRECTIONAL_SPANS,
+    LOCAL_CHUNKS,
+    AttentionMode,
+    BackendFacts,
+    LayerFacts,
+    WorkerFacts,
+)
+from kvq_plugin.runtime.sharding import HeadShard
+from kvq_plugin.sources.protocol import Attend, Source, require_attention
+
+# A card or a backend is the engine's choice, so verify assumes one that is no obstacle.
+_ANY_BACKEND = BackendFacts(names=("any",), scaling_backends=("any",))
+_CAUSAL_LAYER_TYPES = ("full_attention", "sliding_attention", "hybrid", "hybrid_sliding")
+_MODELS_WITH_IMAGE_SPANS = ("gemma3", "paligemma")
+
+
+@dataclass(frozen=True)
+class Serving:
+    layers: list[int]
+    fallback_reasons: dict[int, str]  # why a layer keeps the engine's attention
+    refusal: str | None = None  # why an engine would not start with a kvq4 cache
+
+    def readings(self, *, kvq: Reading, stock: Reading) -> dict[int, Reading]:
+        return {layer: stock if layer in self.fallback_reasons else kvq for layer in self.layers}
+
+
+def plan_serving(model: Source, mode: AttentionMode, draft_tokens: int, is_kvq4: bool) -> Serving:
+    """Asks the engines' plan, about the layers that a run of the model shows."""
+    config = model.config
+    layers: dict[int, LayerFacts] = {}
+
+    def survey(index: int, q: Tensor, k: Tensor, v: Tensor, attend: Attend) -> Tensor:
+        _, heads, _, head_size = k.shape
+        layers[index] = LayerFacts(
+            name=f"layer {index}",
+            index=index,
+            heads=HeadShard(0, heads, heads),
+            head_size=head_size,
+            value_head_size=v.shape[-1],
+            group=q.shape[1] // heads,
+            backend=_ANY_BACKEND,
+            fp8_dtype=PROFILE_FORMAT.dtype,
+            is_kvq4=is_kvq4,
+            shares_with=None if attend.shares_with is None else f"layer {attend.shares_with}",
+            sliding_window=attend.window,
+            extra_mask=_extra_mask(config, index),
+        )
+        return attend(q, k, v)
+
+    model.run(survey, [0, 0])
+    require_attention(model, layers)
+    worker = WorkerFacts(
+        config=config, max_model_len=0, has_fp8=True, attention=mode, decode_tokens=1 + draft_tokens
+    )
+    if is_kvq4:  # The engine cannot read it, so there is no fallback.
+        return Serving(list(layers), {}, plan.kvq4_refusal(worker, list(layers.values())))
+    reasons = {index: plan.stock_attention(worker, layer) for index, layer in layers.items()}
+    return Serving(list(layers), {index: why for index, why in reasons.items() if why})
+
+
+def _extra_mask(config: Mapping[str, Any], index: int) -> str | None:
+    text = text_config(config)
+    kind = dict(enumerate(text.get("layer_types") or ())).get(index, "full_attention")
+    masks = {
+        "ALiBi": text.get("alibi"),
+        BIDIRECTIONAL_SPANS: text.get("use_bidirectional_attention")
+        or config.get("model_type") in _MODELS_WITH_IMAGE_SPANS,
+        LOCAL_CHUNKS: kind == "chunked_attention",
+        f"the mask of {kind}": kind not in _CAUSAL_LAYER_TYPES,
+    }
+    return next((name for name, is_used in masks.items() if is_used), None)
+
+
+class ServedAttention:
+    """A tap that gives each layer its own way to read the cache."""
+
+    def __init__(
+        self, profile: Profile | None, readings: Mapping[int, Reading], *, by_layer: bool = False
+    ) -> None:
+        self._readings = readings
+        self._taps = {
+            one: Fp8Attention(profile, one, by_layer=by_layer) for one in set(readings.values())
+        }
+
+    def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, attend: Attend) -> Tensor:
+        return self._taps[self._readings[layer]](layer, q, k, v, attend)
+
+    def layer_errors(self) -> dict[int, float]:
+        return dict(
+            sorted(one for tap in self._taps.values() for one in tap.layer_errors().items())
+        )
+
+    def clipped(self) -> int:
+        return sum(tap.clipped() for tap in self._taps.values())
