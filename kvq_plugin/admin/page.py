@@ -12,6 +12,8 @@ from fastapi.responses import HTMLResponse
 
 router = APIRouter()
 
+_SCRIPTS = ("dom", "figures", "tables", "worst", "summary", "server", "page")  # joined in order
+
 
 @router.get("/kvq", response_class=HTMLResponse, tags=["kvq"])
 async def kvq_page() -> HTMLResponse:
@@ -32,10 +34,8 @@ def whereabouts(host: str | None, port: int, *, has_tls: bool, is_guarded: bool 
 
 @functools.cache
 def _assemble() -> tuple[str, str]:
-    html, style, script = (
-        Path(__file__).with_name("static").joinpath(f"page.{kind}").read_text(encoding="utf-8")
-        for kind in ("html", "css", "js")
-    )
+    html, style = _static("page.html"), _static("page.css")
+    script = "\n".join(_static(f"{name}.js") for name in _SCRIPTS)
     html = html.replace("<style></style>", f"<style>{style}</style>")
     html = html.replace("<script></script>", f"<script>{script}</script>")
     policy = (
@@ -43,6 +43,10 @@ def _assemble() -> tuple[str, str]:
         f"script-src {_hash(script)}; img-src data:; form-action 'none'; frame-ancestors 'none'"
     )
     return html, policy
+
+
+def _static(name: str) -> str:
+    return Path(__file__).with_name("static").joinpath(name).read_text(encoding="utf-8")
 
 
 def _hash(source: str) -> str:
