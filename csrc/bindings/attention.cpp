@@ -82,10 +82,7 @@ void decode_attention_op(Tensor query, Tensor output, Tensor key_cache, Tensor v
   require(recent.has_value() == recent_spans.has_value(),
           "recent and recent_spans must be given together");
   if (recent) {
-    require(steps.has_value() == recent_steps.has_value(),
-            "recent must come from RecentWindow for this cache's format");
-    params.recent = describe_ring(*recent, recent_steps, named, kv.heads,
-                                  std::max(kv.sides[0].head_size, kv.sides[1].head_size));
+    params.recent = describe_ring(*recent, recent_steps, named, kv);
     params.recent_spans =
         integers<RecentSpan>({"recent_spans", *recent_spans}, {kv.sequences, 2}, named);
   }
@@ -98,53 +95,46 @@ void decode_attention_op(Tensor query, Tensor output, Tensor key_cache, Tensor v
   run(decode_attention, params, device);
 }
 
-// The rows of new K and V.
-FloatType describe_fresh(KvSide (&sides)[2], const Tensor& key, const Tensor& value) {
+// The rows of new K and V, which must have the cache's heads.
+FloatType describe_fresh(KvSide (&sides)[2], const Tensor& key, const Tensor& value,
+                         const PagedSequences& kv) {
   const Named both[] = {{"key", key}, {"value", value}};
   for (int side = 0; side < 2; ++side) {
     require_head_rows(both[side]);
-    const int64_t head_size = both[side].tensor.size(2);
     require_readable_heads(both[side]);
-    require_like(both[side], both[0], key.size(0), key.size(1), head_size);
+    require_like(both[side], both[0], key.size(0), kv.heads, kv.sides[side].head_size);
     const QueryRows rows = describe_rows(both[side], kKvPackWidth);
     sides[side].rows = rows.data;
     sides[side].token_stride = rows.token_stride;
     sides[side].head_stride = rows.head_stride;
-    sides[side].head_size = head_size;
+    sides[side].head_size = kv.sides[side].head_size;
   }
   return float_type_of(key, "key");
 }
 
-void write_recent_op(Tensor key, Tensor value, Tensor slots, int64_t skip_slot, Tensor k_scale,
-                     Tensor v_scale, Tensor query_starts, Tensor seq_lens, int64_t query_tokens,
+void write_recent_op(Tensor key, Tensor value, Tensor key_cache, Tensor value_cache,
+                     Tensor block_table, Tensor k_scale, Tensor v_scale, Tensor slots,
+                     int64_t skip_slot, Tensor query_starts, Tensor seq_lens, int64_t query_tokens,
                      Tensor leases, Tensor recent, Tensor contents, Tensor recent_spans,
-                     std::optional<Tensor> recent_steps) {
+                     std::optional<Tensor> steps, std::optional<Tensor> recent_steps) {
   const Named named{"key", key};
-  const int device =
-      require_one_gpu({named, {"slots", slots}, {"k_scale", k_scale}, {"v_scale", v_scale}});
+  const int device = require_one_gpu({named, {"key_cache", key_cache}, {"slots", slots}});
   RecentWriteParams params{};
-  params.float_type = describe_fresh(params.sides, key, value);
-  const Named scales[] = {{"k_scale", k_scale}, {"v_scale", v_scale}};
-  for (int side = 0; side < 2; ++side) {
-    params.sides[side].scale_stride = scale_stride(scales[side], key.size(1));
-    params.sides[side].scale = static_cast<const float*>(scales[side].tensor.data_ptr());
-  }
+  const PagedSequences& kv = params.kv =
+      describe_sequences(key_cache, value_cache, block_table, k_scale, v_scale, steps);
+  params.float_type = describe_fresh(params.fresh, key, value, kv);
   require(slots.scalar_type() == ScalarType::Long && slots.dim() == 1 && slots.is_contiguous(),
           "slots must be a contiguous vector of int64");
   require(query_tokens >= 1, "query_tokens must be at least 1, not ", query_tokens);
-  const int64_t sequences = seq_lens.numel();
+  const int64_t sequences = kv.sequences;
   params.slots = static_cast<const int64_t*>(slots.data_ptr());
   params.skip_slot = skip_slot;
   params.tokens = std::min({slots.size(0), key.size(0), kMaxCount});
-  params.sequences = sequences;
   params.query_tokens = std::min(query_tokens, kMaxCount);
   params.lengths = integers({"seq_lens", seq_lens}, {sequences}, named);
   params.query_starts = integers({"query_starts", query_starts}, {sequences + 1}, named);
   params.leases = integers<RecentLease>({"leases", leases}, {sequences, 2}, named);
-  require(!recent_steps || key.size(2) == value.size(2),
-          "in a kvq4 window, value must have the shape of key");
-  params.ring =
-      describe_ring(recent, recent_steps, named, key.size(1), std::max(key.size(2), value.size(2)));
+  params.ring = describe_ring(recent, recent_steps, named, kv);
   params.contents = integers<RecentContents>({"contents", contents}, {params.ring.rows, 3}, named);
   params.spans = integers<RecentSpan>({"recent_spans", recent_spans}, {sequences, 2}, named);
   run(write_recent, params, device);
@@ -159,17 +149,15 @@ void gather_context_op(Tensor key, Tensor value, Tensor key_cache, Tensor value_
   GatherParams params{};
   const PagedSequences& kv = params.kv =
       describe_sequences(key_cache, value_cache, block_table, k_scale, v_scale, steps);
-  params.float_type = describe_fresh(params.fresh, key, value);
+  params.float_type = describe_fresh(params.fresh, key, value, kv);
   params.fresh_tokens = std::min(key.size(0), kMaxCount);
   params.piece_count = std::max<int64_t>(starts.numel() - 1, 1);
   params.pieces = integers<ContextPiece>({"pieces", pieces}, {params.piece_count, 4}, named);
   params.starts = integers({"starts", starts}, {params.piece_count + 1}, named);
   require_head_rows({"key_out", key_out});
   params.tokens = std::min(key_out.size(0), kMaxCount);
-  const Named fresh[] = {named, {"value", value}},
-              outputs[] = {{"key_out", key_out}, {"value_out", value_out}};
+  const Named outputs[] = {{"key_out", key_out}, {"value_out", value_out}};
   for (int side = 0; side < 2; ++side) {
-    require_like(fresh[side], named, key.size(0), kv.heads, kv.sides[side].head_size);
     require_like(outputs[side], named, params.tokens, kv.heads, kv.sides[side].head_size);
     require(outputs[side].tensor.is_contiguous(), outputs[side].name, " must be contiguous");
     params.outputs[side] = describe_rows(outputs[side], kKvPackWidth).data;

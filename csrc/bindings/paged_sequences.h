@@ -95,8 +95,12 @@ inline PagedSequences describe_sequences(const Tensor& key_cache, const Tensor& 
 }
 
 inline RecentRing describe_ring(const Tensor& ring, const std::optional<Tensor>& steps,
-                                const Named& beside, int64_t heads, int64_t head_size) {
+                                const Named& beside, const PagedSequences& kv) {
   require_one_gpu({beside, {"recent", ring}});
+  require(steps.has_value() == (kv.steps.data != nullptr),
+          "recent must come from RecentWindow for this cache's format");
+  const int64_t heads = kv.heads,
+                head_size = std::max(kv.sides[0].head_size, kv.sides[1].head_size);
   const auto sizes = ring.sizes();
   const int64_t width = steps ? head_size / kKvq4ValuesPerByte : head_size;
   require(ring.scalar_type() == ScalarType::Byte && ring.is_contiguous() && sizes.size() == 6 &&

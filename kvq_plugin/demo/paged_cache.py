@@ -52,10 +52,10 @@ class PagedFp8Cache:
         seen = fp8.through_cache(q, k, v, pages[0], pages[1], slots)
         if not (window := self._reading.recent_tokens):
             return attend(seen.q, seen.k, seen.v)
-        new = torch.stack([seen.unrounded_k, seen.unrounded_v])
+        new = torch.stack([seen.recent_k, seen.recent_v])
         recent = torch.cat([self._recent.get(layer, new[..., :0, :]), new], dim=-2)
         self._recent[layer] = recent[..., -window:, :]
-        # A prompt attends to itself as it is.
+        # A prompt attends to itself unrounded.
         unrounded = recent[..., -max(window, k.shape[2]) :, :]
         seen.k[:, :, -unrounded.shape[-2] :], seen.v[:, :, -unrounded.shape[-2] :] = unrounded
         return attend(seen.q, seen.k, seen.v)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from kvq_plugin.formats.fp8 import PROFILE_FORMAT
+from kvq_plugin.ops.attention.offset_channels import keep_offsets_rounded
 from kvq_plugin.ops.cache.op import read_kv, write_kv
 from kvq_plugin.ops.cache.stats import WriteStats
 from kvq_plugin.ops.matrices.quantize import dequantize, quantize
@@ -35,8 +36,8 @@ class Seen(NamedTuple):
     q: Tensor
     k: Tensor
     v: Tensor
-    unrounded_k: Tensor  # shaped, if K is
-    unrounded_v: Tensor
+    recent_k: Tensor  # as the recent window holds it; shaped, if K is
+    recent_v: Tensor
 
     @classmethod
     def of(cls, rows: Iterable[Tensor], q: Tensor, k: Tensor, v: Tensor) -> "Seen":
@@ -49,7 +50,7 @@ class Seen(NamedTuple):
             return attend(self.q, self.k, self.v)
         assert attend.with_recent
         return attend.with_recent(
-            self.q, self.k, self.v, self.unrounded_k, self.unrounded_v, recent_tokens
+            self.q, self.k, self.v, self.recent_k, self.recent_v, recent_tokens
         )
 
 
@@ -130,8 +131,10 @@ class Fp8Layer:
             write_kv(*write, stats=self.stats)
             if self._fp8_query:
                 query = dequantize(*quantize(query, self._q_scale), query.dtype)
-        found = (query, *read_kv(key_cache, value_cache, slots, *scales, k.dtype), unrounded, value)
-        return Seen.of(found, q, k, v)
+        keys, values = read_kv(key_cache, value_cache, slots, *scales, k.dtype)
+        codes = key_cache.view(torch.uint8).flatten(0, -3)[slots]
+        recent = keep_offsets_rounded(unrounded, keys[-len(key) :], codes)
+        return Seen.of((query, keys, values, recent, value), q, k, v)
 
 
 class Fp8Attention:

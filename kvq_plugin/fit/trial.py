@@ -9,6 +9,9 @@ from torch import Tensor
 
 from kvq_plugin.fit.candidates import by_head
 from kvq_plugin.fit.moments import Copies, no_copies
+from kvq_plugin.formats.fp8 import SHAPED_FORMAT
+from kvq_plugin.ops.attention.offset_channels import keep_offsets_rounded
+from kvq_plugin.ops.attention.window import DEFAULT_TOKENS
 from kvq_plugin.profile.profile import scale_for
 from kvq_plugin.shaping.kvq4_round_trip import round_trip
 from kvq_plugin.shaping.op import shape_qk
@@ -29,7 +32,10 @@ class Placement(IntEnum):
 
 
 class Trial:
-    """The last candidate is the plainest, which the others must beat."""
+    """The last candidate is the plainest, which the others must beat.
+
+    Each is scored as it will be served: with Q rounded, or else with kvq's recent window.
+    """
 
     def __init__(
         self,
@@ -40,6 +46,7 @@ class Trial:
         is_kvq4: bool = False,
     ) -> None:
         self._rounded = _in_kvq4 if is_kvq4 else partial(_in_fp8, rounds_query=rounds_query)
+        self._recent_tokens = 0 if rounds_query else DEFAULT_TOKENS
         self._candidates, self._headroom = candidates, headroom * EXTRA_HEADROOM
         heads, device = candidates[0].heads, candidates[0].offset.device
         self._peaks = torch.zeros(len(candidates), heads, 2, device=device)
@@ -52,8 +59,13 @@ class Trial:
             self._peaks[index] = self._peaks[index].maximum(_peaks(shaping, q, k))
             rows = (x[0].transpose(0, 1).to(k.dtype) for x in (q, k))
             shaped = self._rounded(self._in_range(shaping, self._peaks[index]), *rows)
-            rounded = [x.transpose(0, 1)[None].to(q.dtype) for x in shaped]
-            errors = (attend(rounded[0], rounded[1], v) - exact).square().sum((0, 1, 3))
+            query, key, recent_key = (x.transpose(0, 1)[None].to(q.dtype) for x in shaped)
+            if self._recent_tokens:
+                assert attend.with_recent
+                output = attend.with_recent(query, key, v, recent_key, v, self._recent_tokens)
+            else:
+                output = attend(query, key, v)
+            errors = (output - exact).square().sum((0, 1, 3))
             self._errors[index, :, placement] += errors.view(shaping.heads, -1).sum(1)
 
     def best(self, copies: Copies = no_copies) -> Shaping:
@@ -76,14 +88,18 @@ class Trial:
         )
 
 
-def _in_fp8(shaping: Shaping, q: Tensor, k: Tensor, *, rounds_query: bool) -> tuple[Tensor, Tensor]:
-    tables = ShapingTables.of(shaping, k.device)
-    return shape_qk(q, k, shaping.key_scale, tables, round_query=rounds_query)
+def _in_fp8(shaping: Shaping, q: Tensor, k: Tensor, *, rounds_query: bool) -> tuple[Tensor, ...]:
+    """Q, cached K, and K as the recent window holds it."""
+    tables, scale = ShapingTables.of(shaping, k.device), shaping.key_scale
+    unrounded = k.new_empty(k.shape)
+    query, key = shape_qk(q, k, scale, tables, round_query=rounds_query, key_copy=unrounded)
+    return query, key, keep_offsets_rounded(unrounded, key, SHAPED_FORMAT.encode(key, scale))
 
 
-def _in_kvq4(shaping: Shaping, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+def _in_kvq4(shaping: Shaping, q: Tensor, k: Tensor) -> tuple[Tensor, ...]:
     scales = (shaping.key_scale, shaping.key_scale)
-    return round_trip(q, k, k, scales, ShapingTables.of(shaping, k.device))[:2]
+    seen = round_trip(q, k, k, scales, ShapingTables.of(shaping, k.device))
+    return seen.query, seen.key, seen.recent_key
 
 
 def _peaks(shaping: Shaping, q: Tensor, k: Tensor) -> Tensor:

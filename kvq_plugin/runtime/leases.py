@@ -21,7 +21,7 @@ class Leases:
         self._leases: dict[Hashable, tuple[int, int]] = {}
         self._tickets = count()
         self._listed: list[Hashable] | None = None  # the batch that the table describes
-        self._with_window = 0
+        self._with_window = self._filled = 0
 
     def release(self, request: Hashable) -> None:
         """When a request ends or is preempted, and before one starts: ids can come back."""
@@ -41,11 +41,14 @@ class Leases:
                 self.release(request)
             leases = [self._lease(request) for request in batch]
             self._listed, self._with_window = batch, len(leases) - leases.count(_NO_LEASE)
+            # A padded sequence must hold no earlier lease, or its skipped write would empty a row.
+            leases += [_NO_LEASE] * (self._filled - len(batch))
+            self._filled = len(batch)
             # Fresh pinned memory each time, since an earlier step may not have read its own yet.
             host = torch.tensor(
                 leases, dtype=torch.int32, device="cpu", pin_memory=self.table.is_cuda
             )
-            self.table[: len(batch)].copy_(host.view(-1, 2), non_blocking=True)
+            self.table[: len(leases)].copy_(host.view(-1, 2), non_blocking=True)
         self.request_steps += len(batch)
         self.steps_with_window += self._with_window
 

@@ -49,14 +49,15 @@ class LayerReader:
         query, key, value = (
             x if has_aligned_rows(x, PACK) else x.contiguous() for x in (query, key, value)
         )
+        cached = (*caches, batch.block_table, *scales)
         ring = ring_steps = spans = None
         if self.window and self.leases is not None:
             ring, leases = self.window.ring, self.leases[: len(batch.seq_lens)]
             ring_steps, spans = self.window.steps, torch.empty_like(leases)
             torch.ops.kvq.write_recent.default(
-                key, value, batch.slots, batch.padding_slot, *scales, batch.query_starts,
+                key, value, *cached, batch.slots, batch.padding_slot, batch.query_starts,
                 batch.seq_lens, batch.query_tokens, leases, ring, self.window.contents, spans,
-                ring_steps,
+                steps, ring_steps,
             )  # fmt: skip
             spans = spans[batch.decodes.start : batch.decodes.stop]
         if batch.decodes:
@@ -67,7 +68,6 @@ class LayerReader:
             )  # fmt: skip
         if batch.chunks:
             calls = batch.prefill_calls(self.workspace_tokens, softmax.sliding_window)
-            cached = (*caches, batch.block_table, *scales)
             prefill_attention(
                 query, key, value, output, cached, calls, self.workspace, prefill_kernel, steps
             )

@@ -5,7 +5,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kvq_plugin.formats import kvq4
 from kvq_plugin.ops.cache import kvq4 as kvq4_cache
 from kvq_plugin.ops.cache.stats import WriteStats
 from kvq_plugin.shaping.op import write_shaped_kv
@@ -48,6 +47,5 @@ def round_trip(
         zip(caches, (shaped_key, value), scales, strict=True)
     ):
         cached.append(kvq4_cache.decoded(codes, steps, scale, side, torch.float32))
-        fine = kvq4.decode_finely(*kvq4.encode_finely(kvq4_cache.prepared(rows, scale, side)))
-        recent.append(kvq4_cache.restored(fine, scale, side, torch.float32))
+        recent.append(kvq4_cache.as_in_window(rows, scale, side))
     return RoundTrip(query.float(), *cached, *recent)

@@ -1,3 +1,4 @@
+import functools
 import json
 
 import pytest
@@ -6,10 +7,13 @@ import transformers
 from torch.nn.functional import scaled_dot_product_attention
 
 import kvq_plugin as kvq
+from kvq_plugin.engines.live.attention import attend as plain_attention
 from kvq_plugin.fit.candidates import candidates
 from kvq_plugin.fit.moments import MomentSums
 from kvq_plugin.fit.samples import Corpus
 from kvq_plugin.fit.trial import Placement, Trial
+from kvq_plugin.ops.attention.window import DEFAULT_TOKENS
+from kvq_plugin.runtime.reader import Softmax
 from kvq_plugin.sources import text
 from kvq_plugin.sources.huggingface.model import load_model
 from kvq_plugin.sources.protocol import Attend
@@ -138,6 +142,18 @@ def test_a_step_that_hurts_in_any_placement_is_dropped_for_that_head_alone():
     assert chosen(found, random_layer(20), moved).offset.any(1).tolist() == [True, False]
 
 
+def test_a_fit_for_kvqs_attention_scores_its_candidates_with_the_window():
+    """Here every query sees only its window, so the cached keys' rounding decides nothing."""
+    near = functools.partial(plain_attention, Softmax(0.25, DEFAULT_TOKENS, None, None))
+    attend, layer = Attend(near, None, DEFAULT_TOKENS, True, with_recent=near), random_layer(0)
+    errors = {}
+    for rounds_query in (True, False):
+        trial = Trial(fitted(*layer)[-1:], headroom=2, rounds_query=rounds_query)
+        trial.add(*layer, attend, Placement.START)
+        errors[rounds_query] = trial._errors.sum()
+    assert errors[False] < errors[True] / 1000
+
+
 def test_a_head_whose_fit_fails_has_no_matrix_and_costs_no_other():
     sums = MomentSums()
     sums.add(*random_layer(20), ATTEND)
@@ -152,7 +168,8 @@ def test_a_dead_head_and_a_huge_query_give_a_valid_shaping():
     q, k, v = random_layer(1)
     q[:, 0], k[:, 0], q[:, 1], k[..., 3] = 0, 0, q[:, 1] * 1e5, 0
     found = fitted(q, k, v)
-    for shaping in found[:-1]:  # The last has no step.
+    assert [bool(one.steps) for one in found] == [True, True, True, False]
+    for shaping in found[:-1]:
         shaping.check()
 
 

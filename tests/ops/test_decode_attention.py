@@ -248,3 +248,27 @@ def test_it_compiles_as_one_graph(device):
     compiled = torch.compile(kvq.decode_attention, fullgraph=True, backend="aot_eager")
     arguments = (batch.query, *batch.caches, batch.table, batch.lengths, *batch.scales)
     assert torch.equal(compiled(*arguments, softcap=3.0), batch.attend(softcap=3.0))
+
+
+@pytest.mark.parametrize("sinks", [None, -3.0])
+@pytest.mark.parametrize("size", [1e3, 1e8, 1e20])
+def test_the_references_weights_sum_to_one_at_huge_logits(size, sinks):
+    cache, one = torch.ones(1, 16, 1, 64).to(E4M3), torch.ones(1)
+    sequence = (torch.zeros(1, 1).int(), torch.tensor([16]).int())
+    output = kvq.decode_attention(
+        torch.full((1, 1, 64), size), cache, cache, *sequence, one, one, sinks=sinks and one * sinks
+    )
+    assert output.unique().tolist() == [1]
+
+
+def test_the_reference_refuses_a_bad_length_before_it_allocates(monkeypatch):
+    arange, batch = torch.arange, random_batch([16])
+    batch.lengths[0] = 2**31 - 1
+
+    def short_arange(first, end, **options):
+        assert end - first < 100
+        return arange(first, end, **options)
+
+    monkeypatch.setattr(torch, "arange", short_arange)
+    with pytest.raises(IndexError, match="a sequence has 2147483647 tokens"):
+        batch.attend()

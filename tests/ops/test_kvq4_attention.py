@@ -100,17 +100,20 @@ def test_prefill_dequantises_the_prefix(device, sliding_window):
 @pytest.mark.sanitizer
 @pytest.mark.parametrize(("heads", "size"), [(1, 64), (3, 80), (8, 128), (20, 256)])
 def test_the_windows_write_equals_its_reference(heads, size):
-    rows, scale = torch.randn(2, 50, heads, size).bfloat16(), torch.rand(heads) + 0.01
+    rows = torch.randn(2, 50, heads, size).bfloat16()
+    cache = random_batch([9, 0, 300, 2, 3], heads=heads, size=size, fp8=KVQ4, per_head=True)
     rows[:, 30:40], rows[:, 40] = spiky((2, 10, heads, size), rows.dtype), 0
     numbers = ([0, 1, 1, 45, 47, 50], [9, 0, 300, 2, 3], [[2, 7], [-1, 0], [0, 8], [-1, 0], [1, 9]])
     results = []
     for device in ("cpu", "cuda"):
         starts, lengths, leases = (torch.tensor(one, device=device).int() for one in numbers)
         (window,) = RecentWindow.for_layers(3, 32, [(heads, size)], device, has_steps=True)
-        outputs = (window.ring.zero_(), window.contents, leases * 0, window.steps.zero_())
-        inputs = (*rows.to(device), torch.arange(50, device=device), -1, *[scale.to(device)] * 2)
-        torch.ops.kvq.write_recent(*inputs, starts, lengths, 44, leases, *outputs)
-        results.append(outputs)
+        on, outputs = cache.to(device), (window.ring.zero_(), window.contents, leases * 0)
+        torch.ops.kvq.write_recent(
+            *rows.to(device), *on.caches, on.table, *on.scales, torch.arange(50, device=device),
+            -1, starts, lengths, 44, leases, *outputs, on.steps, window.steps.zero_(),
+        )  # fmt: skip
+        results.append((*outputs, window.steps))
     for expected, actual in zip(*results, strict=True):
         assert_same_bytes(actual, expected)
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from kvq_plugin.ops.attention.prefill import Chunk, plan_calls
-from support.attention import LAYOUTS, random_batch
+from support.attention import LAYOUTS, plant_offset_channels, random_batch
 from support.serving import Layer
 from support.tensors import GPU_FORMATS, assert_same_bytes, spiky
 
@@ -58,8 +58,9 @@ def test_no_call_exceeds_the_workspace_and_a_sliding_window_gathers_only_itself(
 )
 def test_the_gather_equals_its_reference(layout, heads, size, fp8):
     batch = random_batch(
-        [100, 0, 37], heads=heads, size=size, layout=layout, fp8=fp8, per_head=True
+        [109, 15, 42], heads=heads, size=size, layout=layout, fp8=fp8, per_head=True
     )
+    plant_offset_channels(batch)
     new = spiky((30, 3, heads, size), torch.bfloat16)
     (call,) = plan_calls(
         [Chunk(0, 100, 1, 9), Chunk(1, 0, 10, 15), Chunk(2, 37, 25, 5)], 999, 60, CPU

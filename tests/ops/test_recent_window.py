@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from kvq_plugin.ops.attention.window import RecentWindow
 from kvq_plugin.runtime.leases import Leases
+from support.attention import plant_offset_channels, random_batch
 from support.serving import Layer
 from support.tensors import FLOATS, GPU_FORMATS, assert_same_bytes, spiky
 
@@ -64,13 +65,35 @@ def test_rejected_draft_tokens_and_what_they_overwrote_are_not_read(device):
 
 
 @pytest.mark.parametrize("padding_slot", [-1, 0], ids=["vLLM", "SGLang"])
-def test_a_dummy_step_leaves_the_window_alone(device, padding_slot):
+def test_a_skipped_write_empties_the_window(device, padding_slot):
+    """The step may have put other tokens where the window has rejected drafts."""
     layer = Layer(device, padding_slot=padding_slot)
     layer.start("a")
     layer.step(a=20)
-    assert layer.step(a=4, is_dummy=True) == {"a": 0}
+    layer.step(a=5)
     layer.rewind("a", 4)
-    assert layer.step(a=1) == {"a": 8}
+    assert layer.step(a=4, is_dummy=True) == {"a": 0}
+    assert layer.step(a=1) == {"a": 1}
+
+
+def test_a_padded_sequence_holds_no_lease_of_a_larger_batch():
+    leases = Leases(3, 3, torch.device("cpu"))
+    leases.assign(["a", "b", "c"])
+    leases.release("a")
+    leases.assign(["c"])
+    assert leases.table[:, 0].tolist() == [2, -1, -1]
+
+
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("fp8", GPU_FORMATS)
+def test_channels_with_an_offset_stay_rounded_beside_the_cache(device, fp8):
+    offset = torch.zeros(2, 32, device=device)
+    offset[:, :5] = torch.tensor([214, -100, 21, 9, 1000])
+    layer = Layer(device, capacity=30, fp8=fp8, key_offset=offset, scale=0.05)
+    layer.start("a", 0)
+    layer.start("b", 1, cached=40)
+    for counts in ({"a": 3, "b": 1}, {"a": 10, "b": 35}, {"a": 4, "b": 12}, {"a": 1, "b": 1}):
+        layer.step(**counts)
 
 
 def test_a_step_that_kvq_does_not_see_can_rewrite_a_position(device):
@@ -144,8 +167,11 @@ def test_no_history_makes_a_stale_entry_readable(device, events, sliding_window)
 @pytest.mark.sanitizer
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize(("heads", "size"), [(1, 8), (3, 80), (20, 256)])
-def test_the_write_equals_its_reference(dtype, heads, size):
-    rows, scale = spiky((2, 50, heads, size), dtype), torch.rand(heads) + 0.01
+@pytest.mark.parametrize("fp8", GPU_FORMATS)
+def test_the_write_equals_its_reference(dtype, heads, size, fp8):
+    rows = spiky((2, 50, heads, size), dtype)
+    cache = random_batch([9, 0, 300, 2, 3], heads=heads, size=size, fp8=fp8, per_head=True)
+    plant_offset_channels(cache)
     numbers = ([0, 1, 1, 45, 47, 50], [9, 0, 300, 2, 3], [[2, 7], [-1, 0], [0, 8], [-1, 0], [1, 9]])
     results = []
     for device in ("cpu", "cuda"):
@@ -154,7 +180,9 @@ def test_the_write_equals_its_reference(dtype, heads, size):
         )
         (window,) = RecentWindow.for_layers(3, 32, [(heads, size)], device)
         outputs = (window.ring.zero_(), window.contents, torch.zeros_like(leases))
-        inputs = (*rows.to(device), torch.arange(50, device=device), -1, *[scale.to(device)] * 2)
+        on = cache.to(device)
+        inputs = (*rows.to(device), *on.caches, on.table, *on.scales)
+        inputs += (torch.arange(50, device=device), -1)
         torch.ops.kvq.write_recent(*inputs, starts, lengths, 44, leases, *outputs)
         results.append(outputs)
     assert results[0][2].tolist() == [[2, 8], [-1, 0], [0, 268], [-1, 0], [1, 0]]

@@ -96,10 +96,11 @@ def op_arguments(name, device, tokens=4):
     lengths, starts = integers([tokens]), integers([0, tokens])
     (window,) = RecentWindow.for_layers(1, 2, [(2, 16)], device)
     recent = (integers([[0, 1]]), window.ring.zero_(), window.contents, integers([[0, 0]]))
+    fresh = (key, value, *paged, k_scale, v_scale)
     gathered = (integers([[0, 0, 2, 0]]), starts, query, torch.zeros_like(query))
     return {
-        "write_recent": (*write[:2], slots, -1, k_scale, v_scale, starts, lengths, tokens, *recent),
-        "gather_context": (key, value, *paged, k_scale, v_scale, *gathered),
+        "write_recent": (*fresh, slots, -1, starts, lengths, tokens, *recent),
+        "gather_context": (*fresh, *gathered),
         ATTENTION: (key, value, *paged, lengths, k_scale, v_scale, tokens, 0.3, *[None] * 6),
         "write_shaped_kv": (*shaped, *write),
         "shape_qk": (*shaped, key, value, k_scale, stats),

@@ -105,6 +105,13 @@ def random_batch(
     return batch
 
 
+def plant_offset_channels(batch):
+    """K's first channels span one, two and three codes."""
+    codes = batch.caches[0].view(torch.uint8)
+    for channel in range(3):
+        codes[..., channel].random_(0x50, 0x51 + channel)
+
+
 def write(rows, caches, steps, slots, scales):
     if steps is None:
         kvq.write_kv(*rows, *caches, slots, *scales)

@@ -50,9 +50,4 @@ def read(caches, steps, slots, scales):
 
 
 def as_in_the_window(rows, scales):
-    def rounded(side):
-        x = kvq4_cache.prepared(rows[side], scales[side], side)
-        fine = kvq4.decode_finely(*kvq4.encode_finely(x))
-        return kvq4_cache.restored(fine, scales[side], side, torch.float32)
-
-    return torch.stack([rounded(0), rounded(1)])
+    return torch.stack([kvq4_cache.as_in_window(rows[side], scales[side], side) for side in (0, 1)])

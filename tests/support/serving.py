@@ -58,7 +58,8 @@ def plain_varlen_attention(query, key, value, query_starts, key_starts, *, out, 
 @dataclass
 class Request:
     pages: torch.Tensor
-    rows: torch.Tensor  # [K or V, tokens, heads, size], unrounded
+    rows: torch.Tensor  # [K or V, tokens, heads, size], as they are read outside the cache
+    newest: torch.Tensor | None = None  # the last write's rows, as the model made them
     written: set = field(default_factory=set)  # the positions that its window should hold
 
 
@@ -77,6 +78,7 @@ class Layer:
         kernel=plain_kernel,
         padding_slot=-1,
         decodes_last=False,
+        key_offset=0,
         **softmax,
     ):
         self.device, self.window, self.shape, self.dtype = (
@@ -89,7 +91,7 @@ class Layer:
             **{"scale": 0.2, "sliding_window": None, "cap": None, "sinks": None} | softmax
         )
         self.padding_slot, self.decodes_last = padding_slot, decodes_last
-        self.kernel = kernel(self.softmax)
+        self.kernel, self.key_offset = kernel(self.softmax), key_offset
         pages, self.steps = (MOST_REQUESTS * PAGES_A_REQUEST, PAGE, heads), None
         if fp8 == KVQ4:
             *self.caches, self.steps = kvq4.empty_cache(*pages, size, device=device)
@@ -136,9 +138,7 @@ class Layer:
         requests, counts = [self.requests[name] for name in names], [tokens[one] for one in names]
         self.leases.assign(names)
         slots = torch.cat([self._append(*pair) for pair in zip(requests, counts, strict=True)])
-        new = torch.cat(
-            [one.rows[:, -count:] for one, count in zip(requests, counts, strict=True)], dim=1
-        )
+        new = torch.cat([one.newest for one in requests], dim=1)
         lengths, starts = (
             [one.rows.shape[1] for one in requests],
             [0, *torch.tensor(counts).cumsum(0).tolist()],
@@ -177,6 +177,8 @@ class Layer:
         ):
             new_positions = set(range(length - count, length))
             has_window = self.leases.table[index, 0] >= 0 and not is_dummy
+            if is_dummy:
+                request.written.clear()
             if has_window:
                 request.written = {
                     one for one in request.written | new_positions if one >= length - self.window
@@ -199,6 +201,8 @@ class Layer:
                 unrounded = kvq4.as_in_the_window(unrounded, self.scales)
             else:  # Prefill's workspace has the model's dtype.
                 seen = seen.to(self.dtype).float()
+        if not is_decode and len(query) == len(slots):  # Nothing is read from the cache.
+            unrounded = request.newest.float()
         seen[:, exact] = unrounded[:, exact]
         tolerance = 0.002 if self.dtype == torch.float16 else 0.01
         assert_close(output, exact_attention(query, *seen, *self.softmax), tolerance)
@@ -212,7 +216,18 @@ class Layer:
 
     def _append(self, request, tokens):
         new, length = self._random(2, tokens), request.rows.shape[1]
-        request.rows = torch.cat([request.rows, new], dim=1)
+        new[0] += self.key_offset
         slots = self._slots(request, length, length + tokens)
         write(new, self.caches, self.steps, slots, self.scales)
+        request.newest, request.rows = new, torch.cat([request.rows, new], dim=1)
+        if self.steps is None:
+            self._round_offset_channels(request, length)
         return slots
+
+    def _round_offset_channels(self, request, first):
+        slots = self._slots(request, 0, request.rows.shape[1])
+        cached, _ = kvq.read_kv(*self.caches, slots, *self.scales, self.dtype)
+        codes = self.caches[0].view(torch.uint8)[slots // PAGE, slots % PAGE]
+        for position in range(first, len(slots)):
+            low, high = codes[max(position - 15, 0) :][:16].aminmax(dim=0)
+            request.rows[0, position][high - low <= 1] = cached[position][high - low <= 1]

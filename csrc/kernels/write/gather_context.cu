@@ -3,6 +3,7 @@
 #include <cuda/ptx>
 
 #include "cache/addressing.cuh"
+#include "cache/offset_channels.cuh"
 #include "common/dispatch.cuh"
 #include "common/launch.cuh"
 #include "formats/codec.cuh"
@@ -95,6 +96,23 @@ __global__ void gather_context_kernel(const __grid_constant__ GatherParams param
       const T* address = row_address<T>(params.fresh[blockIdx.y], row, head) + column;
       return row < params.fresh_tokens ? load_pack<kKvPackWidth>(address) : Pack<T, kKvPackWidth>{};
     };
+    if constexpr (!Codec::kHasSteps) {
+      if (blockIdx.y == 0 && piece.first + piece.cached > 0) {
+        const int length = piece.first + __ldg(params.starts + index + 1) - (token - offset);
+#pragma unroll 1
+        for (int head = threadIdx.y; head < kv.heads; head += blockDim.y) {
+          const auto decode = [&](uint2 codes) {
+            const float scale = __ldg(side.scale + head * side.scale_stride);
+            return typename Codec::template Decoder<T>(scale)(
+                Pack<typename Codec::Code, kKvPackWidth>{{codes}});
+          };
+          store_pack(output + head * side.head_size,
+                     keep_offsets_rounded(load(head), kv, piece.sequence, piece.first + offset,
+                                          length, head, column, decode));
+        }
+        return;
+      }
+    }
     return copy_heads(output, kv.heads, side.head_size, load, [](const auto& x, int) { return x; });
   }
   const uint32_t position = piece.first + offset;

@@ -1,5 +1,5 @@
-// Lays out K and V for a 16-bit prefill kernel: cached tokens dequantised, and then new ones as
-// they are.
+// Lays out K and V for a 16-bit prefill kernel: cached tokens dequantised, and then new ones
+// unrounded, but for K's offset channels after a cached prefix.
 #pragma once
 
 #include "cache/kv_cache.h"

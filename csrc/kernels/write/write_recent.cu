@@ -1,9 +1,10 @@
 #include "kernels/write/write_recent.h"
 
 #include "cache/addressing.cuh"
+#include "cache/offset_channels.cuh"
 #include "common/dispatch.cuh"
 #include "common/launch.cuh"
-#include "formats/kvq4.cuh"
+#include "formats/codec.cuh"
 #include "kernels/write/heuristics.h"
 
 namespace kvq {
@@ -15,6 +16,25 @@ __device__ RecentContents extended(RecentContents old, int ticket, int context, 
                                    int tokens) {
   const bool continues = old.ticket == ticket && old.start <= context && context <= old.end;
   return {ticket, max(continues ? old.start : context, length - tokens), length};
+}
+
+using HalfPack = Pack<__half, kKvPackWidth>;
+
+template <typename T>
+__device__ HalfPack over_scale(const Pack<T, kKvPackWidth>& x, float scale) {
+  HalfPack halves;
+#pragma unroll
+  for (int i = 0; i < kKvPackWidth / 2; ++i) {
+    halves.set(i, saturated_pair(__fdiv_rn(x.as_float(2 * i), scale),
+                                 __fdiv_rn(x.as_float(2 * i + 1), scale)));
+  }
+  return halves;
+}
+
+template <typename Codec>
+__device__ HalfPack widened(uint2 codes) {
+  const uint2 first = Codec::widen(codes.x), second = Codec::widen(codes.y);
+  return {{{first.x, first.y, second.x, second.y}}};
 }
 
 // One thread's pack of one token in the ring.
@@ -30,19 +50,12 @@ struct Entry {
   }
 
   // Beside FP8: fp16.
-  template <typename T>
-  __device__ void store_bytes(const Pack<T, kKvPackWidth>& x, float scale) const {
-    uint32_t pairs[kKvPackWidth / 2];
-#pragma unroll
-    for (int i = 0; i < kKvPackWidth / 2; ++i) {
-      pairs[i] = bits_of(saturated_pair(__fdiv_rn(x.as_float(2 * i), scale),
-                                        __fdiv_rn(x.as_float(2 * i + 1), scale)));
-    }
+  __device__ void store_bytes(const HalfPack& halves) const {
+    const uint4 pairs = halves.words[0];
 #pragma unroll
     for (int part = 0; part < 2; ++part) {
       const uint32_t pick = part ? 0x7531 : 0x6420;
-      store(part,
-            uint2{__byte_perm(pairs[0], pairs[1], pick), __byte_perm(pairs[2], pairs[3], pick)});
+      store(part, uint2{__byte_perm(pairs.x, pairs.y, pick), __byte_perm(pairs.z, pairs.w, pick)});
     }
   }
 
@@ -69,7 +82,7 @@ struct Entry {
 };
 
 // A block serves one of a sequence's new tokens, counted from the last.
-template <typename T, bool kHasSteps>
+template <typename T, typename Codec>
 __global__ void write_recent_kernel(const __grid_constant__ RecentWriteParams params) {
   const RecentRing& ring = params.ring;
   const int sequence = blockIdx.x, back = blockIdx.y;
@@ -77,45 +90,54 @@ __global__ void write_recent_kernel(const __grid_constant__ RecentWriteParams pa
             end = __ldg(params.query_starts + sequence + 1);
   const int length = __ldg(params.lengths + sequence);
   const RecentLease lease = params.leases[sequence];
-  const bool is_valid = uint32_t(lease.row) < uint32_t(ring.rows) && 0 <= first && first < end &&
-                        end <= params.tokens && end - first <= min(length, params.query_tokens);
+  const bool has_row = uint32_t(lease.row) < uint32_t(ring.rows);
+  const bool is_valid = has_row && 0 <= first && first < end && end <= params.tokens &&
+                        end - first <= min(length, params.query_tokens);
   const int64_t slot = is_valid ? __ldg(params.slots + end - 1) : -1;
   const bool is_written = slot >= 0 && slot != params.skip_slot;
   const bool keeps_books = (back | blockIdx.z | threadIdx.x | threadIdx.y | threadIdx.z) == 0;
   const RecentContents old =
       is_valid && keeps_books ? params.contents[lease.row] : RecentContents{};
 
-  const KvSide& side = params.sides[threadIdx.z];
+  const KvSide& side = params.fresh[threadIdx.z];
+  const CachedSide& cached = params.kv.sides[threadIdx.z];
   const int head = blockIdx.z * blockDim.y + threadIdx.y, column = threadIdx.x * kKvPackWidth;
   if (is_valid && back < end - first) {
     const bool exists = head < ring.heads && column < side.head_size;
     const auto x =
         exists ? load_pack<kKvPackWidth>(row_address<T>(side, end - 1 - back, head) + column)
                : Pack<T, kKvPackWidth>{};
-    const float scale = exists ? load_scale(side, head) : 1.0f;
+    const float scale = exists ? __ldg(cached.scale + head * cached.scale_stride) : 1.0f;
     const Entry entry{ring, lease.row, head, length - 1 - back, exists && is_written};
-    kHasSteps ? entry.store_nibbles(x, scale) : entry.store_bytes(x, scale);
+    if constexpr (Codec::kHasSteps) {
+      entry.store_nibbles(x, scale);
+    } else if (exists && threadIdx.z == 0) {
+      entry.store_bytes(keep_offsets_rounded(over_scale(x, scale), params.kv, sequence,
+                                             entry.position, length, head, column, widened<Codec>));
+    } else {
+      entry.store_bytes(over_scale(x, scale));
+    }
   }
 
   if (!keeps_books) return;
-  RecentSpan span{-1, 0};
-  if (is_written) {
-    const RecentContents now =
-        extended(old, lease.ticket, length - (end - first), length, ring.tokens);
-    params.contents[lease.row] = now;
-    span = {lease.row, now.start};
-  }
-  params.spans[sequence] = span;
+  // A skipped write may have left entries that the cache no longer has, so it empties the row.
+  const RecentContents now =
+      is_written ? extended(old, lease.ticket, length - (end - first), length, ring.tokens)
+                 : RecentContents{};
+  if (has_row) params.contents[lease.row] = now;
+  params.spans[sequence] = {is_written ? lease.row : -1, now.start};
 }
 
 }  // namespace
 
 cudaError_t write_recent(const RecentWriteParams& params, DeviceStream stream) {
-  if (params.sequences == 0) return cudaSuccess;
-  const LaunchConfig config =
-      recent_launch_config(params.sequences, params.query_tokens, params.ring);
-  return dispatch(params.float_type, params.ring.steps != nullptr, [&](auto real, auto has_steps) {
-    return launch(write_recent_kernel<decltype(real), has_steps>, config, params, stream);
+  const PagedSequences& kv = params.kv;
+  if (kv.sequences == 0) return cudaSuccess;
+  const LaunchConfig config = recent_launch_config(kv.sequences, params.query_tokens, params.ring);
+  return dispatch_codec(kv.fp8_type, kv.steps.data, [&](auto codec) {
+    return dispatch(params.float_type, [&](auto real) {
+      return launch(write_recent_kernel<decltype(real), decltype(codec)>, config, params, stream);
+    });
   });
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cache/kv_cache.h"
+#include "cache/paged_sequences.h"
 #include "cache/recent_window.h"
 
 namespace kvq {
@@ -17,12 +18,13 @@ struct RecentContents {
 };
 
 struct RecentWriteParams {
-  KvSide sides[2];  // their rows and scales alone
+  PagedSequences kv;  // It has the new tokens already.
+  KvSide fresh[2];    // their rows alone
   FloatType float_type;
   int tokens;
-  const int64_t* slots;         // [tokens]; negative for padding
-  int64_t skip_slot;            // another slot that marks padding
-  int sequences, query_tokens;  // the most that a sequence has
+  const int64_t* slots;  // [tokens]; negative for padding
+  int64_t skip_slot;     // another slot that marks padding
+  int query_tokens;      // the most that a sequence has
   const int32_t *query_starts, *lengths;
   const RecentLease* leases;  // [sequences]
   RecentRing ring;

@@ -3,25 +3,38 @@
 import torch
 from torch import Tensor
 
+from kvq_plugin.ops.attention.reference import masked_attention
 from kvq_plugin.runtime.reader import Softmax
 
 _QUERIES_AT_ONCE = 512
 
 
-def attend(softmax: Softmax, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """From [1, heads, tokens, head_size] to [1, tokens, heads, head_size], in fp32."""
-    grouped, keys, values = q[0].float().unflatten(0, (k.shape[1], -1)), k[0].float(), v[0].float()
+def attend(
+    softmax: Softmax,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    k_recent: Tensor | None = None,
+    v_recent: Tensor | None = None,
+    recent_tokens: int = 0,
+) -> Tensor:
+    """From [1, heads, tokens, head_size] to [1, tokens, heads, head_size], in fp32.
+
+    The queries are the last tokens. Each reads its last `recent_tokens` from the recent K and V.
+    """
+    query, *sides = (
+        x[0].transpose(0, 1).float()
+        for x in (q, k, v, k if k_recent is None else k_recent, v if v_recent is None else v_recent)
+    )
     positions, outputs = torch.arange(k.shape[2], device=k.device), []
-    for part, own in zip(
-        grouped.split(_QUERIES_AT_ONCE, dim=2), positions.split(_QUERIES_AT_ONCE), strict=True
-    ):
-        logits = part @ keys[:, None].mT * softmax.scale
-        if softmax.cap:
-            logits = softmax.cap * (logits / softmax.cap).tanh()
-        back = own[:, None] - positions
-        is_hidden = (back < 0) | (back >= (softmax.sliding_window or len(positions)))
-        total = logits.masked_fill_(is_hidden, -torch.inf).logsumexp(-1, keepdim=True)
-        if softmax.sinks is not None:
-            total = total.logaddexp(softmax.sinks.float().view(len(keys), -1, 1, 1))
-        outputs.append(logits.sub_(total).exp_() @ values[:, None])
-    return torch.cat(outputs, dim=2).flatten(0, 1).transpose(0, 1)[None]
+    for first in range(k.shape[2] - len(query), k.shape[2], _QUERIES_AT_ONCE):
+        end = min(first + _QUERIES_AT_ONCE, k.shape[2])
+        back = positions[first:end, None] - positions[:end]
+        is_seen = (back >= 0) & (back < (softmax.sliding_window or end))
+        near = slice(max(first - recent_tokens + 1, 0) if recent_tokens else end, end)
+        keys, values = (torch.cat([sides[at][:end], sides[at + 2][near]]) for at in range(2))
+        is_recent = back < recent_tokens
+        is_seen = torch.cat([is_seen & ~is_recent, (is_seen & is_recent)[:, near]], dim=1)
+        scaled = query[first - k.shape[2] + len(query) :][: end - first] * softmax.scale
+        outputs.append(masked_attention(scaled, keys, values, is_seen, softmax.cap, softmax.sinks))
+    return torch.cat(outputs)[None]

@@ -135,8 +135,10 @@ class LiveModel(ABC):
         if facts.channels.origin == "converted":
             order = conversion(facts.channels, q.shape[-1]).argsort().to(q.device)
             q, k = q[..., order], k[..., order]
+        plain = functools.partial(attention.attend, softmax)
         attend = Attend(
-            functools.partial(attention.attend, softmax),
+            plain,
+            with_recent=plain,
             scaling=softmax.scale,
             window=softmax.sliding_window,
             ignores_a_common_shift=not softmax.cap and softmax.sinks is None,

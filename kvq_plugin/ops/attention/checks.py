@@ -62,9 +62,7 @@ def check_decode(
     _require_aligned(output, "output", QUERY_PACK)
     _check_softmax(query, softmax_scale, sliding_window, softcap, sinks)
     if recent is not None and recent_spans is not None:
-        if (steps is None) != (recent_steps is None):
-            raise ValueError("recent must come from RecentWindow for this cache's format")
-        _check_ring(recent, recent_steps, kv_heads, max(head_size, value_size), query=query)
+        _check_ring(recent, recent_steps, key_cache, value_cache, steps)
         _check_integers(recent_spans, "recent_spans", (batch, 2), query=query)
     elif recent is not None or recent_spans is not None:
         raise ValueError("recent and recent_spans must be given together")
@@ -73,10 +71,13 @@ def check_decode(
 def check_write_recent(
     key: Tensor,
     value: Tensor,
-    slots: Tensor,
-    skip_slot: int,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    block_table: Tensor,
     k_scale: Tensor,
     v_scale: Tensor,
+    slots: Tensor,
+    skip_slot: int,
     query_starts: Tensor,
     seq_lens: Tensor,
     query_tokens: int,
@@ -84,23 +85,21 @@ def check_write_recent(
     recent: Tensor,
     contents: Tensor,
     recent_spans: Tensor,
+    steps: Tensor | None = None,
     recent_steps: Tensor | None = None,
 ) -> None:
-    require_one_device({"key": key, "slots": slots, "k_scale": k_scale, "v_scale": v_scale})
-    _check_fresh(key, value)
-    check_scale(k_scale, "k_scale", key.shape[1])
-    check_scale(v_scale, "v_scale", key.shape[1])
+    require_one_device({"key": key, "key_cache": key_cache, "slots": slots})
+    _check_sequences(key_cache, value_cache, block_table, k_scale, v_scale, steps)
+    _check_fresh(key, value, key_cache, value_cache, steps)
     if slots.dtype != torch.int64 or slots.dim() != 1 or not slots.is_contiguous():
         raise ValueError("slots must be a contiguous vector of int64")
     if query_tokens < 1:
         raise ValueError(f"query_tokens must be at least 1, not {query_tokens}")
-    batch = seq_lens.numel()
+    batch = block_table.shape[0]
     _check_integers(seq_lens, "seq_lens", (batch,), key=key)
     _check_integers(query_starts, "query_starts", (batch + 1,), key=key)
     _check_integers(leases, "leases", (batch, 2), key=key)
-    if recent_steps is not None and value.shape != key.shape:
-        raise ValueError("in a kvq4 window, value must have the shape of key")
-    _check_ring(recent, recent_steps, key.shape[1], max(key.shape[2], value.shape[2]), key=key)
+    _check_ring(recent, recent_steps, key_cache, value_cache, steps)
     _check_integers(contents, "contents", (recent.shape[0], 3), key=key)
     _check_integers(recent_spans, "recent_spans", (batch, 2), key=key)
 
@@ -121,14 +120,12 @@ def check_gather(
 ) -> None:
     require_one_device({"key": key, "key_cache": key_cache})
     _check_sequences(key_cache, value_cache, block_table, k_scale, v_scale, steps)
-    _check_fresh(key, value)
+    _check_fresh(key, value, key_cache, value_cache, steps)
     count = max(starts.numel() - 1, 1)
     _check_integers(pieces, "pieces", (count, 4), key=key)
     _check_integers(starts, "starts", (count + 1,), key=key)
     check_rows(key_out, "key_out")
-    sides = (("key", key, key_cache, key_out), ("value", value, value_cache, value_out))
-    for name, fresh, cache, output in sides:
-        _check_like(fresh, name, (key.shape[0], *heads_of(cache, steps)), key=key)
+    for name, cache, output in (("key", key_cache, key_out), ("value", value_cache, value_out)):
         _check_like(output, f"{name}_out", (key_out.shape[0], *heads_of(cache, steps)), key=key)
         if not output.is_contiguous():
             raise ValueError(f"{name}_out must be contiguous")
@@ -189,11 +186,13 @@ def _check_sequences(
         )
 
 
-def _check_fresh(key: Tensor, value: Tensor) -> None:
-    for name, rows in (("key", key), ("value", value)):
+def _check_fresh(
+    key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, steps: Tensor | None
+) -> None:
+    for name, rows, cache in (("key", key, key_cache), ("value", value, value_cache)):
         check_rows(rows, name)
         _check_heads(rows, name)
-    _check_like(value, "value", (*key.shape[:2], value.shape[2]), key=key)
+        _check_like(rows, name, (key.shape[0], *heads_of(cache, steps)), key=key)
 
 
 def _check_softmax(
@@ -238,14 +237,20 @@ def _check_like(rows: Tensor, name: str, shape: tuple[int, ...], **model: Tensor
 
 
 def _check_ring(
-    ring: Tensor, steps: Tensor | None, heads: int, head_size: int, **beside: Tensor
+    ring: Tensor,
+    ring_steps: Tensor | None,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    steps: Tensor | None,
 ) -> None:
-    require_one_device({**beside, "recent": ring})
-    width = head_size if steps is None else head_size // 2
+    require_one_device({"key_cache": key_cache, "recent": ring})
+    if (steps is None) != (ring_steps is None):
+        raise ValueError("recent must come from RecentWindow for this cache's format")
+    heads, width = key_cache.shape[-2], max(key_cache.shape[-1], value_cache.shape[-1])
     fits = ring.dim() == 6 and (ring.shape[1], *ring.shape[3:]) == (heads, 2, 2, width)
-    if steps is not None:
-        require_one_device({**beside, "recent_steps": steps})
-        layout = (steps.dtype, steps.shape, steps.is_contiguous())
+    if ring_steps is not None:
+        require_one_device({"key_cache": key_cache, "recent_steps": ring_steps})
+        layout = (ring_steps.dtype, ring_steps.shape, ring_steps.is_contiguous())
         fits &= layout == (STEP_DTYPE, (*ring.shape[:3], 2), True)
     if not (fits and ring.shape[2] > 0 and ring.dtype == torch.uint8 and ring.is_contiguous()):
         raise ValueError("recent must come from RecentWindow for these heads")

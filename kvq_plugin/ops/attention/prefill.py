@@ -1,10 +1,11 @@
 """Prefill in 16 bits, through an engine's own kernel.
 
-New tokens attend to each other as they are. Cached ones are dequantised into a workspace of a fixed
+New tokens attend to each other unrounded. Cached ones are dequantised into a workspace of a fixed
 size. Sequences share it as far as they fit, and a longer prefix passes through it in pieces, whose
 results are joined by their log-sum-exps.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -58,7 +59,7 @@ class Call:
     most_keys: int
     query_starts: Tensor
     key_starts: Tensor
-    pieces: Tensor | None  # None where no key is cached
+    pieces: Tensor | None  # None where no sequence has a cached prefix
 
 
 class Kernel(Protocol):
@@ -98,9 +99,7 @@ def prefill_attention(
             keys, values = key[call.queries], value[call.queries]
         else:
             keys, values = (
-                memory.view(new.dtype)[: call.keys * new.shape[1] * new.shape[2]].view(
-                    -1, *new.shape[1:]
-                )
+                _rows_in(memory, call.keys, new)
                 for memory, new in zip(workspace, (key, value), strict=True)
             )
             torch.ops.kvq.gather_context.default(
@@ -115,6 +114,13 @@ def prefill_attention(
         share = torch.sigmoid(part_total - total).T[..., None]
         result.mul_(1 - share).addcmul_(part, share)
         total = total.logaddexp(part_total)
+
+
+def _rows_in(memory: Tensor, tokens: int, like: Tensor) -> Tensor:
+    """A chunk that alone exceeds the workspace gets memory of its own."""
+    shape, rows = (tokens, *like.shape[1:]), memory.view(like.dtype)
+    size = math.prod(shape)
+    return rows[:size].view(shape) if size <= len(rows) else like.new_empty(shape)
 
 
 def _grouped(
@@ -165,5 +171,5 @@ def _call(pieces: list[Piece], device: torch.device) -> Call:
         most_keys=max(keys),
         query_starts=query_starts,
         key_starts=key_starts,
-        pieces=listed.view(-1, 4) if any(one.cached for one in pieces) else None,
+        pieces=listed.view(-1, 4) if any(one.chunk.context for one in pieces) else None,
     )

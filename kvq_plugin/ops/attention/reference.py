@@ -6,9 +6,11 @@ from torch import Tensor
 from kvq_plugin.formats import kvq4
 from kvq_plugin.formats.fp8 import format_of
 from kvq_plugin.formats.rounding import narrow, quotient
+from kvq_plugin.ops.attention.offset_channels import NEIGHBOURS, keep_offsets_rounded
 from kvq_plugin.ops.cache import kvq4 as kvq4_cache
 
 _HALF_MAX = torch.finfo(torch.float16).max
+_ONE = torch.ones(())
 
 
 def decode_attention(
@@ -42,13 +44,13 @@ def decode_attention(
     ):
         if length < 0:
             raise IndexError(f"seq_lens holds {length}")
+        pages = block_table[index]
         rows = slice(starts[index], starts[index + 1])
         own_positions = torch.arange(length - len(query[rows]), length, device=query.device)
         first = max(length - len(own_positions) + 1 - sliding_window, 0) if sliding_window else 0
-        positions = torch.arange(first, length, device=query.device)
+        positions = _positions(first, length, key_cache, pages)
         sides = []
         for side, (cache, scale) in enumerate(((key_cache, k_scale), (value_cache, v_scale))):
-            pages = block_table[index]
             values = _cached(cache, steps, side, pages, positions, scale, torch.float32)
             if recent is not None and row >= 0:
                 is_recent = positions >= max(recent_start, length - recent.shape[2])
@@ -58,7 +60,9 @@ def decode_attention(
         distance = own_positions[:, None] - positions
         is_seen = (distance >= 0) & (distance < (sliding_window or length))
         scaled = query[rows].float() * softmax_scale
-        results.append((rows, _attend(scaled, sides[0], sides[1], is_seen, softcap, sinks)))
+        results.append(
+            (rows, masked_attention(scaled, sides[0], sides[1], is_seen, softcap, sinks))
+        )
     for rows, result in results:
         output[rows] = result
 
@@ -66,10 +70,13 @@ def decode_attention(
 def write_recent(
     key: Tensor,
     value: Tensor,
-    slots: Tensor,
-    skip_slot: int,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    block_table: Tensor,
     k_scale: Tensor,
     v_scale: Tensor,
+    slots: Tensor,
+    skip_slot: int,
     query_starts: Tensor,
     seq_lens: Tensor,
     query_tokens: int,
@@ -77,6 +84,7 @@ def write_recent(
     recent: Tensor,
     contents: Tensor,
     recent_spans: Tensor,
+    steps: Tensor | None = None,
     recent_steps: Tensor | None = None,
 ) -> None:
     starts, window = query_starts.tolist(), recent.shape[2]
@@ -86,14 +94,20 @@ def write_recent(
     ):
         count, end = starts[index + 1] - starts[index], starts[index + 1]
         fits = 0 < count <= min(length, query_tokens) and end <= min(len(key), len(slots))
-        if not (fits and 0 <= row < len(recent) and 0 <= slots[end - 1] != skip_slot):
+        if not 0 <= row < len(recent):
+            continue
+        if not (fits and 0 <= slots[end - 1] != skip_slot):
+            contents[row] = 0  # It may have entries that the cache no longer has.
             continue
         kept = min(count, window)
         entries = torch.arange(length - kept, length, device=key.device) % window
         for side, (rows, scale) in enumerate(((key, k_scale), (value, v_scale))):
             new = rows[end - kept : end]
             if recent_steps is None:
-                planes = _byte_planes(quotient(new, scale.reshape(-1, 1)))
+                scaled = quotient(new, scale.reshape(-1, 1))
+                if side == kvq4_cache.K:
+                    scaled = _beside_cache(scaled, key_cache, block_table[index], length, _ONE)
+                planes = _byte_planes(scaled)
             else:
                 *planes, step = kvq4.encode_finely(kvq4_cache.prepared(new, scale, side))
                 recent_steps[row, :, :, side].index_copy_(1, entries, step[..., 0].T)
@@ -126,10 +140,62 @@ def gather_context(
     sides = ((key, key_cache, k_scale, key_out), (value, value_cache, v_scale, value_out))
     for index, (sequence, first, cached, first_new) in enumerate(pieces.tolist()):
         start, end = starts[index : index + 2].tolist()
-        positions = torch.arange(first, first + cached, device=key.device)
+        pages = block_table[sequence]
+        positions = _positions(first, first + cached, key_cache, pages)
         for side, (fresh, cache, scale, output) in enumerate(sides):
-            old = _cached(cache, steps, side, block_table[sequence], positions, scale, key.dtype)
-            output[start:end] = torch.cat([old, fresh[first_new:][: end - start - cached]])
+            old = _cached(cache, steps, side, pages, positions, scale, key.dtype)
+            new = fresh[first_new:][: end - start - cached]
+            if side == kvq4_cache.K and steps is None and first + cached and len(new):
+                length = first + cached + len(new)
+                new = _beside_cache(new, cache, pages, length, scale.reshape(-1, 1))
+            output[start:end] = torch.cat([old, new])
+
+
+def masked_attention(
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    is_seen: Tensor,
+    softcap: float | None,
+    sinks: Tensor | None,
+) -> Tensor:
+    """Of [tokens, heads, head_size] in fp32. Q is scaled, and `is_seen` is [queries, keys]."""
+    logits = torch.einsum("qhgc,khc->hgqk", query.unflatten(1, (keys.shape[1], -1)), keys)
+    if softcap:
+        logits = softcap * torch.tanh(logits / softcap)
+    logits = logits.masked_fill_(~is_seen, -torch.inf)
+    if sinks is not None:
+        extra = sinks.float().view(*logits.shape[:2], 1, 1).expand(*logits.shape[:3], 1)
+        logits = torch.cat([logits, extra], dim=-1)
+    # A query that sees no key gives zeros.
+    weights = logits.softmax(-1)[..., : len(keys)].masked_fill_(~is_seen, 0)
+    return torch.einsum("hgqk,khc->qhgc", weights, values).flatten(1, 2)
+
+
+def _positions(first: int, end: int, cache: Tensor, pages: Tensor) -> Tensor:
+    capacity = len(pages) * (cache.shape[1] if cache.dim() == 4 else 1)
+    if end > capacity:
+        raise IndexError(f"a sequence has {end} tokens, but block_table holds {capacity}")
+    return torch.arange(first, end, device=cache.device)
+
+
+def _beside_cache(keys: Tensor, cache: Tensor, pages: Tensor, length: int, scale: Tensor) -> Tensor:
+    """A sequence's last keys, as they are read beside its FP8 cache."""
+    first = max(length - len(keys) - NEIGHBOURS + 1, 0)
+    codes = _at(cache.view(torch.uint8), pages, _positions(first, length, cache, pages))
+    cached = format_of(cache.dtype).decode(codes[-len(keys) :], scale, keys.dtype)
+    return keep_offsets_rounded(keys, cached, codes)
+
+
+def _at(cache: Tensor, pages: Tensor, positions: Tensor) -> Tensor:
+    """[positions, heads, ...]."""
+    paged = cache if cache.dim() == 4 else cache[:, None]
+    used = pages[positions // paged.shape[1]].long()
+    if (outside := used[(used < 0) | (used >= len(paged))]).numel():
+        raise IndexError(
+            f"page {int(outside[0])} is outside the cache, which has {len(paged)} pages"
+        )
+    return paged[used, positions % paged.shape[1]]
 
 
 def _cached(
@@ -142,22 +208,10 @@ def _cached(
     dtype: torch.dtype,
 ) -> Tensor:
     """[positions, heads, head_size]."""
-    codes = (cache if cache.dim() == 4 else cache[:, None]).view(torch.uint8)
-    page_size = codes.shape[1]
-    if len(positions) and (length := int(positions[-1]) + 1) > len(pages) * page_size:
-        raise IndexError(
-            f"a sequence has {length} tokens, but block_table holds {len(pages) * page_size}"
-        )
-    used = pages[positions // page_size].long()
-    if (outside := used[(used < 0) | (used >= len(codes))]).numel():
-        raise IndexError(
-            f"page {int(outside[0])} is outside the cache, which has {len(codes)} pages"
-        )
-    places = (used, positions % page_size)
+    codes = _at(cache.view(torch.uint8), pages, positions)
     if steps is None:
-        return format_of(cache.dtype).decode(codes[places], scale.reshape(-1, 1), dtype)
-    own_steps = (steps if steps.dim() == 4 else steps[:, None])[places]
-    return kvq4_cache.decoded(codes[places], own_steps, scale, side, dtype)
+        return format_of(cache.dtype).decode(codes, scale.reshape(-1, 1), dtype)
+    return kvq4_cache.decoded(codes, _at(steps, pages, positions), scale, side, dtype)
 
 
 def _byte_planes(x: Tensor) -> list[Tensor]:
@@ -176,23 +230,3 @@ def _recent(
         return halves.float() * scale.reshape(-1, 1)
     x = kvq4.decode_finely(low, high, steps[row, :, :, side][:, entries].T[..., None])
     return kvq4_cache.restored(x, scale, side, torch.float32)
-
-
-def _attend(
-    query: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    is_seen: Tensor,
-    softcap: float | None,
-    sinks: Tensor | None,
-) -> Tensor:
-    logits = torch.einsum("qhgc,khc->hgqk", query.unflatten(1, (keys.shape[1], -1)), keys)
-    if softcap:
-        logits = softcap * torch.tanh(logits / softcap)
-    logits = logits.masked_fill(~is_seen, -torch.inf)
-    total = logits.logsumexp(-1, keepdim=True)
-    if sinks is not None:
-        total = total.logaddexp(sinks.float().view(*logits.shape[:2], 1, 1))
-    # A query that sees no key gives zeros.
-    weights = (logits - total).exp().masked_fill(~is_seen, 0)
-    return torch.einsum("hgqk,khc->qhgc", weights, values).flatten(1, 2)

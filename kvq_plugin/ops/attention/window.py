@@ -5,7 +5,7 @@ Every token is in the paged cache too, so where the window has no entry, the cac
 A request leases a row of the ring, and position p lies at entry `p % tokens`. The row records its
 lease's ticket and the range of positions that it holds. Each write checks both, on the device, and
 keeps older entries only if they are this request's and lead up to the new ones. So nothing has to
-clear a row: a new ticket, a gap or a rewind is enough to make its entries invalid.
+clear a row: a new ticket, a gap, a rewind or a skipped write makes its entries invalid.
 """
 
 from collections.abc import Sequence
@@ -22,9 +22,10 @@ from kvq_plugin.ops.registry import define_op
 DEFAULT_TOKENS, MAX_TOKENS = 32, 1024
 
 define_op(
-    "write_recent(Tensor key, Tensor value, Tensor slots, int skip_slot, Tensor k_scale, "
-    "Tensor v_scale, Tensor query_starts, Tensor seq_lens, int query_tokens, Tensor leases, "
-    "Tensor(a!) recent, Tensor(b!) contents, Tensor(c!) recent_spans, "
+    "write_recent(Tensor key, Tensor value, Tensor key_cache, Tensor value_cache, "
+    "Tensor block_table, Tensor k_scale, Tensor v_scale, Tensor slots, int skip_slot, "
+    "Tensor query_starts, Tensor seq_lens, int query_tokens, Tensor leases, Tensor(a!) recent, "
+    "Tensor(b!) contents, Tensor(c!) recent_spans, Tensor? steps=None, "
     "Tensor(d!)? recent_steps=None) -> ()",
     check=checks.check_write_recent,
     reference=reference.write_recent,

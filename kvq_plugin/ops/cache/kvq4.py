@@ -64,6 +64,12 @@ def decoded(codes: Tensor, steps: Tensor, scale: Tensor, side: int, dtype: torch
     return restored(KVQ4.decode(codes, steps[..., side, None], torch.float32), scale, side, dtype)
 
 
+def as_in_window(rows: Tensor, scale: Tensor, side: int) -> Tensor:
+    """What the recent window keeps of them, in fp32."""
+    fine = kvq4.decode_finely(*kvq4.encode_finely(prepared(rows, scale, side)))
+    return restored(fine, scale, side, torch.float32)
+
+
 def _strides(rows: Tensor) -> list[int]:
     return [
         stride if size > 1 else 0 for size, stride in zip(rows.shape, rows.stride(), strict=True)
