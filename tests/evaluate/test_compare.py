@@ -1,66 +1,55 @@
-"""`kvq compare`'s arithmetic and its failures. The engines' tests run it on real servers."""
+"""`kvq compare`'s verdicts, files and failures. The engines' tests run it on real servers."""
 
 import asyncio
+import errno
+import gzip
+import html
 import json
 import math
 import os
+import shutil
 import signal
+import subprocess
+import time
+import tracemalloc
+import urllib.parse
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import httpx
 import pytest
 from fastapi import FastAPI, Request, Response
+from fastapi.responses import StreamingResponse
 
-from kvq_plugin.evaluate.compare import recording
-from kvq_plugin.evaluate.compare.figures import compare, kl_divergence
+from kvq_plugin.errors import InputError
+from kvq_plugin.evaluate.compare import connection, recording
 from kvq_plugin.evaluate.compare.recording import Case, Position, Recording, Workload
-from support.commands import refusal, run, succeed
+from support.commands import KVQ, refusal, run, succeed
 
 SMALL = ["--prompts=4", "--length=512", "--new-tokens=4", "--rounds=2", "--concurrency=1"]
+UNTIMED = [*SMALL, "--rounds=0"]
+SURE = {"a": math.log(0.8), "b": math.log(0.2)}
 MARKUP = "<img src=x>"
 
 
-def position(**shares):
-    log_probs = [(token, math.log(share)) for token, share in shares.items()]
-    return Position(token=max(shares, key=shares.get), log_probs=log_probs)
-
-
-def recorded(replies, code=None, rates=()):
-    cases = [Case(prompt=[1], new_tokens=4, code=code)] * len(replies)
+def recorded(reply):
+    cases = [Case(prompt=[1], new_tokens=4)]
     workload = Workload(cases=cases, length=1, new_tokens=4, concurrency=1, rounds=0)
-    fields = {"url": "", "model": "", "setup": None, "output_rates": rates}
-    return Recording(workload=workload, replies=replies, **fields)
+    return Recording(workload=workload, replies=[reply], url="", model="", setup=None)
 
 
-def test_kl_counts_the_tokens_that_only_one_side_lists_as_one():
-    found = kl_divergence(position(a=0.5, b=0.25, c=0.1), position(a=0.25, b=0.25, d=0.2))
-    assert found == pytest.approx(0.5 * math.log(2) + 0.25 * math.log(0.5))
-    assert kl_divergence(position(a=1), position(a=1)) == 0
-
-
-def test_only_decoded_tokens_after_the_same_text_count():
-    a, also_a, b = position(a=0.8, b=0.2), position(a=0.6, b=0.4), position(a=0.2, b=0.8)
-    baseline = recorded([[a] * 4] * 4, rates=[9, 11])
-    found = compare(baseline, recorded([[also_a, a, b, b], [b, a, a, a], [a] * 4, None]))
-    assert (found.tokens, found.agreement.value) == (5, 0.8)
-    assert found.kl.value == pytest.approx(0.6 * math.log(4) / 5)
-    # The two prompts lie 0.6 disagreements above and below their share.
-    assert found.agreement.noise == pytest.approx(2 * math.sqrt(2 * 2 * 0.6**2) / 5)
-    assert found.baseline.output_tokens_per_second.model_dump() == {"value": 10, "noise": 2}
-    assert (found.candidate.replies, found.candidate.is_complete) == (3, False)
-
-
-def test_a_code_counts_only_if_it_is_copied_whole():
-    right, wrong = ([position(**{token: 1}) for token in (":", " 1", end)] for end in "23")
-    found = compare(recorded([right] * 4, "12"), recorded([right] * 3 + [wrong], "12"))
-    assert found.baseline.recall.model_dump() == {"value": 1, "noise": 0.75}
-    assert found.candidate.recall.value == 0.75
+def completion(tops, count):
+    log_probs = {"tokens": [next(iter(top or "a")) for top in tops], "top_logprobs": tops}
+    reply = {"choices": [{"logprobs": log_probs}], "usage": {"completion_tokens": count}}
+    return Response(json.dumps(reply))
 
 
 @pytest.fixture
 def server(serve, tiny_model):
-    """Its tokens have a fixed distribution. `fault` may answer a numbered request instead."""
+    """Its tokens have a fixed distribution. `fault` may answer a numbered request instead, and
+    `reply` every request for a number of tokens."""
 
-    def start(share=0.8, fault=None, key=None):
+    def start(share=0.8, fault=None, key=None, reply=None, status=None):
         app, asked = FastAPI(), []
 
         @app.get("/v1/models")
@@ -69,14 +58,15 @@ def server(serve, tiny_model):
                 return Response(request.headers.get("authorization"), 401)
             return {"data": [{"id": MARKUP, "root": str(tiny_model), "max_model_len": 1024}]}
 
+        app.get("/v1/kvq/status")(lambda: status)
+
         @app.post("/v1/completions")
         async def complete(request: Request):
             asked.append(count := (await request.json())["max_tokens"])
-            if fault and (reply := await fault(len(asked))):
-                return reply
+            if fault and (instead := await fault(len(asked))):
+                return instead
             top = {"a": math.log(share), "b": math.log(1 - share)}
-            log_probs = {"tokens": ["a"] * count, "top_logprobs": [top] * count}
-            return {"choices": [{"logprobs": log_probs}], "usage": {"completion_tokens": count}}
+            return reply(count) if reply else completion([top] * count, count)
 
         return serve(app)
 
@@ -187,19 +177,220 @@ def test_an_interrupt_keeps_what_has_come(server, tmp_path, number):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"format_version": 2}, "format version 2"),
+        ({"format_version": 3}, "format version 3"),
         ({"format": None}, "is not a recording"),
         ({"replies": []}, "as many replies as cases"),
         ({"output_rates": [0]}, "output_rates.0"),
+        ({"output_rates": [1, 1.7e308]}, "output_rates.1"),
     ],
 )
 def test_a_bad_recording_is_refused(tmp_path, change, cause):
-    (tmp_path / "r").write_text(json.dumps(recorded([None]).model_dump() | change))
+    (tmp_path / "r").write_text(json.dumps(recorded(None).model_dump() | change))
     assert cause in refusal("compare", tmp_path / "r", tmp_path / "r")
 
 
 def test_a_recording_reads_the_same_however_it_was_saved(tmp_path):
-    original = recorded([[position(A=0.5, a=0.4)]])
+    original = recorded([Position(token="A", log_probs=[("A", -0.7), ("a", -0.9)])])
     text = original.model_dump_json(indent=1).replace('"replies"', '"Replies"')
     (tmp_path / "r").write_text(f"\n{text}\n", encoding="utf-16", newline="\r\n")
     assert recording.load(tmp_path / "r") == original
+
+
+def compared(*arguments):
+    result = run("compare", *arguments, *UNTIMED, "--json")
+    return result.exit_code, json.loads(result.stdout)
+
+
+@pytest.mark.parametrize(
+    ("share", "flags", "verdict", "status"),
+    [
+        (0.8, [], "close", 0),
+        (0.8, ["--max-kl=0"], "close", 0),
+        (0.6, [], "degraded", 0),
+        (0.6, ["--max-kl=0.09"], "bad", 1),
+        (0.3, [], "bad", 1),
+        (0.3, ["--max-kl=0.6"], "degraded", 0),
+    ],
+)
+def test_the_verdict_sets_the_exit_status(server, tmp_path, share, flags, verdict, status):
+    page = tmp_path / "page"
+    result = run("compare", server(), server(share), *UNTIMED, *flags, "--report", page)
+    assert result.exit_code == status
+    assert f"Verdict: {verdict}." in result.stdout
+    assert f"Verdict: {verdict}." in page.read_text()
+
+
+@pytest.mark.parametrize("limit", ["-1", "nan", "inf"])
+def test_a_limit_that_is_no_kl_is_refused(limit):
+    assert "--max-kl must be" in refusal("compare", "a", "b", f"--max-kl={limit}")
+
+
+def test_a_limit_needs_a_candidate(server, tmp_path):
+    assert "name a candidate" in refusal(
+        "compare", server(), "--record", tmp_path / "r", "--max-kl=1"
+    )
+
+
+@pytest.mark.parametrize(
+    ("reply", "cause"),
+    [
+        (lambda count: completion([SURE], count), "for only 1 of its 4 tokens"),
+        (lambda count: completion([], count), "for only 0 of its 4 tokens"),
+        (lambda count: completion([SURE, *[None] * (count - 1)], count), "are missing"),
+        (lambda count: completion([{"a": math.nan}] * count, count), "not finite"),
+        (lambda count: completion([{"a": 17.5, "b": 12}] * count, count), "are they logits?"),
+        (lambda count: completion([{"a": -1.7e308}] * count, count), "out of range"),
+        (lambda _: completion([SURE], 1), "ends at its first token"),
+        (lambda _: completion([SURE] * 2, 2), "8 replies have log-probabilities for too few"),
+    ],
+)
+def test_tokens_without_scores_give_their_cause_and_no_verdict(server, reply, cause):
+    result = run("compare", server(), server(reply=reply), *UNTIMED)
+    assert (result.exit_code, "Verdict: unknown." in result.stdout) == (1, True)
+    assert cause in result.stdout
+
+
+def test_a_recording_that_scores_only_first_tokens_measures_nothing(tmp_path):
+    first = Position(token="a", log_probs=[("a", 0)])
+    file = recording.save(recorded([first]), tmp_path / "r")
+    result = run("compare", file, file)
+    assert (result.exit_code, "for too few tokens" in result.stdout) == (1, True)
+
+
+def test_a_huge_log_probability_counts_as_impossible(server):
+    candidate = server(reply=lambda count: completion([{"a": 0, "b": -1.7e308}] * count, count))
+    status, found = compared(server(), candidate)
+    assert (status, found["verdict"]) == (1, "bad")
+    assert found["kl"]["value"] == pytest.approx(0.8 * math.log(0.8) + 0.2 * (math.log(0.2) + 100))
+
+
+def test_half_a_surrogate_pair_is_recorded_and_reported(server, tmp_path):
+    top, status = SURE | {"\ud83d": -20}, Response(r'{"mode": "\ud83d", "profile": null}')
+    url = server(reply=lambda count: completion([top] * count, count), status=status)
+    outputs = ["--record", tmp_path / "r", "--report", tmp_path / "page"]
+    assert compared(url, url, *outputs)[1]["verdict"] == "close"
+    assert recording.load(tmp_path / "r").is_complete
+
+
+def test_a_recording_is_for_its_owner_alone(server, tmp_path):
+    (file := tmp_path / "r").touch()
+    file.chmod(0o644)
+    succeed("compare", server(), "--record", file, *UNTIMED)
+    assert file.stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.parametrize(("failing", "kept"), [(0, "r"), (1, "page")])
+def test_a_full_disk_loses_neither_the_figures_nor_the_other_file(
+    server, tmp_path, monkeypatch, failing, kept
+):
+    outcomes = [None, None]
+    outcomes[failing] = OSError(errno.ENOSPC, "No space left on device")
+    monkeypatch.setattr(os, "fsync", Mock(side_effect=outcomes))
+    outputs = ["--record", tmp_path / "r", "--report", tmp_path / "page"]
+    result = run("compare", server(), server(0.6), *UNTIMED, *outputs)
+    assert (result.exit_code, "0.09152" in result.stdout) == (2, True)
+    assert result.stderr.endswith("No space left on device\n")
+    assert [path.name for path in tmp_path.iterdir()] == [kept]
+
+
+KEY = 'Zq7x"Vw/3k+Jm\\9p'
+
+
+@pytest.mark.parametrize(
+    "echo", [KEY, json.dumps(KEY), html.escape(KEY), urllib.parse.quote(KEY), f"{KEY[:6]}..."]
+)
+def test_an_echoed_key_is_shown_nowhere_and_an_echoed_prompt_is_not_in_the_page(
+    server, tmp_path, echo
+):
+    async def fault(number):
+        return number == 1 and Response(f"refused {echo}: [71, 72, 73, 74] my diagnosis", 400)
+
+    file, page = tmp_path / "r", tmp_path / "page"
+    flags = [f"--candidate-key={KEY}", "--record", file, "--report", page]
+    result = run("compare", server(), server(fault=fault), *UNTIMED, *flags)
+    assert "HTTP 400 refused <key> [<prompt>] my diagnosis" in result.stdout
+    assert "Zq7x" not in result.output + file.read_text()
+    assert "requests failed: HTTP 400</p>" in page.read_text()
+    run("compare", file, file, "--report", page)
+    assert "requests failed: http 400</p>" in page.read_text().lower()
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    """The seconds that retries would have slept."""
+    asked, sleep = [], asyncio.sleep
+    instant = {"sleep": lambda seconds: sleep(asked.append(seconds) or 0)}
+    monkeypatch.setattr(connection, "asyncio", SimpleNamespace(**vars(asyncio) | instant))
+    return asked
+
+
+@pytest.mark.parametrize(
+    ("status", "after", "seconds"),
+    [(429, "7", 7), (503, "2", 2), (429, "", 1), (429, "Thu, 01 Jan 1970 00:02:00 GMT", 20)],
+)
+def test_a_busy_server_is_asked_again_when_it_says(
+    server, waits, monkeypatch, status, after, seconds
+):
+    async def fault(number):
+        return number in (2, 3) and Response("busy", status, {"Retry-After": after})
+
+    clock = SimpleNamespace(time=lambda: 100, monotonic=time.monotonic)
+    monkeypatch.setattr(connection, "time", clock)
+    assert compared(server(), server(fault=fault))[0] == 0
+    assert waits == [seconds] * 2
+
+
+@pytest.mark.parametrize(("after", "retries"), [("1", 8 * 5), ("86400", 0)])
+def test_a_server_that_stays_busy_is_given_up(server, waits, after, retries):
+    busy = server(reply=lambda _: Response("busy", 429, {"Retry-After": after}))
+    status, found = compared(server(), busy)
+    assert (status, found["candidate"]["errors"], len(waits)) == (1, {"HTTP 429 busy": 8}, retries)
+
+
+@pytest.mark.parametrize("encoding", ["identity", "gzip"])
+def test_a_huge_reply_is_not_read(server, encoding):
+    chunks = [bytes(2**20)] * 200
+    chunks = [gzip.compress(b"".join(chunks), 1)] if encoding == "gzip" else chunks
+    url = server(reply=lambda _: StreamingResponse(chunks, headers={"Content-Encoding": encoding}))
+    tracemalloc.start()
+    with pytest.raises(InputError, match=r"larger than the limit of 8\.0 MiB"):
+        asyncio.run(
+            connection.Connection(url, None, 60).request("/v1/completions", {"max_tokens": 2})
+        )
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 50 * 2**20
+
+
+def test_a_compressed_reply_is_read(server):
+    def packed(count):
+        body = gzip.compress(completion([SURE] * count, count).body)
+        return Response(body, headers={"Content-Encoding": "gzip"})
+
+    assert compared(server(), server(reply=packed))[1]["verdict"] == "close"
+
+
+def test_a_tokenizers_own_code_runs_only_when_trusted(server, tiny_model, tmp_path):
+    shutil.copy(tiny_model / "tokenizer.json", tmp_path)
+    (tmp_path / "own.py").write_text(
+        "import transformers\nclass Own(transformers.PreTrainedTokenizerFast): ..."
+    )
+    config = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": [None, "own.Own"]}}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    command = ["compare", server(), server(), *UNTIMED, "--tokenizer", tmp_path]
+    assert "--trust-remote-code" in refusal(*command)
+    environment = os.environ | {"HF_MODULES_CACHE": str(tmp_path / "modules")}
+    subprocess.run([*KVQ, *command, "--trust-remote-code"], env=environment, check=True)
+
+
+@pytest.mark.parametrize(
+    ("mode", "cache_format", "is_warned"),
+    [("inactive", None, False), ("inactive", "float8_e4m3fn", True), ("write", None, True)],
+)
+def test_a_quantised_baseline_is_warned_of(server, tmp_path, mode, cache_format, is_warned):
+    status = {"mode": mode, "profile": None, "layers": [{"cache_format": cache_format}]}
+    file, page = tmp_path / "r", tmp_path / "page"
+    recorded_run = run("compare", server(status=status), "--record", file, *UNTIMED)
+    succeed("compare", file, server(status=status | {"mode": "kvq4"}), "--report", page)
+    for text in (recorded_run.stderr, page.read_text()):
+        assert ("--kv-cache-dtype bfloat16" in text) == is_warned

@@ -1,23 +1,23 @@
-"""One server's OpenAI-compatible API."""
+"""What kvq asks of one server."""
 
-import asyncio
-import math
+import contextlib
 from typing import Any
 
-import httpx
 from pydantic import BaseModel, Field
 
-from kvq_plugin.errors import InputError, cause_of
-from kvq_plugin.evaluate.compare.recording import Position
+from kvq_plugin.errors import InputError
+from kvq_plugin.evaluate.compare import replies
+from kvq_plugin.evaluate.compare.connection import Connection
+from kvq_plugin.evaluate.compare.recording import TOP_TOKENS, Position
 from kvq_plugin.text_formats import validated
 
-TOP_TOKENS = 20  # vLLM's default limit
-_QUOTED_CHARACTERS = 300
+_GREEDY = {"temperature": 0, "ignore_eos": True}
 
 
 class ServedModel(BaseModel):
     id: str
     root: str | None = None
+    owned_by: str | None = None
     max_model_len: int | None = None
 
 
@@ -25,98 +25,61 @@ class _Models(BaseModel):
     data: list[ServedModel] = Field(min_length=1)
 
 
-class _LogProbs(BaseModel):
-    tokens: list[str]
-    top_logprobs: list[dict[str, float | None]]
-
-
-class _Choice(BaseModel):
-    logprobs: _LogProbs | None = None
-
-
-class _Usage(BaseModel):
-    completion_tokens: int = Field(gt=0)
-
-
-class _Completion(BaseModel):
-    choices: list[_Choice] = Field(min_length=1)
-    usage: _Usage
-
-
 class Client:
     """A request that fails in any way raises InputError."""
 
-    def __init__(self, url: str, key: str | None, timeout: float) -> None:
-        self.url, self._key, self._timeout = url, key and key.strip(), timeout
-        # It follows no redirect, which could carry the key to another host.
-        self.http = httpx.AsyncClient(
-            headers={"Authorization": f"Bearer {self._key}"} if key else {},
-            timeout=None,
-            limits=httpx.Limits(max_connections=None),
-        )
+    def __init__(self, connection: Connection, *, wants_ids: bool) -> None:
+        self.connection, self._wants_ids = connection, wants_ids
+        self._uses_generate = False
 
-    async def served_model(self) -> ServedModel:
-        """The first, which in both engines is the model itself and not an adapter."""
-        return validated(_Models, await self._request("/v1/models")).data[0]
+    async def greet(self) -> ServedModel:
+        """The first model, which in both engines is the model itself and not an adapter."""
+        model = validated(_Models, await self.connection.request("/v1/models")).data[0]
+        # SGLang lists ids only on its own route, which a gateway may not pass on.
+        if self._wants_ids and model.owned_by == "sglang":
+            with contextlib.suppress(InputError):
+                await self._generate([0], 2)
+                self._uses_generate = True
+        return model
 
-    async def setup(self) -> str | None:
-        """None for a server without kvq's endpoint."""
+    async def setup(self) -> tuple[str | None, list[str]]:
+        """In words, and the formats of a quantised cache. Both come from kvq's endpoint."""
         try:
-            status = await self._request("/v1/kvq/status")
+            status = await self.connection.request("/v1/kvq/status")
             profile = status["profile"]
             fit = (
                 f", {profile['recipe']['name']} profile {profile['sha256'][:8]}" if profile else ""
             )
-            return f"kvq's mode is {status['mode']}{fit}"
-        except (InputError, KeyError, TypeError):
-            return None
+            formats = {layer.get("cache_format") for layer in status.get("layers", ())}
+            return f"kvq's mode is {status['mode']}{fit}", sorted(map(str, formats - {None}))
+        except (InputError, AttributeError, KeyError, TypeError):
+            return None, []
 
     async def decode(self, model: str, prompt: list[int], new_tokens: int) -> list[Position]:
-        completion = await self._complete(model, prompt, new_tokens, logprobs=TOP_TOKENS)
-        found = completion.choices[0].logprobs
-        if not found or not found.tokens or len(found.tokens) != len(found.top_logprobs):
-            raise InputError("the reply has no log-probabilities")
-        positions = [
-            Position(
-                token=token,
-                log_probs=[
-                    (one, x) for one, x in top.items() if x is not None and math.isfinite(x)
-                ],
-            )
-            for token, top in zip(found.tokens, found.top_logprobs, strict=True)
-        ]
-        if not all(position.log_probs for position in positions):
-            raise InputError("the reply's log-probabilities are not finite")
-        return positions
-
-    async def generate(self, model: str, prompt: list[int], new_tokens: int) -> int:
-        """How many tokens came."""
-        return (await self._complete(model, prompt, new_tokens)).usage.completion_tokens
-
-    async def _complete(
-        self, model: str, prompt: list[int], new_tokens: int, **options: int
-    ) -> _Completion:
-        body = {"model": model, "prompt": prompt, "max_tokens": new_tokens, **options}
-        reply = await self._request(
-            "/v1/completions", body | {"temperature": 0, "ignore_eos": True}
+        if self._uses_generate:
+            return await self._generate(prompt, new_tokens)
+        reply = await self._complete(
+            model,
+            prompt,
+            new_tokens,
+            logprobs=TOP_TOKENS,
+            return_token_ids=True,
+            return_tokens_as_token_ids=self._wants_ids,
         )
-        try:
-            return validated(_Completion, reply)
-        except InputError as error:
-            raise InputError(f"the reply is no completion ({error})") from None
+        return replies.from_completion(reply)
 
-    async def _request(self, path: str, body: object = None) -> Any:
-        sent = self.http.request("GET" if body is None else "POST", self.url + path, json=body)
-        try:
-            reply = await asyncio.wait_for(sent, self._timeout)
-        except asyncio.TimeoutError:
-            raise InputError(f"no reply within {self._timeout:g} s; see --timeout") from None
-        except httpx.HTTPError as error:
-            raise InputError(cause_of(error)) from None
-        if not reply.is_success:
-            quoted = reply.text.replace(self._key, "<key>") if self._key else reply.text
-            raise InputError(f"HTTP {reply.status_code} {quoted[:_QUOTED_CHARACTERS]}")
-        try:
-            return reply.json()
-        except (ValueError, RecursionError):
-            raise InputError("the reply is not JSON") from None
+    async def count_decoded(self, model: str, prompt: list[int], new_tokens: int) -> int:
+        return replies.count_tokens(await self._complete(model, prompt, new_tokens))
+
+    async def _complete(self, model: str, prompt: list[int], new_tokens: int, **extra: int) -> Any:
+        body = {"model": model, "prompt": prompt, "max_tokens": new_tokens, **_GREEDY, **extra}
+        return await self.connection.request("/v1/completions", body, new_tokens)
+
+    async def _generate(self, prompt: list[int], new_tokens: int) -> list[Position]:
+        body = {
+            "input_ids": prompt,
+            "sampling_params": {"max_new_tokens": new_tokens, **_GREEDY},
+            "return_logprob": True,
+            "top_logprobs_num": TOP_TOKENS,
+        }
+        return replies.from_generation(await self.connection.request("/generate", body, new_tokens))

@@ -1,14 +1,23 @@
 """From two recordings to the differences between their servers, each with its noise."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from statistics import fmean
+from typing import Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, computed_field
 
-from kvq_plugin.evaluate.compare.recording import Position, Recording
+from kvq_plugin.evaluate.compare import tokens
+from kvq_plugin.evaluate.compare.divergence import kl_divergence
+from kvq_plugin.evaluate.compare.pairing import agrees, is_cut_short, paired
+from kvq_plugin.evaluate.compare.recording import Case, Position, Recording
 
-_LEAST_REST = 1e-6  # fp32 log-probabilities do not resolve a smaller remainder
+CLOSE_KL, CLOSE_AGREEMENT = 0.01, 0.9
+DEFAULT_MAX_KL = 0.25  # A sound cache of any format stays far below it.
+MAX_RECALL_KL = 1.0
+
+Verdict = Literal["close", "degraded", "bad", "unknown"]
+_Answered = tuple[Case, list[Position], list[Position]]
 
 
 class Figure(BaseModel):
@@ -20,6 +29,8 @@ class Server(BaseModel):
     url: str
     model: str
     setup: str | None
+    is_quantised: bool  # False too where the server does not tell
+    has_ids: bool
     replies: int
     is_complete: bool
     errors: dict[str, int]
@@ -36,78 +47,92 @@ class Comparison(BaseModel):
     length: int
     concurrency: int
     tokens: int  # that both servers decoded after the same text
+    short_replies: int  # that lack tokens which were asked for
+    lacks_spellings: bool  # of a server's ids, where a figure needs them
     kl: Figure | None
     agreement: Figure | None
     recall_kl: Figure | None
+    max_kl: float
     baseline: Server
     candidate: Server
 
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def verdict(self) -> Verdict:
+        kl, recall_kl = (one.value if one else 0 for one in (self.kl, self.recall_kl))
+        if kl > self.max_kl or recall_kl > max(self.max_kl, MAX_RECALL_KL):
+            return "bad"
+        is_whole = self.baseline.is_complete and self.candidate.is_complete
+        if not (self.agreement and is_whole) or self.short_replies:
+            return "unknown"
+        chooses_alike = self.agreement.value >= CLOSE_AGREEMENT
+        return "close" if chooses_alike and max(kl, recall_kl) <= CLOSE_KL else "degraded"
 
-def compare(baseline: Recording, candidate: Recording) -> Comparison:
-    workload = baseline.workload
-    both = [
-        (case, ours, theirs)
-        for case, ours, theirs in zip(
-            workload.cases, baseline.replies, candidate.replies, strict=True
-        )
-        if ours and theirs
-    ]
-    text = [list(_shared(*replies)) for case, *replies in both if not case.code]
-    recall = [list(_shared(*replies)) for case, *replies in both if case.code]
-    # Only the codes that both were asked for, so that the two shares are of the same.
-    copied = [
-        [
-            [float(_digits(replies[side]).startswith(case.code))]
-            for case, *replies in both
-            if case.code
-        ]
+
+def compare(
+    baseline: Recording, candidate: Recording, max_kl: float = DEFAULT_MAX_KL
+) -> Comparison:
+    workload, spellings = baseline.workload, baseline.spellings | candidate.spellings
+    replies = zip(workload.cases, baseline.replies, candidate.replies, strict=True)
+    # Only the cases that both answered, so that the two shares of codes are of the same.
+    answered = [(case, ours, theirs) for case, ours, theirs in replies if ours and theirs]
+    has_ids = [tokens.has_ids(baseline), tokens.has_ids(candidate)]
+    recall = [
+        None if has_ids[side] and not spellings else _recall(answered, side, spellings)
         for side in range(2)
     ]
+    is_mixed, has_codes = has_ids[0] != has_ids[1], any(case.code for case, *_ in answered)
+    lacks_spellings = bool(answered) and any(has_ids) and not spellings and (is_mixed or has_codes)
+    if is_mixed:
+        answered = [
+            (case, tokens.spelt(ours, spellings), tokens.spelt(theirs, spellings))
+            for case, ours, theirs in answered
+            if spellings
+        ]
+    text = [one for one in answered if not one[0].code]
+    agreed = [[float(agrees(pair)) for pair in paired(*both)] for _, *both in text]
     return Comparison(
         requests=len(workload.cases),
         length=workload.length,
         concurrency=workload.concurrency,
-        tokens=sum(map(len, text)),
-        kl=_mean([[kl_divergence(*pair) for pair in one] for one in text]),
-        agreement=_share([[float(a.token == b.token) for a, b in one] for one in text]),
-        recall_kl=_mean([[kl_divergence(*pair) for pair in one] for one in recall]),
-        baseline=_server(baseline, _share(copied[0])),
-        candidate=_server(candidate, _share(copied[1])),
+        tokens=sum(map(len, agreed)),
+        short_replies=sum(is_cut_short(*both) for _, *both in answered),
+        lacks_spellings=lacks_spellings,
+        kl=_kl(text),
+        agreement=_share(agreed),
+        recall_kl=_kl([one for one in answered if one[0].code]),
+        max_kl=max_kl,
+        baseline=_server(baseline, recall[0]),
+        candidate=_server(candidate, recall[1]),
     )
 
 
-def kl_divergence(baseline: Position, candidate: Position) -> float:
-    """Over the tokens that both list, and all others as one. That can only understate it."""
-    ours, theirs = dict(baseline.log_probs), dict(candidate.log_probs)
-    shared = [one for one in ours if one in theirs and _is_whole(one)]
-    p, q = ([min(side[token], 0) for token in shared] for side in (ours, theirs))
-    for side in (p, q):
-        side.append(math.log(max(1 - sum(map(math.exp, side)), _LEAST_REST)))
-    return max(sum(math.exp(a) * (a - b) for a, b in zip(p, q, strict=True)), 0)
+def _kl(answered: Sequence[_Answered]) -> Figure | None:
+    """A reply that parts early weighs as much as any: its last KL stands for those after it."""
+    groups = []
+    for _, ours, theirs in answered:
+        seen = [kl_divergence(*pair) for pair in paired(ours, theirs)]
+        groups.append(seen + seen[-1:] * (len(ours) - 1 - len(seen)))
+    return _mean(groups)
 
 
-def _shared(ours: list[Position], theirs: list[Position]) -> Iterator[tuple[Position, Position]]:
-    """Up to the first token that differs, and that one. A reply's first comes from the prefill."""
-    for index, (one, other) in enumerate(zip(ours, theirs, strict=False)):
-        if index:
-            yield one, other
-        if one.token != other.token or not _is_whole(one.token):
-            return
+def _recall(
+    answered: Sequence[_Answered], side: int, spellings: Mapping[str, str]
+) -> Figure | None:
+    def digits(reply: list[Position]) -> str:
+        text = "".join(tokens.spelling(position.token, spellings) for position in reply)
+        return "".join(filter(str.isdigit, text))
 
-
-def _is_whole(token: str) -> bool:
-    """Different pieces of a character can have one spelling, and then cannot be told apart."""
-    return bool(token.strip("\N{REPLACEMENT CHARACTER}"))
-
-
-def _digits(reply: list[Position]) -> str:
-    return "".join(char for position in reply for char in position.token if char.isdigit())
+    asked = ((case.code, replies[side]) for case, *replies in answered if case.code)
+    return _share([[float(digits(reply).startswith(code))] for code, reply in asked])
 
 
 def _server(recording: Recording, recall: Figure | None) -> Server:
     return Server(
         **recording.model_dump(include={"url", "model", "setup", "errors"}),
-        replies=sum(reply is not None for reply in recording.replies),
+        is_quantised=recording.is_quantised,
+        has_ids=tokens.has_ids(recording),
+        replies=sum(map(bool, recording.replies)),
         is_complete=recording.is_complete,
         recall=recall,
         prompt_tokens_per_second=_mean([[rate] for rate in recording.prompt_rates]),

@@ -47,9 +47,8 @@ class Side:
         tokens = [token for case in workload.cases for token in case.prompt]
         prompts = [random.choices(tokens, k=workload.length) for _ in range(workload.concurrency)]
         began = time.perf_counter()
-        counts = await asyncio.gather(
-            *(self._noting_failure(self.client.generate(model, one, new_tokens)) for one in prompts)
-        )
+        asked = (self.client.count_decoded(model, prompt, new_tokens) for prompt in prompts)
+        counts = await asyncio.gather(*map(self._noting_failure, asked))
         return None if None in counts else (sum(filter(None, counts)), time.perf_counter() - began)
 
     async def _noting_failure(self, request: Awaitable[T]) -> T | None:

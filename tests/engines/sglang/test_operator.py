@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from kvq_plugin.evaluate.compare import recording
 from support.commands import succeed
 from support.models import save_model_with_key_offsets
 from support.operator import assert_as_forecast, send_ordinary_text
@@ -64,9 +65,14 @@ def test_compare_with_a_recording_of_a_16_bit_cache(model, server, tmp_path, mon
     for side in ("BASELINE", "CANDIDATE"):
         monkeypatch.setenv(f"KVQ_{side}_KEY", "secret")
     sizes = ["--prompts=6", "--length=400", "--new-tokens=12", "--rounds=2", "--concurrency=2"]
-    file, flags = tmp_path / "bf16.json", ["--kv-cache-dtype=auto", "--dtype=bfloat16"]
+    file, flags = tmp_path / "bf16.json", ["--kv-cache-dtype=bfloat16", "--dtype=bfloat16"]
     with serving(model, tmp_path / "log", *flags) as baseline:
         succeed("compare", baseline.url, "--record", file, *sizes)
+        itself = json.loads(succeed("compare", file, baseline.url, "--json"))
+    assert itself["kl"]["value"] < 1e-3
+    # Half of this vocabulary is pieces of characters, and all 20 are still told apart.
+    positions = [position for reply in recording.load(file).replies for position in reply]
+    assert {len(dict(position.log_probs)) for position in positions} == {20}
     found = json.loads(succeed("compare", file, server.url, "--json"))
     print(found)
     assert (found["requests"], found["tokens"] > 20) == (12, True)
@@ -74,6 +80,8 @@ def test_compare_with_a_recording_of_a_16_bit_cache(model, server, tmp_path, mon
     assert found["candidate"]["output_tokens_per_second"]["value"] > 0
     assert found["baseline"]["setup"] == "kvq's mode is inactive"
     assert found["candidate"]["setup"].startswith("kvq's mode is attention, precise profile")
+    assert [found[side]["has_ids"] for side in ("baseline", "candidate")] == [True, True]
+    assert [found[side]["is_quantised"] for side in ("baseline", "candidate")] == [False, True]
 
 
 @pytest.mark.skipif("KVQ_TEST_LM_EVAL" not in os.environ, reason="needs lm-eval")
