@@ -51,6 +51,11 @@ def test_a_missing_token_has_at_most_the_other_lists_last():
     )
 
 
+def test_garbage_without_a_spelling_leaves_no_room_for_a_word():
+    found = kl_divergence(position(a=1), position(**{"": 0.9}))
+    assert found == pytest.approx(math.log(10), rel=1e-4)
+
+
 def test_a_flat_candidate_reads_its_whole_kl():
     sure, flat = torch.zeros(2, 2**16, dtype=torch.float64)
     sure[:20], flat[-20:] = 20 - torch.arange(20), 1e-6

@@ -37,7 +37,7 @@ class _List:
     ) -> None:
         self.known: _Distribution = {one: x for one, x in listed.items() if one not in unclear}
         self.known[None] = max(1 - sum(self.known.values()), _LEAST_REST)
-        self._most = min(listed.values(), default=1)
+        self._most = min([*listed.values(), max(1 - sum(listed.values()), _LEAST_REST)])
         if is_unrelated:
             # The other list's tokens are then typical ones. In a tail that falls steeply, those
             # lie below its mean: on real models, by over half the way from the last to the mean.

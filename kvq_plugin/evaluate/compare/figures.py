@@ -120,7 +120,8 @@ def _recall(
     answered: Sequence[_Answered], side: int, spellings: Mapping[str, str]
 ) -> Figure | None:
     def digits(reply: list[Position]) -> str:
-        text = "".join(tokens.spelling(position.token, spellings) for position in reply)
+        spelt = (spellings.get(position.token, position.token) for position in reply)
+        text = "".join(token for token in spelt if not tokens.is_id(token))
         return "".join(filter(str.isdigit, text))
 
     asked = ((case.code, replies[side]) for case, *replies in answered if case.code)

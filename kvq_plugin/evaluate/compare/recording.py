@@ -1,5 +1,6 @@
 """What one server was asked and what it answered. A user can store it, so it has a version."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -67,8 +68,8 @@ class Recording(BaseModel):
     @property
     def is_quantised(self) -> bool:
         """kvq is active only in such a cache, which is all that version 1 tells."""
-        is_active = self.setup is not None and "mode is inactive" not in self.setup
-        return is_active or bool(self.cache_formats)
+        is_active = re.search("mode is (write|attention|kvq4)", self.setup or "")
+        return bool(is_active or self.cache_formats)
 
 
 def load(path: Path) -> Recording:
@@ -79,7 +80,7 @@ def load(path: Path) -> Recording:
         if not isinstance(fields, dict) or fields.get("format") != "kvq_recording":
             raise InputError("is not a recording; make one with `kvq compare URL --record FILE`")
         if (version := fields.get("format_version")) not in (1, 2):
-            raise InputError(f"has format version {version!r}, and this kvq reads only 1 and 2")
+            raise InputError(f"has format version {version!r}; this kvq reads the numbers 1 and 2")
         return validated(Recording, fields)
 
 

@@ -38,15 +38,11 @@ def find_spellings(recording: Recording, tokenizer: Any) -> dict[str, str]:
     return {name_of(token_id): tokenizer.decode([token_id]) for token_id in known}
 
 
-def spelling(token: str, spellings: Mapping[str, str]) -> str:
-    return spellings.get(token, "") if is_id(token) else token
-
-
 def spelt(reply: list[Position], spellings: Mapping[str, str]) -> list[Position]:
     """Without leading spaces, which for SentencePiece's tokens one engine gives and one drops."""
 
     def spell(token: str) -> str:
-        return spelling(token, spellings).removeprefix(" ")
+        return spellings.get(token, token).removeprefix(" ")
 
     def merged(position: Position) -> list[tuple[str, float]]:
         likeliest: dict[str, float] = {}
