@@ -1,8 +1,11 @@
 """Fingerprints of a checkpoint's weights and configuration. Neither depends on its name."""
 
+import contextlib
+import glob
 import hashlib
 import json
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,7 +17,11 @@ from kvq_plugin.profile.tensor_file import open_tensors
 # Reading all of a large model would take minutes, so each tensor gets an equal share of this.
 SAMPLED_BYTES = 64 * 2**20
 _LEAST_SHARE, _PAGE_BYTES, _MOST_PIECES = 256, 4096, 8
-_WEIGHTS = (".safetensors", ".bin", ".pt", ".gguf")  # The engines take the first kind there is.
+_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
+_SAFETENSORS_CHECKPOINTS = ("model", "consolidated")
+_OTHER_LOAD_FORMATS = ("pt", "npcache", "gguf")  # These pass over safetensors.
+# A file without a table of tensors is sampled block by block, so that no matrix is missed.
+_BLOCK_BYTES, _MOST_BLOCKS = 2**18, 2**16
 _TOKENIZER = ("tokenizer*", "vocab*", "merges.txt", "chat_template*", "*.model")
 _NAMING_KEYS = ("auto_map", "name_or_path", "transformers_version")
 
@@ -26,13 +33,23 @@ class _Extent(NamedTuple):
     size: int
 
 
-def weights_fingerprint(model: Path) -> str:
-    """Of every tensor's name, type, shape and a sample of its bytes, however they are sharded."""
-    files = sorted(model.iterdir()) if model.is_dir() else [model]
-    for suffix in _WEIGHTS:
-        if extents := [one for path in files if path.suffix == suffix for one in _extents(path)]:
-            return _sampled(extents)
-    raise InputError(f"{model} holds no weights that kvq can fingerprint")
+def weights_fingerprint(model: Path, load_format: str = "auto") -> str:
+    """Of a sample of every tensor that an engine may have loaded from this folder or file.
+
+    Safetensors count by each tensor's name, type and shape, however they are sharded.
+    """
+    files = _weight_files(model)
+    tensors = {path: _tensors(path) for path in files if path.suffix == ".safetensors"}
+    extents = [one for found in tensors.values() for one in found]
+    is_checkpoint = any(
+        found and path.name.startswith(_SAFETENSORS_CHECKPOINTS) for path, found in tensors.items()
+    )
+    if load_format in _OTHER_LOAD_FORMATS or not is_checkpoint:
+        kind = load_format if load_format in _OTHER_LOAD_FORMATS else ""
+        extents += _blocks([path for path in files if path not in tensors], kind)
+    if not extents:
+        raise InputError(f"{model} holds no weights that kvq can fingerprint")
+    return _sampled(extents)
 
 
 def tokenizer_fingerprint(folder: Path) -> str:
@@ -63,20 +80,43 @@ def _nameless(value: Any) -> Any:
     return value if isinstance(value, str | int | float | None) else type(value).__name__
 
 
-def _extents(path: Path) -> Iterator[_Extent]:
-    if path.suffix != ".safetensors":
-        yield _whole(path)
-        return
-    with open_tensors(path) as tensors, path.open("rb") as file:
-        if METADATA_KEY in (tensors.metadata() or {}):
-            return  # People keep a profile beside its model.
-        header_bytes = int.from_bytes(file.read(8), "little")
-        table = json.loads(file.read(header_bytes))
+def _weight_files(model: Path) -> list[Path]:
+    if not model.is_dir():  # It may be the first of several parts.
+        stem = re.sub(r"-\d+(?=-of-\d+\.)", "-*", glob.escape(model.name))
+        return sorted(model.parent.glob(stem))
+    files = set(model.iterdir())
+    for index in model.glob("[!.]*.index.json"):  # Its shards may lie in a subfolder.
+        with contextlib.suppress(ValueError, LookupError, TypeError):  # Then no engine has read it.
+            files |= {model / one for one in json.loads(index.read_bytes())["weight_map"].values()}
+    found = (one for one in files if one.suffix in _WEIGHTS and not one.name.startswith("."))
+    return sorted(filter(Path.is_file, found))
+
+
+def _tensors(path: Path) -> list[_Extent]:
+    """None of a file that is unreadable, such as an LFS pointer: the engine has not loaded it."""
+    try:
+        with open_tensors(path) as tensors, path.open("rb") as file:
+            if METADATA_KEY in (tensors.metadata() or {}):
+                return []  # People keep a profile beside its model.
+            header_bytes = int.from_bytes(file.read(8), "little")
+            table = json.loads(file.read(header_bytes))
+    except InputError:
+        return []
     table.pop("__metadata__", None)
+    extents = []
     for name, entry in table.items():
         start, end = entry["data_offsets"]
         label = f"{name} {entry['dtype']} {entry['shape']}"
-        yield _Extent(label, path, 8 + header_bytes + start, end - start)
+        extents.append(_Extent(label, path, 8 + header_bytes + start, end - start))
+    return extents
+
+
+def _blocks(files: Sequence[Path], load_format: str) -> Iterator[_Extent]:
+    wholes = list(map(_whole, files))
+    size = max(_BLOCK_BYTES, sum(one.size for one in wholes) // _MOST_BLOCKS)
+    for label, path, _, end in wholes:
+        for start in range(0, end, size):
+            yield _Extent(f"{load_format} {label} {start}", path, start, min(size, end - start))
 
 
 def _whole(path: Path) -> _Extent:

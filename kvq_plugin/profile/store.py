@@ -21,13 +21,14 @@ class StoredProfile:
         try:
             if not self.path.exists():
                 self._store.mkdir(parents=True, exist_ok=True)
-                tempfile.TemporaryDirectory(dir=self._store).cleanup()
+                for folder in filter(Path.exists, (self._store, self.path.parent)):
+                    tempfile.TemporaryDirectory(dir=folder).cleanup()
                 return None
         except OSError as error:
             raise InputError(
                 f"KVQ_PROFILE=auto has no profile for this model yet, and cannot store one in "
-                f"{self._store}: {error.strerror}. Set KVQ_PROFILE_DIR to a folder that it can "
-                "write."
+                f"{self.path.parent}: {error.strerror}. Set KVQ_PROFILE_DIR to a folder that "
+                "it can write."
             ) from None
         try:
             return load_profile(self.path)
@@ -51,6 +52,6 @@ class StoredProfile:
             try:
                 folder.rename(self.path.parent)
             except OSError:
-                if not self.path.exists():
-                    raise
+                if not self.path.exists():  # The folder holds something else.
+                    (folder / _FILE_NAME).rename(self.path)
         return load_profile(self.path)

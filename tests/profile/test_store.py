@@ -89,6 +89,60 @@ def test_other_kinds_of_weights_and_tokenizers_count(tiny_model, tmp_path):
     assert len(seen) == 4
 
 
+@pytest.mark.parametrize("name", ["pytorch_model.bin", "model.pt", "model-00002-of-00002.gguf"])
+def test_a_change_to_one_matrix_of_a_large_file_shows(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(fingerprints, "SAMPLED_BYTES", 2**16)
+    first_part = tmp_path / "model-00001-of-00002.gguf"
+    for path in (tmp_path / "training_args.bin", first_part):
+        path.write_bytes(b"other")
+    safetensors.torch.save_file({"head": torch.ones(3)}, tmp_path / "value_head.safetensors")
+    with (tmp_path / name).open("wb", buffering=0) as file:
+        file.truncate(2**25)
+        model = first_part if name.endswith(".gguf") else tmp_path
+        seen = {weights_fingerprint(model)}
+        for start in range(777, 2**25 - 2**19, 2**22 + 12345):
+            os.pwrite(file.fileno(), b"x" * 2**19, start)
+            seen.add(weights_fingerprint(model))
+    assert len(seen) == 9
+
+
+def test_files_that_no_engine_loads_change_nothing(tiny_model, tmp_path):
+    model = shutil.copytree(tiny_model, tmp_path / "model")
+    (model / "._model.safetensors").write_bytes(b"\0\5\x16\7".ljust(4096))
+    (model / "consolidated.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
+    (model / "folder.safetensors").mkdir()
+    (model / "gone.safetensors").symlink_to("nowhere")
+    (model / "old.index.json").write_text("[]")
+    (model / "training_args.bin").write_bytes(b"other")
+    assert weights_fingerprint(model) == weights_fingerprint(tiny_model)
+
+
+def test_the_load_format_and_an_index_say_which_weights_count(tiny_model, tmp_path):
+    model, seen = shutil.copytree(tiny_model, tmp_path / "model"), set()
+    for value in (1, 2):
+        torch.save({"weight": torch.full([9], value)}, model / "tuned.pt")
+        seen |= {weights_fingerprint(model), weights_fingerprint(model, "pt")}
+    assert len(seen) == 3
+    (model / "tensors").mkdir()
+    (model / "model.safetensors").rename(model / "tensors/model-1.safetensors")
+    index = '{"weight_map": {"weight": "tensors/model-1.safetensors"}}'
+    (model / "model.safetensors.index.json").write_text(index)
+    assert weights_fingerprint(model) == weights_fingerprint(tiny_model)
+
+
+def test_a_stray_file_in_the_store_stays_or_is_refused_before_a_fit(tmp_path):
+    stored = StoredProfile(tmp_path, KEY)
+    stored.path.parent.touch()
+    with pytest.raises(InputError, match=f"cannot store one in {stored.path.parent}: Not a dir"):
+        stored.find()
+    stored.path.parent.unlink()
+    stored.path.parent.mkdir()
+    (stray := stored.path.with_name(".DS_Store")).touch()
+    assert stored.find() is None
+    assert digest(stored.keep(make_profile())) == digest(stored.find())
+    assert stray.exists()
+
+
 def test_a_configuration_counts_without_its_names():
     def of(name, theta):
         text = {"_name_or_path": name, "rope": {"theta": theta}, "labels": {0: "a"}, "x": object()}
