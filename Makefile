@@ -7,7 +7,7 @@ CSRC := $(wildcard csrc/*/*.* csrc/*/*/*.*)
 CPP := $(CSRC) tests/launch/plans.cpp
 NATIVE := CMakeLists.txt tools/kvq_build.py $(CSRC)
 ENGINES := $(CURDIR)/.venv/engines
-VLLM_VERSIONS := 0.35.0 0.26.0
+VLLM_VERSIONS := 0.36.0 0.35.0
 # The engines are installed without bytecode, and each of their processes would compile it anew.
 unexport PYTHONDONTWRITEBYTECODE
 

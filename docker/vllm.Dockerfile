@@ -1,5 +1,5 @@
 # From the repository's root: docker build -f docker/vllm.Dockerfile -t kvq-vllm .
-ARG VLLM_VERSION=v0.35.0
+ARG VLLM_VERSION=v0.36.0
 FROM vllm/vllm-openai:${VLLM_VERSION}
 
 RUN --mount=type=bind,target=/src /src/docker/install.sh /src

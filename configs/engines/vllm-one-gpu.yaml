@@ -1,6 +1,6 @@
 # kvq serve MODEL --profile p.safetensors --config configs/engines/vllm-one-gpu.yaml
 kv-cache-dtype: fp8
-# FlashAttention-3 reads per-head scales, and takes an FP8 cache only with bfloat16.
+# kvq's attention and per-head scales need this backend, which is the default on Hopper.
 attention-backend: FLASH_ATTN
 dtype: bfloat16
 max-model-len: 8192

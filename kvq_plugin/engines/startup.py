@@ -1,15 +1,16 @@
-"""What a worker does with its live model before it serves: a job, `auto`, or a probe."""
+"""What a worker does with its live model before it serves: a fit, a probe and a self-test."""
 
+import time
 from collections.abc import Callable
-from logging import Logger
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kvq_plugin.engines.job import Job
 from kvq_plugin.engines.live.ranks import gather
 from kvq_plugin.engines.settings import is_probe_on, is_profile_auto, profile_path
-from kvq_plugin.errors import InputError
-from kvq_plugin.runtime.announcement import UNUSED_PROFILE, warn
-from kvq_plugin.runtime.obstacles import KVQ4_NEEDS_A_PROFILE
+from kvq_plugin.errors import InputError, about_file, one_line
+from kvq_plugin.runtime.announcement import UNUSED_PROFILE
+from kvq_plugin.runtime.obstacles import KVQ4_NEEDS_A_PROFILE, SCALES_ONLY
 from kvq_plugin.runtime.worker import WorkerRuntime
 
 if TYPE_CHECKING:
@@ -29,49 +30,116 @@ def cannot_fit_auto(cause: str) -> InputError:
     )
 
 
+def require_real_weights(*, has_dummy_weights: bool, has_fp8: bool) -> None:
+    """A fit to random weights would ruin the real ones that follow."""
+    if has_dummy_weights and (job := Job.from_environment()):
+        from kvq_plugin.engines.live.calibration import refuse
+
+        refuse(job, "dummy weights cannot be fitted; leave out --load-format dummy")
+    if has_dummy_weights and has_fp8 and is_profile_auto():
+        raise InputError(
+            "KVQ_PROFILE=auto cannot fit dummy weights. Run `kvq calibrate MODEL --recipe precise "
+            "-o FILE` on the real ones, with `--cache kvq4` for that cache, and set "
+            "KVQ_PROFILE=FILE; it is probed when the weights arrive"
+        )
+
+
 class Startup:
     """The imports wait until they are needed, because a start without a profile needs none."""
 
     def __init__(
-        self, runtime: WorkerRuntime, logger: Logger, *, has_fp8: bool, unrun_because: str | None
+        self,
+        runtime: WorkerRuntime,
+        *,
+        has_fp8: bool,
+        has_dummy_weights: bool,
+        unrun_because: str | None,
     ) -> None:
         """`unrun_because` says why the adapter cannot run this worker's model."""
-        self._runtime, self._logger, self._job = runtime, logger, Job.from_environment()
+        require_real_weights(has_dummy_weights=has_dummy_weights, has_fp8=has_fp8)
+        self._runtime, self._job, self._unrun_because = (
+            runtime,
+            Job.from_environment(),
+            unrun_because,
+        )
         self._can_run = not unrun_because and (has_fp8 or self._job is not None)
         self._is_auto = is_profile_auto() and has_fp8
+        self._may_probe = has_fp8 and is_probe_on() and not has_dummy_weights
         has_probe = has_fp8 and is_probe_on() and bool(runtime.profile and runtime.profile.probe)
         self.will_fit = self._is_auto or self._job is not None
         self.knows_model = self._can_run and (self.will_fit or has_probe)
 
         if is_profile_auto() and not has_fp8:
-            warn(runtime.state, logger, UNUSED_PROFILE)
+            runtime.warn(UNUSED_PROFILE)
         if unrun_because and self._job:
             from kvq_plugin.engines.live.calibration import refuse
 
             refuse(self._job, f"cannot fit inside this engine: {unrun_because}")
         if unrun_because and self._is_auto:
             raise cannot_fit_auto(unrun_because)
-        if unrun_because and has_probe:
-            logger.info("kvq does not probe the model against the profile: %s.", unrun_because)
+        if has_probe and (cause := unrun_because or has_dummy_weights):
+            when = f": {cause}" if unrun_because else " until real weights arrive"
+            runtime.logger.info("kvq does not probe the model against the profile%s.", when)
 
     def run(
         self, world: Callable[[], Any], live: Callable[[], "LiveModel"], attach: Callable[[], None]
     ) -> None:
         """Calls `attach` once the profile is known. Every rank must come here."""
-        if not (self._can_run and self._ranks_agree(world()) and self.knows_model):
+        runtime = self._runtime
+        if self._can_run and self._ranks_agree(world()) and self.knows_model:
+            self._attach_with_profile(live(), attach)
+        else:
             attach()
-            return
+        if self._can_run and any(gather(world(), bool(runtime.readers))):
+            self._test_attention(live())
+        elif runtime.readers:
+            runtime.logger.info("kvq cannot test its attention here: %s.", self._unrun_because)
+
+    def _attach_with_profile(self, model: "LiveModel", attach: Callable[[], None]) -> None:
         from kvq_plugin.engines.live import auto, calibration, probing
 
-        model = live()
+        runtime = self._runtime
         if self._job:
             calibration.carry_out(self._job, model)
-        if self._is_auto:
-            auto.provide(self._runtime, model, self._logger)
+        is_fresh = self._is_auto and auto.provide(runtime, model)
         attach()
-        profile = self._runtime.profile
-        if profile and profile.probe and not self._is_auto:
-            probing.check(profile, model, self._runtime.state, self._logger)
+        profile, info = runtime.profile, runtime.state.profile
+        if not (self._may_probe and profile and profile.probe and info) or is_fresh:
+            return
+        try:
+            finding = probing.probe(profile, model)
+        except InputError:
+            raise
+        except Exception as error:  # A model can fail in any way.
+            raise RuntimeError(
+                f"kvq could not probe the model against the profile ({error}); "
+                "KVQ_PROBE=0 skips that"
+            ) from error
+        if finding.reordered_layer is not None:
+            raise InputError(
+                f"KVQ_PROFILE: layer {finding.reordered_layer} has its keys' channels in another "
+                "order than the profile was fitted for, so its shaping would add error; calibrate "
+                f"this checkpoint with --engine, or use KVQ_PROFILE=auto; {SCALES_ONLY}"
+            )
+        if finding.harm:
+            with about_file(Path(info.path)):
+                raise InputError(finding.harm + ", after deleting this file" * self._is_auto)
+        probing.record(finding, runtime)
+
+    def _test_attention(self, model: "LiveModel") -> None:
+        from kvq_plugin.engines.live import self_test
+
+        runtime, start = self._runtime, time.monotonic()
+        try:
+            own = self_test.mismatch(model, runtime.readers)
+        except Exception as error:  # An engine that has changed can fail in any way.
+            runtime.logger.exception("kvq's self-test failed.")
+            own = one_line(f"it raised {error!r}")
+        if cause := next(filter(None, model.ranks.gather(own)), None):
+            runtime.stop_attending(model.worker, f"kvq's attention failed its self-test: {cause}")
+        else:
+            line = "kvq's attention passed its self-test in %.1f s."
+            runtime.logger.info(line, time.monotonic() - start)
 
     def _ranks_agree(self, world: Any) -> bool:
         """Ranks run the model together, so one that skipped it would leave the others waiting."""

@@ -1,19 +1,16 @@
 """KV transfer and outside cache stores move bytes, and compare no profiles."""
 
-from logging import Logger
-
 from kvq_plugin.engines.settings import PEERS_VARIABLE, peers_profile
 from kvq_plugin.errors import InputError
-from kvq_plugin.runtime.announcement import warn
 from kvq_plugin.runtime.profiles import peers_digest
 from kvq_plugin.runtime.worker import WorkerRuntime
 
 
-def require_agreed_profile(runtime: WorkerRuntime, logger: Logger, *, has_fp8: bool) -> None:
+def require_agreed_profile(runtime: WorkerRuntime, *, has_fp8: bool) -> None:
     profile = runtime.state.profile if has_fp8 else None
     sha256 = profile.sha256 if profile else None
     if warning := check_peers(sha256, is_shaped=bool(runtime.shaping_digest)):
-        warn(runtime.state, logger, warning)
+        runtime.warn(warning)
 
 
 def check_peers(sha256: str | None, *, is_shaped: bool) -> str | None:

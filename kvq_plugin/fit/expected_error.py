@@ -29,7 +29,7 @@ def with_expected_error(model: Source, profile: Profile, path: Path) -> Profile:
     def tap(layer: int, q: Tensor, k: Tensor, v: Tensor, attend: Attend) -> Tensor:
         if attend.shares_with is None and k.shape[2] == q.shape[2] >= TOKENS:
             if layer not in storages:
-                storages[layer] = _storage(profile, layer, model.ranks.first_head(layer), k)
+                storages[layer] = storage_of(profile, layer, model.ranks.first_head(layer), k)
             # A server's are 16-bit too.
             rows = [x[0].transpose(0, 1).bfloat16() for x in (q, k, v)]
             scale = attend.scaling or k.shape[-1] ** -0.5
@@ -65,7 +65,7 @@ def with_expected_error(model: Source, profile: Profile, path: Path) -> Profile:
     )
 
 
-def _storage(profile: Profile, layer: int, first_head: int, k: Tensor) -> Storage:
+def storage_of(profile: Profile, layer: int, first_head: int, k: Tensor) -> Storage:
     """For this rank's heads."""
     heads, scales, shaping = k.shape[1], profile.scales_in_force(layer), profile.shaping.get(layer)
     k_scale, v_scale = (

@@ -38,8 +38,8 @@ def announce(
         warn(
             state,
             logger,
-            f"kvq was tested with {state.engine} {' and '.join(tested)}, not {version}. "
-            "KVQ_DISABLE=1 turns it off.",
+            f"kvq was tested with {state.engine} {' and '.join(tested)}, not {version}. It "
+            "checks what it relies on, and reports what it turns off. KVQ_DISABLE=1 turns off all.",
         )
 
 
@@ -69,9 +69,19 @@ def announce_draft(state: WorkerState, logger: Logger) -> None:
 
 
 def warn(state: WorkerState, logger: Logger, warning: str) -> None:
-    """In the log, and in the status."""
-    logger.warning("%s", warning)
-    state.warnings.append(warning)
+    """In the log, and in the status, once."""
+    if warning not in state.warnings:
+        logger.warning("%s", warning)
+        state.warnings.append(warning)
+
+
+def warn_while(state: WorkerState, logger: Logger, subject: str, warning: str | None) -> None:
+    """The status keeps this until the next call about the subject. None ends it."""
+    before = state.conditions.pop(subject, None)
+    if warning:
+        state.conditions[subject] = warning
+    if warning and warning != before:
+        logger.warning("%s", warning)
 
 
 def _takeover_line(state: WorkerState) -> str:

@@ -35,6 +35,10 @@ class Counters(Tally):
         for stats, buffer in zip(self.layers, self.totals.split(sizes), strict=True):
             stats.buffer = buffer
 
+    def counts(self) -> list[WriteCounts]:
+        sizes = [len(stats.buffer) for stats in self.layers]
+        return list(map(parse_counts, self.read().split(sizes)))
+
     def to_bytes(self) -> bytes:
         return self.read().numpy().tobytes()
 

@@ -42,5 +42,9 @@ class EngineLayer(ABC):
         """Use `reader` in place of the engine's attention. `facts.unread_because` is None."""
 
     @abstractmethod
+    def stop_attending(self) -> None:
+        """Undo `attend_with`, before anything is compiled or captured."""
+
+    @abstractmethod
     def sample_with(self, sampler: LayerSampler) -> None:
-        """Offer each step's Q, K and V to `sampler`. This is the last change to the layer."""
+        """Offer each step's Q, K and V to `sampler`."""

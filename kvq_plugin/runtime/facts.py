@@ -49,7 +49,6 @@ class LayerFacts:
     has_block_scales: bool = False
     shares_with: str | None = None  # the layer whose cache it reads
     has_several_modules: bool = False
-    engine_recalculates_scales: bool = False
     kvq4_obstacle: str | None = None  # a setting of the engine that assumes its own layout
 
     # Who writes it
@@ -60,6 +59,7 @@ class LayerFacts:
     # Its attention
     custom_attention: str | None = None  # the class, if it is not the engine's plain causal one
     model_rounds_query: bool = False
+    shaping_unsupported_reason: str | None = None  # a change in the engine
     has_sinks_or_softcap: bool = False
     unread_because: str | None = None  # why the adapter cannot put kvq's attention in its place
     extra_mask: str | None = None  # a mask or bias beyond a causal, sliding window

@@ -85,7 +85,9 @@ def _window(workers: list[WorkerState]) -> WindowState | None:
 
 
 def _warnings(workers: list[WorkerState]) -> Iterable[str]:
-    yield from dict.fromkeys(warning for worker in workers for warning in worker.warnings)
+    yield from dict.fromkeys(
+        warning for one in workers for warning in (*one.warnings, *one.conditions.values())
+    )
     if len(workers) < workers[0].workers:
         yield f"this server reaches {len(workers)} of {workers[0].workers} workers"
     if len({worker.profile and worker.profile.sha256 for worker in workers}) > 1:

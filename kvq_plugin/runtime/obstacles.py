@@ -32,8 +32,6 @@ def to_writing(layer: LayerFacts) -> str | None:
 def to_scales(layer: LayerFacts, *, are_for_latent: bool = False) -> str | None:
     """Why a profile's scales would give wrong results here, and what to do."""
     backend = layer.backend
-    if layer.engine_recalculates_scales:
-        return "--calculate-kv-scales would overwrite it; drop that flag"
     if layer.is_mla and not are_for_latent:
         return (
             "an MLA cache holds a latent, not the K and V of the profile; "
@@ -189,6 +187,8 @@ def cannot_shape_a_call(layer_name: str, cause: str) -> RuntimeError:
 
 def _own_way(layer: LayerFacts) -> str | None:
     """Why Q, K and V might not reach kvq as the model made them."""
+    if layer.shaping_unsupported_reason:
+        return layer.shaping_unsupported_reason
     if layer.fusing_pass:
         return f"the {layer.fusing_pass} pass writes the cache without calling kvq; turn it off"
     if layer.custom_attention:

@@ -26,6 +26,13 @@ class LayerReader:
     # Both come later, once the engine knows how large its cache is.
     window: RecentWindow | None = None
     leases: Tensor | None = None
+    has_attended: bool = False
+    fallback_reason: str | None = None  # of the last step that went to the engine's kernel
+
+    def fall_back(self, reason: str) -> None:
+        """For a step that the engine's kernel takes."""
+        self.fallback_reason = reason
+        self.forget()
 
     def forget(self) -> None:
         """Empty the windows, after they lost their memory or missed a step."""
@@ -46,6 +53,7 @@ class LayerReader:
         steps: Tensor | None = None,
     ) -> None:
         """`key` and `value` are the step's new tokens, unrounded. The cache has them already."""
+        self.has_attended = True
         query, key, value = (
             x if has_aligned_rows(x, PACK) else x.contiguous() for x in (query, key, value)
         )

@@ -1,7 +1,7 @@
 """The memory behind a worker's attention: the prefill workspace and the recent windows."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
 import torch
 
@@ -45,7 +45,7 @@ class Readers:
         self._worker, self._layers, self._device = worker, layers, device
         workspace = torch.empty(workspace_bytes(worker, layers), dtype=torch.uint8, device=device)
         tokens = workspace_tokens(worker, layers)
-        self.by_layer = [LayerReader(workspace.view(2, -1), tokens) for _ in layers]
+        self.by_name = {one.name: LayerReader(workspace.view(2, -1), tokens) for one in layers}
         self.leases = Leases(0, worker.max_requests, device)
         self._rows, self._row_bytes = 0, _row_bytes(worker, layers)
 
@@ -61,24 +61,35 @@ class Readers:
         """
         is_kvq4 = self._layers[0].is_kvq4
         basis = budget if is_kvq4 and budget else min(cache_bytes, budget or cache_bytes)
-        self._rows = window_rows(self._worker, self._layers, basis)
-        self.leases = Leases(self._rows, self._worker.max_requests, self._device)
-        if self._rows:
-            shapes = [(layer.heads.count, layer.head_size) for layer in self._layers]
+        self._allocate(window_rows(self._worker, self._layers, basis), pool)
+
+    @contextmanager
+    def with_a_window(self) -> Iterator[None]:
+        """For running one request at a time, even before the windows are allocated."""
+        with ExitStack() as stack:
+            if self._row_bytes and not self._rows:
+                self._allocate(1, nullcontext())
+                stack.callback(self._allocate, 0, nullcontext())
+            yield
+
+    def _allocate(self, rows: int, pool: AbstractContextManager[object]) -> None:
+        self._rows, self.leases = rows, Leases(rows, self._worker.max_requests, self._device)
+        windows: Sequence[RecentWindow | None] = [None] * len(self._layers)
+        if rows:
             windows = RecentWindow.for_layers(
-                self._rows,
+                rows,
                 self._worker.recent_tokens,
-                shapes,
+                [(layer.heads.count, layer.head_size) for layer in self._layers],
                 self._device,
                 pool,
-                has_steps=is_kvq4,
+                has_steps=self._layers[0].is_kvq4,
             )
-            for reader, window in zip(self.by_layer, windows, strict=True):
-                reader.window, reader.leases = window, self.leases.table
+        for reader, window in zip(self.by_name.values(), windows, strict=True):
+            reader.window, reader.leases = window, self.leases.table
 
     def forget(self) -> None:
         """After the rings' memory was given away, as in sleep."""
-        for reader in self.by_layer:
+        for reader in self.by_name.values():
             reader.forget()
 
     def reset_counts(self) -> None:

@@ -51,8 +51,8 @@ class Status(BaseModel):
     draft_profile: ProfileInfo | None = None
     probe_distance: float | None = Field(
         default=None,
-        description="How far the model's keys and values were from the profile's at start-up. "
-        "Null if it was not probed.",
+        description="How far the model's keys and values were from the profile's, at start-up or "
+        "after the last weight update. Null if these weights were not probed.",
     )
     workers: int
     recent_window: WindowState | None = Field(default=None, description="Null unless kvq attends.")

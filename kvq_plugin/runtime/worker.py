@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from logging import Logger
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +13,18 @@ from kvq_plugin.errors import InputError, about_file
 from kvq_plugin.formats import kvq4
 from kvq_plugin.formats.fp8 import dtype_name
 from kvq_plugin.ops import kernels
+from kvq_plugin.ops.cache.stats import WriteCounts
 from kvq_plugin.profile.identity import ModelIdentity
 from kvq_plugin.profile.load import load_profile
 from kvq_plugin.profile.locate import locate
 from kvq_plugin.profile.profile import LayerScales, Profile
+from kvq_plugin.runtime.announcement import warn, warn_while
+from kvq_plugin.runtime.clipping import ClippingWatch
 from kvq_plugin.runtime.counters import Counters
 from kvq_plugin.runtime.engine_layer import EngineLayer
-from kvq_plugin.runtime.facts import WorkerFacts
-from kvq_plugin.runtime.obstacles import cannot_shape, to_drafting
-from kvq_plugin.runtime.plan import LayerPlan, Refusal, plan, plan_draft
+from kvq_plugin.runtime.facts import LayerFacts, WorkerFacts
+from kvq_plugin.runtime.obstacles import cannot_have_kvq4, cannot_shape, to_drafting
+from kvq_plugin.runtime.plan import FITTED_FOR_KVQ, LayerPlan, Refusal, plan, plan_draft
 from kvq_plugin.runtime.profiles import describe
 from kvq_plugin.runtime.readers import Readers
 from kvq_plugin.runtime.sampler import LayerSampler, Sampler
@@ -46,6 +50,7 @@ class WorkerRuntime:
         *,
         engine: str,
         engine_version: str,
+        logger: Logger,
         model_name: str | None,
         model_config: Mapping[str, Any],
         profile_path: Path | None,
@@ -53,13 +58,15 @@ class WorkerRuntime:
     ) -> None:
         """Reads the profile at once, so that a bad one stops the engine before it loads weights."""
         model = ModelIdentity.from_config(model_config, model_name)
-        self.model_config = model_config
+        self.model_config, self.logger = model_config, logger
+        self.harm: str | None = None  # why the profile must not serve the present weights
         self.readers: Readers | None = None  # of the layers that kvq attends in
         self.profile: Profile | None = None
         self._layers: list[_Served] = []
-        self._has_run = False
+        self._has_run = self._has_quantized_cache = False
         self._counters: list[Counters] = []
         self._sampler: Sampler | None = None
+        self._clipping: ClippingWatch | None = None  # once graphs are captured
         self.state = WorkerState(
             engine=engine,
             versions={"kvq": __version__, engine: engine_version, "torch": torch.__version__},
@@ -86,6 +93,11 @@ class WorkerRuntime:
         has_shaping = self.profile and self.profile.shaping
         return self.state.profile.sha256 if has_shaping and self.state.profile else None
 
+    @property
+    def uses_profile(self) -> bool:
+        """In any rank's layers, since a pipeline stage may have none of its own."""
+        return self.profile is not None and self._has_quantized_cache
+
     def attach(
         self,
         worker: WorkerFacts,
@@ -102,11 +114,12 @@ class WorkerRuntime:
             with about_file(Path(about.path)) if about else nullcontext():
                 raise InputError(plans.cause)
         self.state.workers, self.state.replica = workers, replica
+        self._has_quantized_cache = worker.has_fp8
         self._carry_out(plans, layers, device)
         if attended := [one.layer for one in self._layers if not one.plan.stock_attention]:
             self.readers = Readers(worker, [layer.facts for layer in attended], device)
-            for layer, reader in zip(attended, self.readers.by_layer, strict=True):
-                layer.attend_with(reader)
+            for layer in attended:
+                layer.attend_with(self.readers.by_name[layer.facts.name])
         if sampled := self._sampled():
             self._sampler = Sampler(len(sampled), worker.sampling_percent, device)
             for position, served in enumerate(sampled):
@@ -116,6 +129,26 @@ class WorkerRuntime:
                 served.layer.sample_with(
                     LayerSampler(self._sampler, position, dtype, served.tables)
                 )
+
+    def stop_attending(self, worker: WorkerFacts, cause: str) -> None:
+        """Leave every layer to the engine's kernel, or refuse where that is not allowed."""
+        attended = [one for one in self._layers if not one.plan.stock_attention]
+        for served in attended:
+            if served.layer.facts.is_kvq4:
+                raise InputError(cannot_have_kvq4(served.state.name, cause))
+        if worker.attention == "kvq":
+            raise InputError(f"KVQ_ATTENTION=kvq, but {cause}; set KVQ_ATTENTION=auto")
+        for served in attended:
+            served.layer.stop_attending()
+            served.plan = replace(served.plan, stock_attention=cause)
+            served.state.stock_attention = cause
+            if served.tables and self.profile and self.profile.recipe.attention == "kvq":
+                served.state.notes.append(FITTED_FOR_KVQ)
+        self.readers = None
+        self.warn(f"{self.state.engine}'s attention kernel is used, because {cause}.")
+
+    def warn(self, warning: str) -> None:
+        warn(self.state, self.logger, warning)
 
     def _sampled(self) -> list[_Served]:
         return [served for served in self._layers if served.plan.is_sampled]
@@ -183,6 +216,7 @@ class WorkerRuntime:
     def discard_counts(self) -> None:
         for counters in self._counters:
             counters.reset()
+        self.watch_clipping()
         if self._sampler:
             self._sampler.reset()
         if self.readers:
@@ -199,12 +233,35 @@ class WorkerRuntime:
             if served.plan.shaping and not served.layer.was_shaped():
                 raise cannot_shape(served.state.name, BYPASSED)
 
+    def watch_clipping(self) -> None:
+        """From now on: after start-up, and after each change of weights."""
+        self._clipping = ClippingWatch(self._counts)
+        self._warn_of_clipping()
+
+    def before_step(self) -> None:
+        if self._clipping and self._clipping.is_due():
+            self._warn_of_clipping()
+
+    def _warn_of_clipping(self) -> None:
+        if self._clipping:
+            warn_while(self.state, self.logger, "clipping", self._clipping.warning())
+
+    def _counts(self) -> dict[str, tuple[LayerFacts, WriteCounts]]:
+        counted = (one.layer.facts for one in self._layers if one.state.has_counters)
+        counts = (one for counters in self._counters for one in counters.counts())
+        return {facts.name: (facts, one) for facts, one in zip(counted, counts, strict=True)}
+
     def report(self) -> tuple[str, bytes]:
         """The state as JSON, and the raw counters. This runs between steps, so it does little."""
         for served in self._layers:
             # Warm-up need not reach a draft model.
             if self._has_run and not served.plan.left_to_engine and served.state.index is not None:
                 served.state.reason = None if served.layer.was_written() else BYPASSED
+            if reader := self.readers and self.readers.by_name.get(served.state.name):
+                served.state.stock_attention = (
+                    None if reader.has_attended else reader.fallback_reason
+                )
+        self._warn_of_clipping()
         if self._sampler:
             for served, error in zip(self._sampled(), self._sampler.errors(), strict=True):
                 served.state.sampled_error = error

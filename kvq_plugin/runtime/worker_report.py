@@ -81,3 +81,4 @@ class WorkerState(BaseModel):
     layers: list[LayerState]
     recent_window: WindowState | None = None  # None unless kvq attends
     warnings: list[str] = []
+    conditions: dict[str, str] = {}  # warnings that can end, by their subject

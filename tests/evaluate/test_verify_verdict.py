@@ -73,9 +73,9 @@ def test_each_layer_is_measured_with_the_attention_that_serves_it(tmp_path, save
     found, _ = verified(save(tmp_path), "--recent-tokens=128", "--report", tmp_path / "r.html")
     reasons = found["engine_attention"]
     assert [layer for layer in reasons if reason in reasons[layer]] == list(layers)
-    # That window leaves no error in the layers where kvq attends.
-    errors = found["error_by_layer"]["kvq"]
-    assert [layer for layer in errors if errors[layer] > 1e-4] == list(layers)
+    # That window leaves hardly any error in the layers where kvq attends.
+    errors, stock = (found["error_by_layer"][name] for name in ("kvq", "stock"))
+    assert [layer for layer in errors if errors[layer] > stock[layer] / 20] == list(layers)
 
 
 def test_a_kvq4_cache_that_no_engine_would_start_with_is_named(tiny_model, tmp_path, monkeypatch):

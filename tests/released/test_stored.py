@@ -27,7 +27,7 @@ def test_auto_finds_its_stored_profile_under_the_same_key(tmp_path):
     name = str(HERE / "model")
     checkpoint = Checkpoint(
         name=name, revision=None, download_dir=None, tokenizer_name=name, tokenizer_revision=None,
-        trust_remote_code=False, dtype=torch.bfloat16, quantization=None, has_random_weights=False,
+        trust_remote_code=False, dtype=torch.bfloat16, quantization=None, load_format="auto",
     )  # fmt: skip
     model = SimpleNamespace(
         checkpoint=checkpoint,

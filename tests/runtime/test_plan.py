@@ -84,7 +84,6 @@ def test_a_backends_own_write_is_noted_and_may_be_shaped():
 @pytest.mark.parametrize(
     ("facts", "cause"),
     [
-        ({"engine_recalculates_scales": True}, "--calculate-kv-scales"),
         ({"is_mla": True}, "an MLA cache"),
         ({"has_block_scales": True}, "block scales"),
         (backend(names=("a", "c")), "the c backend is not known to undo K and V scales"),

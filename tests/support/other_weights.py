@@ -27,10 +27,10 @@ def fine_tuned_copy(source, folder, change=0.1):
     return folder
 
 
-def other_keys_copy(source, folder):
+def other_keys_copy(source, folder, size=10):
     """Its keys have other biases."""
     torch.manual_seed(1)
     with editing(shutil.copytree(source, folder)) as (weights, _):
         for name in (name for name in weights if name.endswith("k_proj.bias")):
-            weights[name] = weights[name] + 10 * torch.randn_like(weights[name])
+            weights[name] = weights[name] + size * torch.randn_like(weights[name])
     return folder

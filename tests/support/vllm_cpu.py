@@ -1,7 +1,9 @@
 """Real vLLM attention layers and workers, built on the CPU, where its kernels cannot run."""
 
 from contextlib import nullcontext
-from types import SimpleNamespace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from unittest import mock
 
 import pytest
 import torch
@@ -19,29 +21,35 @@ from vllm.model_executor.layers.attention.attention import (
     unified_kv_cache_update,
 )
 from vllm.plugins import load_general_plugins
-from vllm.v1.attention.backends import flash_attn, flashinfer
+from vllm.v1.attention.backends import flashinfer
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
+from vllm.v1.worker import gpu_worker
+from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+from vllm.v1.worker.gpu.model_states.default import DefaultModelState
+from vllm.v1.worker.gpu.states import RequestState
 from vllm.v1.worker.worker_base import WorkerBase
 
 from kvq_plugin.runtime.merge import merge_reports
+from support import hopper
+from support.models import save_model
 
-# Without a GPU, stand in for the calls that the backends make to the card: a Hopper.
-flash_attn.FlashAttentionBackend.supports_per_head_quant_scales = classmethod(lambda _: True)
-flash_attn.flash_attn_supports_kv_cache_dtype = lambda *_, **__: True
+# Without a GPU, stand in for the calls that the backends make to the card.
+hopper.simulate()
 flashinfer.get_device_sm_count = lambda _: 132
 flashinfer._get_multi_ctas_kv_counter_buffer = lambda *_: None
 
 HEADS, KV_HEADS, HEAD_SIZE, BLOCK_SIZE = 4, 2, 64, 16
+_SCRATCH = TemporaryDirectory()
+_ANY_MODEL = save_model(Path(_SCRATCH.name))
 
 
 def make_config(cache_dtype="fp8", model=None, model_impl="auto", **cache_options):
     load_general_plugins()
     cache = CacheConfig(cache_dtype=cache_dtype, block_size=BLOCK_SIZE, **cache_options)
     config = VllmConfig(device_config=DeviceConfig("cpu"), cache_config=cache)
-    if model:
-        config.model_config = ModelConfig(
-            str(model), dtype="bfloat16", enforce_eager=True, model_impl=model_impl
-        )
+    config.model_config = ModelConfig(
+        str(model or _ANY_MODEL), dtype="bfloat16", enforce_eager=True, model_impl=model_impl
+    )
     return config
 
 
@@ -65,19 +73,23 @@ def add_layer(
     return layer
 
 
-class Worker(WorkerBase):
-    """An out-of-tree worker, over the given model or layers, or all in its configuration."""
+def without_effects(real, *methods):
+    """A real class's instance, whose named methods keep their signatures and do nothing."""
+    instance = object.__new__(real)
+    for name in methods:
+        setattr(instance, name, mock.create_autospec(getattr(instance, name)))
+    return instance
+
+
+class Worker(gpu_worker.Worker):
+    """Over the given model or layers, or all that are configured. It runs no step."""
 
     def __init__(self, config, layers=None):
-        super().__init__(config, local_rank=0, rank=0, distributed_init_method="")
+        WorkerBase.__init__(self, config, local_rank=0, rank=0, distributed_init_method="")
         self._layers = layers
-        # vLLM's runner needs a GPU. The tests there cover kvq's hooks into the real one.
-        states = SimpleNamespace(
-            add_request=lambda req_id: None, remove_request=lambda req_id: None
-        )
-        self.model_runner = SimpleNamespace(
-            req_states=states, prepare_attn=lambda input_batch: None
-        )
+        runner = self.model_runner = without_effects(GPUModelRunner, "prepare_attn")
+        runner.req_states = without_effects(RequestState, "add_request", "remove_request")
+        runner.model_state = without_effects(DefaultModelState)
 
     def determine_available_memory(self):
         return self.available_bytes

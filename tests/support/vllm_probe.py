@@ -1,9 +1,9 @@
 """Generates in a real vLLM engine, and saves its tokens, its cache and the kernels that ran.
 
 Usage: vllm_probe.py OUTPUT ENGINE_ARGUMENTS_AS_JSON
-Among the arguments, "uneven_scales", "score" and "audit" are the probe's own.
-The last two are a text and a piece length, and "score" may add a second text. Otherwise,
-with sleep mode on, it sleeps instead.
+Among the arguments, "uneven_scales", "fault", "weights", "score" and "audit" are the probe's own.
+"weights" are loaded after the start. The last two are a text and a piece length, and "score" may
+add a second text. Otherwise, with sleep mode on, it sleeps instead.
 """
 
 import json
@@ -11,6 +11,8 @@ import os
 import sys
 
 import torch
+
+from support.vllm_faults import plant
 
 TOP = 20
 PROMPTS = [
@@ -164,8 +166,14 @@ def main(output, arguments):
     if arguments.pop("uneven_scales"):
         use_uneven_scales(Attention)
         use_uneven_scales(MLAAttention)
+    if fault := arguments.pop("fault", None):
+        plant(fault).start()
+    weights = arguments.pop("weights", None)
     scored, audit = arguments.pop("score", None), arguments.pop("audit", None)
     engine = LLM(**arguments, enable_trace_replay=True) if scored or audit else LLM(**arguments)
+    if weights:
+        engine.collective_rpc("update_config", args=({"load_config": {"load_format": "auto"}},))
+        engine.collective_rpc("reload_weights", kwargs={"weights_path": weights})
     modules = engine.llm_engine.vllm_config.compilation_config.static_forward_context.values()
     layers = [one for one in modules if hasattr(one, "kv_cache_dtype")]  # and no experts
     if audit:

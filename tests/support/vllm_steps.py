@@ -2,23 +2,16 @@
 
 from types import SimpleNamespace
 
-import pytest
 import torch
 
-from kvq_plugin.engines.vllm import ATTENDED_VERSIONS
-from kvq_plugin.version import is_among
 from support.attention import exact_attention
 from support.vllm_cpu import HEAD_SIZE, HEADS, KV_HEADS, started
 
 # isort: split
-import vllm
 from vllm.config import set_current_vllm_config
 from vllm.forward_context import set_forward_context
 from vllm.v1 import kv_cache_interface
 from vllm.v1.attention.backend import AttentionCGSupport, CommonAttentionMetadata
-
-IS_ATTENDED = is_among(vllm.__version__, ATTENDED_VERSIONS)
-attended = pytest.mark.skipif(not IS_ATTENDED, reason="kvq does not attend in this vLLM")
 
 
 def sized(config, available):

@@ -17,7 +17,6 @@ from kvq_plugin.formats import kvq4
 from kvq_plugin.profile.fingerprint import fingerprint
 from kvq_plugin.profile.profile import Profile
 from kvq_plugin.profile.store import StoredProfile
-from kvq_plugin.runtime.announcement import warn
 from kvq_plugin.runtime.facts import LayerFacts, WorkerFacts
 from kvq_plugin.runtime.plan import kvq4_refusal, stock_attention
 from kvq_plugin.runtime.worker import WorkerRuntime
@@ -26,12 +25,14 @@ from kvq_plugin.sources import text
 _PROGRESS_LINES = 5
 
 
-def provide(runtime: WorkerRuntime, model: LiveModel, logger: Logger) -> None:
+def provide(runtime: WorkerRuntime, model: LiveModel) -> bool:
+    """Returns whether it has just been fitted to this model."""
+    logger, fitted = runtime.logger, None
     start, layers = time.monotonic(), fitting.all_layers(model)
     settings = settings_for(model.worker, layers)
     if cause := fitting.obstacle(layers):
-        warn(runtime.state, logger, fits_nothing(cause))
-        return
+        runtime.warn(fits_nothing(cause))
+        return False
     if settings.recipe == "absmax":
         logger.info("kvq fits scales alone for this model, because MLA's latent cannot be shaped.")
     stored = model.ranks.on_first(lambda: StoredProfile(profile_store(), _key(model, settings)))
@@ -43,6 +44,7 @@ def provide(runtime: WorkerRuntime, model: LiveModel, logger: Logger) -> None:
         fitted = _fit(model, settings, stored.path, logger)
         profile = model.ranks.on_first(lambda: stored.keep(fitted))
     runtime.use_profile(profile, stored.path)
+    return fitted is not None
 
 
 def fits_nothing(cause: str) -> str:

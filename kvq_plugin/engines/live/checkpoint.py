@@ -22,7 +22,7 @@ class Checkpoint:
     trust_remote_code: bool
     dtype: torch.dtype
     quantization: str | None
-    has_random_weights: bool
+    load_format: str
 
     def load_tokenizer(self) -> Any:
         try:
@@ -37,11 +37,9 @@ class Checkpoint:
     def facts(self) -> dict[str, str | None]:
         """All that decides the model's numbers, and nothing that only names it."""
         tokenizer = self._folder(self.tokenizer_name, self.tokenizer_revision, None)
-        weights = "random"
-        if not self.has_random_weights:
-            weights = weights_fingerprint(self._folder(self.name, self.revision, self.download_dir))
+        model = self._folder(self.name, self.revision, self.download_dir)
         return {
-            "weights": weights,
+            "weights": weights_fingerprint(model, self.load_format),
             "tokenizer": tokenizer_fingerprint(tokenizer),
             "dtype": str(self.dtype),
             "quantization": self.quantization,

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -21,8 +21,19 @@ from kvq_plugin.runtime.reader import Softmax
 from kvq_plugin.shaping.channel_order import conversion
 from kvq_plugin.sources.protocol import Attend, Tap, unchanged
 
-# Prefills the tokens as one request, with RoPE at the given positions.
-Request = Callable[[list[int], Tensor], None]
+
+class Step(NamedTuple):
+    """A step in which one request computes the positions from `first` up to `end`."""
+
+    first: int
+    end: int
+    is_new_request: bool = True  # It ends the last one, and finds its earlier tokens in the cache.
+    text: int = 0  # Each has pages of its own.
+
+
+class Run(Protocol):
+    def __call__(self, step: Step, tokens: list[int], positions: Tensor | None = None) -> None:
+        """`tokens` is the whole text. RoPE turns the step's tokens to `positions`, if given."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +78,7 @@ class LiveModel(ABC):
         self._by_name = {layer.facts.name: layer for layer in layers}
         self._shared = {layer.facts.shares_with for layer in layers}
         self._kept: dict[str, tuple[Tensor, Tensor]] = {}
-        self._request: Request | None = None
+        self._run: Run | None = None
         self._tap: Tap = unchanged
         self._tokens = 0
 
@@ -76,7 +87,7 @@ class LiveModel(ABC):
         return self.checkpoint.load_tokenizer()
 
     @abstractmethod
-    def requests(self) -> AbstractContextManager[Request]:
+    def requests(self, longest: int | None = None, texts: int = 1) -> AbstractContextManager[Run]:
         """Makes the worker ready to run requests eagerly, and afterwards leaves it as it was."""
 
     @abstractmethod
@@ -84,10 +95,10 @@ class LiveModel(ABC):
         """Stands for the layer's `forward`, and hands Q, K and V to `observe`."""
 
     @contextmanager
-    def running(self) -> Iterator[None]:
+    def running(self, longest: int | None = None) -> Iterator[None]:
         """`run` works inside this."""
         with ExitStack() as stack:
-            self._request = stack.enter_context(self.requests())
+            self._run = stack.enter_context(self.requests(longest))
             for layer in self.layers:
                 own = functools.partial(self.intercept, layer, layer.module.forward)
                 stack.enter_context(replaced(layer.module, "forward", own))
@@ -95,13 +106,13 @@ class LiveModel(ABC):
             yield
 
     def run(self, tap: Tap, tokens: list[int], positions: Tensor | None = None) -> None:
-        assert self._request is not None
+        assert self._run is not None
         self._tap, self._tokens = tap, len(tokens)
         try:
             for row in torch.atleast_2d(
                 torch.arange(len(tokens)) if positions is None else positions
             ):
-                self._request(tokens, row)
+                self._run(Step(0, len(tokens)), tokens, row)
         finally:
             self._tap = unchanged  # It holds the fit's memory.
 

@@ -10,6 +10,7 @@ import torch
 from sglang.srt.mem_cache.memory_pool import KVWriteLoc, window_write_locs
 from torch import Tensor
 
+from kvq_plugin.engines.patch import in_use
 from kvq_plugin.engines.sglang import kvq4, sampling
 from kvq_plugin.engines.sglang.shaping import LayerShaping
 from kvq_plugin.engines.sglang.writer import PADDING_SLOT, scale_on_device
@@ -27,18 +28,18 @@ class LayerAttention:
     is_kvq4: bool = False
 
 
-def take_over(report: Callable[[str], None]) -> None:
-    """`report` is told why a step went to SGLang's kernel."""
+def take_over(warn: Callable[[str], None]) -> None:
     # This import needs SGLang's CUDA kernels.
     from sglang.srt.layers.attention.flashattention_backend import FlashAttentionBackend
 
     # The class, because adaptive speculation builds more backends later.
     for name in ("forward_decode", "forward_extend"):
         stock = getattr(FlashAttentionBackend, name)
-        setattr(FlashAttentionBackend, name, _in_place_of(stock, report))
+        setattr(FlashAttentionBackend, name, _in_place_of(stock, warn))
 
 
-def _in_place_of(stock: Callable[..., Any], report: Callable[[str], None]) -> Callable[..., Any]:
+def _in_place_of(stock: Callable[..., Any], warn: Callable[[str], None]) -> Callable[..., Any]:
+    @functools.wraps(stock)
     def forward(
         backend: Any,
         q: Tensor,
@@ -59,8 +60,8 @@ def _in_place_of(stock: Callable[..., Any], report: Callable[[str], None]) -> Ca
                 return _attend(backend, q, k, v, layer, forward_batch, options.get("sinks"))
             if attention.is_kvq4:
                 raise RuntimeError(obstacles.cannot_have_kvq4(f"layer {layer.layer_id}", cause))
-            report(cause)
-            attention.reader.forget()
+            warn(f"kvq leaves some steps to SGLang's kernel: {cause}.")
+            attention.reader.fall_back(cause)
             if attention.shaping:
                 q, k = attention.shaping.apply(layer, q, k, save_kv_cache, None, options)
         return stock(backend, q, k, v, layer, forward_batch, save_kv_cache, **options)
@@ -69,7 +70,7 @@ def _in_place_of(stock: Callable[..., Any], report: Callable[[str], None]) -> Ca
 
 
 def _options_in_use(backend: Any, options: dict[str, Any]) -> list[str]:
-    names = [name for name, value in options.items() if value is not None and value is not False]
+    names = in_use(**options)
     has_images = backend.forward_metadata.image_token_ranges is not None
     return [*names, "an image mask"] if has_images else names
 

@@ -1,9 +1,11 @@
-"""Where kvq hooks into SGLang, and the checks that those places are as it expects.
+"""Every method of SGLang that kvq wraps, by the feature that needs it.
 
 SGLang only logs a hook that fails to apply. So kvq compares every target's parameters first, and
-confirms in each worker that all of its hooks took.
+confirms in each worker that its hooks took. A feature with a missing or changed method is turned
+off, with that reason. No version is compared.
 """
 
+import functools
 import inspect
 import logging
 import pkgutil
@@ -11,6 +13,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from kvq_plugin.engines.patch import Patch
 from kvq_plugin.engines.settings import (
     DISABLED_PEER,
     REMEDY,
@@ -24,94 +27,155 @@ logger = logging.getLogger("sglang.kvq")
 
 _MHA = "self layer loc_info cache_k cache_v k_scale v_scale layer_id_override dcp_kv_mask"
 _ATTEND = "self q k v layer forward_batch save_kv_cache"
+_MLA = "mem_cache.memory_pool.MLATokenToKVPool"
 _SIZER = "mem_cache.kv_cache_configurator.KVCacheConfigurator"
 _NATIVE = "layers.attention.torch_native_backend.TorchNativeAttnBackend"
+_FA3 = "layers.attention.flashattention_backend.FlashAttentionBackend"
+_RUNNER = "model_executor.model_runner.ModelRunner"
+_SCHEDULER = "managers.scheduler.Scheduler"
+_UPDATER = "managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
 
 
 @dataclass(frozen=True)
-class Hook:
-    place: str
-    parameters: str
-    handler: str  # takes the original function, then its arguments
+class Hook(Patch):
+    """Its target is in `sglang.srt`."""
+
+    # It takes the stock function, then its arguments. None where kvq's attention wraps it later.
+    handler: str | None = None
 
     @property
-    def target(self) -> str:
-        return f"sglang.srt.{self.place}"
+    def path(self) -> str:
+        return f"sglang.srt.{self.target}"
+
+    def change(self) -> str | None:
+        cause = self.problem(lambda _: pkgutil.resolve_name(self.path))
+        return cause and f"SGLang's {cause}"
 
     def resolve(self) -> Callable[..., Any]:
-        """The handler, once the target is seen to be unchanged."""
-        found = " ".join(inspect.signature(pkgutil.resolve_name(self.target)).parameters)
-        if found != self.parameters:
-            raise TypeError(f"it takes ({found})")
+        """The handler. Arguments that are newer than it go straight to the stock function."""
         handler: Callable[..., Any] = pkgutil.resolve_name(f"{__package__}.{self.handler}")
-        return handler
+        found = inspect.signature(pkgutil.resolve_name(self.path)).parameters
+        new = [name for name in found if name not in self.known]
+        if not new or inspect.getfullargspec(handler).varkw:
+            return handler
+
+        def with_new_arguments(stock: Callable[..., Any], *args: Any, **options: Any) -> Any:
+            options |= dict(zip(new, args[len(self.known) :], strict=False))
+            given = {name: options.pop(name) for name in new if name in options}
+            used = {name: one for name, one in given.items() if one is not found[name].default}
+            stock = functools.partial(stock, **used) if used else stock
+            return handler(stock, *args[: len(self.known)], **options)
+
+        return with_new_arguments
 
 
-# This one can stop a worker, so it alone is installed when another has changed.
-START = Hook(
-    "model_executor.model_runner.ModelRunner.init_attention_backends", "self", "worker:start"
+START = (
+    Hook(f"{_RUNNER}.init_attention_backends", "self", "applies the plan", "worker:start"),
+    Hook(f"{_SCHEDULER}.init_model_worker", "self", "discards counts", "worker:capture_graphs"),
+    Hook(f"{_RUNNER}.forward", "self forward_batch ...", "leases, clipping", "worker:forward"),
 )
-HOOKS = (
-    START,
-    Hook("mem_cache.memory_pool.MHATokenToKVPool.set_kv_buffer", _MHA, "writer:write_mha"),
-    Hook("mem_cache.kv.layout.mha.MHAView.set_kv_buffer", _MHA, "writer:write_mha"),
+WRITE = (
     Hook(
-        "mem_cache.memory_pool.MLATokenToKVPool.set_mla_kv_buffer",
+        "mem_cache.memory_pool.MHATokenToKVPool.set_kv_buffer", _MHA, "writes", "writer:write_mha"
+    ),
+    Hook("mem_cache.kv.layout.mha.MHAView.set_kv_buffer", _MHA, "writes", "writer:write_mha"),
+    Hook(
+        f"{_MLA}.set_mla_kv_buffer",
         "self layer loc_info cache_k_nope cache_k_rope layer_id_override",
+        "writes a latent and its rotary part",
         "writer:write_mla_parts",
     ),
     Hook(
-        "mem_cache.memory_pool.MLATokenToKVPool.set_kv_buffer",
+        f"{_MLA}.set_kv_buffer",
         "self layer loc_info cache_k cache_v layer_id_override",
+        "writes a whole latent",
         "writer:write_mla_rows",
     ),
+)
+PROFILE = (
     Hook(
         "layers.radix_attention.RadixAttention.forward",
-        "self q k v forward_batch save_kv_cache key_value_num_tokens positions kwargs",
+        "self q k v forward_batch save_kv_cache key_value_num_tokens positions",
+        "shapes Q and K, and samples the live error",
         "attention:forward",
     ),
-    Hook(f"{_NATIVE}.forward_extend", _ATTEND, "torch_native:attend"),
-    Hook(f"{_NATIVE}.forward_decode", _ATTEND, "torch_native:attend"),
-    Hook("managers.scheduler.Scheduler.init_model_worker", "self", "worker:capture_graphs"),
-    Hook("managers.scheduler.Scheduler.get_internal_state", "self recv_req", "worker:answer"),
-    Hook("entrypoints.http_server.set_global_state", "global_state", "endpoint:mount"),
+    Hook(f"{_NATIVE}.forward_extend", _ATTEND, "applies the scales", "torch_native:attend"),
+    Hook(f"{_NATIVE}.forward_decode", _ATTEND, "applies the scales", "torch_native:attend"),
+)
+ENDPOINT = (
+    Hook(f"{_SCHEDULER}.get_internal_state", "self recv_req", "reports", "worker:answer"),
+    Hook("entrypoints.http_server.set_global_state", "global_state", "routes", "endpoint:mount"),
     Hook(
         "entrypoints.http_server._wait_and_warmup",
         "server_args launch_callback execute_warmup_func post_warmup_callback",
+        "discards the warm-up's counts",
         "endpoint:warm_up",
     ),
 )
-
-# Only kvq's attention needs this one, so all else works without it.
-SIZING = Hook(
-    f"{_SIZER}._profile_available_bytes",
-    "self pre_model_load_memory",
-    "window:leave_room",
+WEIGHT_UPDATES = (
+    *(
+        Hook(f"{_UPDATER}.{name}", "self recv_req", "probes", "weight_updates:update")
+        # Updates from tensors, from other ranks and from plugins end with the last.
+        for name in ("update_weights_from_disk", "update_weights_from_ipc", "end_weight_update")
+    ),
+    Hook(
+        f"{_UPDATER}.resume_memory_occupation",
+        "self recv_req",
+        "probes what was updated while the cache had no memory",
+        "weight_updates:resume",
+    ),
+    Hook(
+        f"{_SCHEDULER}.handle_generate_request",
+        "self recv_req mm_input_error",
+        "refuses requests while the profile harms the weights",
+        "weight_updates:admit",
+    ),
 )
-
-# And only a kvq4 cache needs these.
+SIZING = (
+    Hook(
+        f"{_SIZER}._profile_available_bytes",
+        "self pre_model_load_memory",
+        "leaves room for the windows",
+        "window:leave_room",
+    ),
+)
+# The backend's import needs SGLang's CUDA kernels, so only a worker that uses it looks at these.
+ATTENTION = (
+    *SIZING,
+    Hook(f"{_FA3}.forward_extend", _ATTEND, "attends"),
+    Hook(f"{_FA3}.forward_decode", _ATTEND, "attends"),
+    Hook("model_executor.forward_batch_info.ForwardBatch.init_new", "batch ...", "names requests"),
+)
 KVQ4 = (
-    SIZING,
+    *SIZING,
     Hook(
         "mem_cache.kv_cache_dtype.configure_kv_cache_dtype",
-        "server_args_kv_cache_dtype quant_config model_dtype is_draft_worker is_dflash "
-        "speculative_draft_attention_backend speculative_draft_kv_cache_dtype model_config",
+        "server_args_kv_cache_dtype is_draft_worker ...",
+        "gives the cache's bytes a dtype",
         "kvq4:choose_dtype",
     ),
     Hook(
-        "model_executor.pool_configurator.create_memory_pool_configurator", "kvc", "kvq4:size_pools"
+        "model_executor.pool_configurator.create_memory_pool_configurator",
+        "kvc",
+        "counts kvq4's bytes",
+        "kvq4:size_pools",
     ),
-    Hook(f"{_SIZER}.configure", "self pre_model_load_memory", "kvq4:build_pools"),
-    Hook(f"{_SIZER}.resolve_max_num_reqs", "self token_capacity", "window:limit_requests"),
+    Hook(f"{_SIZER}.configure", "self pre_model_load_memory", "builds pools", "kvq4:build_pools"),
+    Hook(
+        f"{_SIZER}.resolve_max_num_reqs",
+        "self token_capacity",
+        "runs no more requests than there are windows",
+        "window:limit_requests",
+    ),
     Hook(
         "mem_cache.memory_pool.MHATokenToKVPool.__init__",
         "self size page_size dtype head_num head_dim layer_num device enable_memory_saver "
-        "v_head_dim swa_head_num swa_head_dim swa_v_head_dim start_layer end_layer "
-        "enable_alt_stream enable_kv_cache_copy kv_cache_layout quant_method post_capture_active "
-        "allocation_label",
+        "v_head_dim swa_head_num swa_head_dim swa_v_head_dim ...",
+        "makes V's buffer hold the steps",
         "kvq4:build_pool",
     ),
 )
+_INSTALLED = (START, WRITE, PROFILE, ENDPOINT, WEIGHT_UPDATES, SIZING, KVQ4)
 
 _changed: dict[Hook, str] = {}
 
@@ -120,20 +184,26 @@ def install() -> None:
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
     handlers = {}
-    for hook in (*HOOKS, *KVQ4):
+    for hook in {hook: None for feature in _INSTALLED for hook in feature}:
         try:
-            handlers[hook] = hook.resolve()
+            if change := hook.change():
+                _changed[hook] = change
+            else:
+                handlers[hook] = hook.resolve()
         except Exception as error:  # An import can fail in any way.
-            _changed[hook] = f"{hook.target} has changed ({error})"
-    if START in _changed:
-        message = f"kvq cannot work with this SGLang: {_changed[START]}. {REMEDY}"
+            _changed[hook] = f"SGLang has changed what kvq needs for {hook.target} ({error})"
+    if change := _first_change(START):
+        message = f"kvq cannot work with this SGLang: {change}. {REMEDY}"
         if profile_path() or is_profile_auto() or peers_profile():
             raise SystemExit(message)
         logger.error("%s SGLang keeps its own write.", message)
         return
-    for hook in (START,) if _changed.keys() - set(KVQ4) else handlers:
-        HookRegistry.register(hook.target, handlers[hook], HookType.AROUND)
-    if not _changed:  # Otherwise SGLang refuses the name.
+    usable = (feature for feature in _INSTALLED if not _first_change(feature))
+    for hook in {hook: None for feature in usable for hook in feature}:
+        HookRegistry.register(hook.path, handlers[hook], HookType.AROUND)
+    if change := _first_change(KVQ4):  # SGLang then refuses the name.
+        logger.warning("kvq4 is not available, because %s. %s", change, REMEDY)
+    else:
         from sglang.srt.arg_groups.choices import add_kv_cache_dtype_choices
 
         add_kv_cache_dtype_choices([kvq4.NAME])
@@ -143,20 +213,25 @@ def install_peer_check() -> None:
     """The only hook under KVQ_DISABLE, and only where KVQ_PEERS_PROFILE is set."""
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-    try:
-        handler = replace(START, handler="peers:refuse_peers").resolve()
-    except Exception:  # Without the hook, any engine could be a peer.
-        raise SystemExit(f"kvq: {DISABLED_PEER}") from None
-    HookRegistry.register(START.target, handler, HookType.AROUND)
+    hook = replace(START[0], handler="peers:refuse_peers")
+    if hook.change():  # Without the hook, any engine could be a peer.
+        raise SystemExit(f"kvq: {DISABLED_PEER}")
+    HookRegistry.register(hook.path, hook.resolve(), HookType.AROUND)
 
 
-def problem(among: Sequence[Hook] = HOOKS) -> str | None:
-    """The first hook that is not in force."""
+def problem(feature: Sequence[Hook]) -> str | None:
+    """Why the feature is off."""
     from sglang.srt.plugins.hook_registry import HookRegistry
 
     applied = getattr(HookRegistry, "_patched", ())
-    changed = (_changed[hook] for hook in among if hook in _changed)
     missing = (
-        f"the hook on {hook.target} did not apply" for hook in among if hook.target not in applied
+        f"the hook on {hook.path} did not apply"
+        for hook in feature
+        if hook.handler and hook.path not in applied
     )
-    return next(changed, None) or next(missing, None)
+    wrapped_later = filter(None, (hook.change() for hook in feature if not hook.handler))
+    return _first_change(feature) or next(missing, None) or next(wrapped_later, None)
+
+
+def _first_change(feature: Sequence[Hook]) -> str | None:
+    return next((_changed[hook] for hook in feature if hook in _changed), None)

@@ -70,6 +70,10 @@ class SglangLayer(EngineLayer):
         )
         module.kvq_shaping = None  # It is shaped in the backend, which needs K unrounded too.
 
+    def stop_attending(self) -> None:
+        del self._modules[0].kvq_attention
+        self._modules[0].kvq_shaping = self._shaping
+
     def sample_with(self, sampler: LayerSampler) -> None:
         self._modules[0].kvq_sampler = sampler
 

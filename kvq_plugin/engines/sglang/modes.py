@@ -2,12 +2,11 @@
 
 from typing import Any
 
-import sglang
+from sglang.srt.environ import envs
 from sglang.srt.runtime_context import get_exec, get_memory, get_model, get_parallel, get_spec
 
-from kvq_plugin.engines.sglang import TESTED_VERSIONS, hooks, limits
+from kvq_plugin.engines.sglang import hooks, limits
 from kvq_plugin.runtime.facts import LOCAL_CHUNKS
-from kvq_plugin.version import is_among
 
 # This one only hands its attention layers on.
 _HYBRID = "HybridLinearAttnBackend"
@@ -15,8 +14,6 @@ _HYBRID = "HybridLinearAttnBackend"
 
 def unread_because(owner: Any, backend_names: tuple[str, ...]) -> str | None:
     """`owner` is the model's runner, or what sizes its cache."""
-    if not is_among(sglang.__version__, TESTED_VERSIONS):
-        return f"kvq attends in SGLang {' and '.join(TESTED_VERSIONS)}, not {sglang.__version__}"
     if backend_names != ("fa3",):
         return limits.NEEDS_FA3
     run = get_exec()
@@ -25,6 +22,9 @@ def unread_because(owner: Any, backend_names: tuple[str, ...]) -> str | None:
         limits.NGRAM: owner.spec_algorithm.is_ngram(),
         limits.TREE: ((get_spec().speculative_eagle_topk or 1) > 1),
         "UNO drafts with the served layers": owner.spec_algorithm.is_uno(),
+        "SGLANG_RAGGED_VERIFY_MODE=compact adds padding to a request's draft tokens": (
+            not owner.spec_algorithm.is_none() and envs.SGLANG_RAGGED_VERIFY_MODE.get() == "compact"
+        ),
         limits.DETERMINISTIC: (run.deterministic.enable_deterministic_inference),
         limits.TWO_BATCHES: run.overlap.enable_two_batch_overlap,
         limits.DATA_PARALLEL: get_parallel().attn_dp_size > 1,
@@ -34,13 +34,11 @@ def unread_because(owner: Any, backend_names: tuple[str, ...]) -> str | None:
         ),
         limits.UNIFIED_MEMORY: get_memory().enable_unified_memory,
     }
-    return _first(causes) or hooks.problem([hooks.SIZING]) or _other_backend(owner)
+    return _first(causes) or hooks.problem(hooks.ATTENTION) or _other_backend(owner)
 
 
 def unrun_because(runner: Any) -> str | None:
     """Why kvq cannot run the model at start-up."""
-    if not is_among(sglang.__version__, TESTED_VERSIONS):
-        return f"that needs SGLang {' or '.join(TESTED_VERSIONS)}, not {sglang.__version__}"
     run, parallel = get_exec(), get_parallel()
     return _first(
         {

@@ -21,7 +21,7 @@ from kvq_plugin.engines.settings import (
     recent_tokens,
     sampling_percent,
 )
-from kvq_plugin.engines.sglang import kvq4, limits, modes, writer
+from kvq_plugin.engines.sglang import hooks, kvq4, limits, modes, writer
 from kvq_plugin.engines.sglang.layer import SglangLayer, SharingLayer
 from kvq_plugin.formats.fp8 import FORMATS
 from kvq_plugin.profile.identity import numbers_in, text_config
@@ -29,8 +29,9 @@ from kvq_plugin.runtime.facts import BackendFacts, LayerFacts, WorkerFacts
 from kvq_plugin.runtime.sharding import HeadShard
 
 
-def worker_facts(owner: Any, max_requests: int) -> WorkerFacts:
-    """`owner` is the model's runner, or what sizes its cache."""
+def worker_facts(owner: Any, max_requests: int | None = None) -> WorkerFacts:
+    """`owner` is the model's runner, or what sizes its cache. Only a runner knows its requests."""
+    max_requests = max_requests or len(owner.req_to_token_pool.req_to_token) - 1
     config, parallel, schedule = owner.model_config, get_parallel(), get_schedule()
     stage = range(owner.layer_info.start_layer, owner.layer_info.end_layer)
     chunk = schedule.chunked_prefill_size or 0
@@ -59,7 +60,7 @@ def cached_layers(runner: Any) -> list[SglangLayer]:
             expected,
             fp8_dtype=pool.dtype if pool.dtype in FORMATS else None,
             has_block_scales=writer.has_block_scales(pool),
-            unhooked_because=writer.obstacle(pool),
+            unhooked_because=hooks.problem(hooks.WRITE) or writer.obstacle(pool),
         )
         if facts.is_kvq4 and not kvq4.is_held_by(pool):
             facts = replace(

@@ -29,7 +29,7 @@ def leave_room(stock: Callable[[Any, int], int], sizer: Any, pre_model_load_memo
     """SGLang sizes its cache before it has a pool or a backend, so the layers are forecast."""
     global _budget, _kvq4_rows
     available = stock(sizer, pre_model_load_memory)
-    if sizer.is_draft_worker or sizer.kv_cache_dtype not in FORMATS or hooks.problem():
+    if sizer.is_draft_worker or sizer.kv_cache_dtype not in FORMATS or hooks.problem(hooks.WRITE):
         return available
     from kvq_plugin.engines.sglang import survey  # It needs all that the hooks have confirmed.
 
@@ -54,8 +54,8 @@ def limit_requests(stock: Callable[[Any, int], int], sizer: Any, token_capacity:
     return min(most, *gather(get_parallel().world_group, _kvq4_rows or most))
 
 
-def follow(runner: Any, readers: Readers, state: WorkerState) -> None:
-    """Once the cache is allocated."""
+def follow(runner: Any, readers: Readers, state: WorkerState) -> Callable[[Any], None]:
+    """Once the cache is allocated. Returns what leases the windows before a step is run."""
     # Where the cache is sized again after capture, its size here is only an upper bound.
     cache_bytes = int(runner.token_to_kv_pool.mem_usage * 2**30)
     pool = runner.memory_saver_adapter.region(GPU_MEMORY_TYPE_KV_CACHE)
@@ -64,7 +64,7 @@ def follow(runner: Any, readers: Readers, state: WorkerState) -> None:
     announce_window(state, hooks.logger)
 
     generations = memoryview(runner.req_to_token_pool.req_generation.numpy())
-    describe, forward = ForwardBatch.init_new.__func__, runner.forward
+    describe = ForwardBatch.init_new.__func__
 
     def tenancy(request: Any) -> _Tenancy | None:
         # Beam search swaps the histories of its rows.
@@ -79,12 +79,10 @@ def follow(runner: Any, readers: Readers, state: WorkerState) -> None:
         return step
 
     # Here, and not above, because SGLang may describe a step on another stream than it runs it on.
-    @functools.wraps(forward)
-    def with_leases(forward_batch: Any, *args: Any, **kwargs: Any) -> Any:
+    def lease(forward_batch: Any) -> None:
         requests = [tenancy(one) for one in getattr(forward_batch, "kvq_requests", ())]
         requests += [None] * (forward_batch.batch_size - len(requests))
         readers.leases.assign(requests, has_ended=lambda held: tenancy(held[0]) != held)
-        return forward(forward_batch, *args, **kwargs)
 
     ForwardBatch.init_new = classmethod(with_requests)
-    runner.forward = with_leases
+    return lease

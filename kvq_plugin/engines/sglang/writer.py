@@ -1,5 +1,6 @@
 """Replaces the FP8 writes of SGLang's pools. Each function takes the stock method first."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,7 @@ from sglang.srt.mem_cache import memory_pool
 from sglang.srt.mem_cache.kv.layout.mha import MHAView
 from torch import Tensor
 
+from kvq_plugin.engines.sglang import hooks
 from kvq_plugin.formats.fp8 import KERNEL_FORMATS, dtype_name
 from kvq_plugin.ops import kernels
 from kvq_plugin.ops.cache.mla import write_mla
@@ -63,7 +65,7 @@ def write_mha(
     layer_id_override: int | None = None,
     dcp_kv_mask: Tensor | None = None,
 ) -> None:
-    if dcp_kv_mask is not None or not _can_write(pool, loc_info, cache_k, cache_v):
+    if dcp_kv_mask is not None or not _can_write(stock, pool, loc_info, cache_k, cache_v):
         if forced := getattr(layer, "kvq_writes", _UNKNOWN).forced_scales:
             cache_k, cache_v, (k_scale, v_scale) = cache_k.clone(), cache_v.clone(), forced
         stock(
@@ -107,7 +109,7 @@ def write_mla_parts(
     cache_k_rope: Tensor | None,
     layer_id_override: int | None = None,
 ) -> None:
-    if cache_k_rope is not None and _can_write(pool, loc_info, cache_k_nope, cache_k_rope):
+    if cache_k_rope is not None and _can_write(stock, pool, loc_info, cache_k_nope, cache_k_rope):
         _write_latent(pool, layer, loc_info, cache_k_nope, cache_k_rope, layer_id_override)
     else:
         stock(pool, layer, loc_info, cache_k_nope, cache_k_rope, layer_id_override)
@@ -122,7 +124,7 @@ def write_mla_rows(
     cache_v: Tensor,
     layer_id_override: int | None = None,
 ) -> None:
-    if _can_write(pool, loc_info, cache_k, cache_k):
+    if _can_write(stock, pool, loc_info, cache_k, cache_k):
         latent, rope = cache_k.split([pool.kv_lora_rank, pool.qk_rope_head_dim], dim=-1)
         _write_latent(pool, layer, loc_info, latent, rope, layer_id_override)
     else:
@@ -147,14 +149,22 @@ def _writes_of(layer: Any, cache: Tensor) -> LayerWrites:
     return getattr(layer, "kvq_writes", _UNKNOWN)
 
 
-def _can_write(pool: Any, loc_info: Any, first: Tensor, second: Tensor) -> bool:
+def _can_write(stock: Stock, pool: Any, loc_info: Any, first: Tensor, second: Tensor) -> bool:
     if torch.compiler.is_compiling() or obstacle(pool):
+        return False
+    if isinstance(stock, functools.partial):  # It has an argument that kvq does not know.
+        _warn_of_argument(next(iter(stock.keywords)))
         return False
     # The stock method explains what is wrong with slots that are not physical.
     needs_physical = isinstance(pool, MHAView) or pool.requires_physical_write_loc
     if needs_physical and not memory_pool.write_loc_is_physical(loc_info):
         return False
     return first.dtype == second.dtype and first.dtype in FLOAT_DTYPES
+
+
+@functools.cache
+def _warn_of_argument(name: str) -> None:
+    hooks.logger.warning("kvq leaves some writes to SGLang: they come with %s.", name)
 
 
 def _format_obstacle(pool: Any) -> str | None:

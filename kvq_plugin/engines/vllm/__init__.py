@@ -2,8 +2,7 @@
 
 from kvq_plugin.engines.settings import is_disabled, peers_profile
 
-TESTED_VERSIONS = ("0.26", "0.35")
-ATTENDED_VERSIONS = ("0.35",)  # The window follows their model runner closely.
+TESTED_VERSIONS = ("0.35", "0.36")
 REPORT_METHOD = "kvq_report"  # what the server calls on each worker
 
 # Named by path, so that vLLM imports only the backends that it considers.
@@ -12,7 +11,7 @@ BACKENDS = {
     "TRITON_ATTN": f"{__name__}.triton_attn.KvqTritonAttentionBackend",
     "FLASHINFER": f"{__name__}.flashinfer.KvqFlashInferBackend",
 }
-# Triton for image tokens and another backend for text. vLLM 0.26 has neither.
+# Triton for image tokens and another backend for text.
 COMPOSITE_BACKENDS = {
     "TRITON_FLASH_ATTN": f"{__name__}.triton_flash_attn.KvqTritonFlashAttentionBackend",
     "TRITON_FLASHINFER": f"{__name__}.triton_flashinfer.KvqTritonFlashInferBackend",

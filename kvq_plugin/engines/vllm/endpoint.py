@@ -34,13 +34,9 @@ class Endpoint:
         if self._client is None:
             raise UnavailableError("this server has no engine")
         # With data parallelism, collective_rpc returns only the first engine's answer.
-        core = getattr(self._client, "engine_core", None)
-        if hasattr(core, "call_utility_all_async"):
-            engines = await self._client.engine_core.call_utility_all_async(
-                "collective_rpc", REPORT_METHOD, None, (), None
-            )
-        else:
-            engines = [await self._client.collective_rpc(REPORT_METHOD)]
+        engines = await self._client.engine_core.call_utility_all_async(
+            "collective_rpc", REPORT_METHOD, None, (), None
+        )
         return merge_reports(report for workers in engines for report in workers)
 
 

@@ -6,18 +6,13 @@ from torch import Tensor
 from vllm.v1.attention.backends import flash_attn
 from vllm.v1.attention.backends.flash_attn import FlashAttentionBackend, FlashAttentionImpl
 
+from kvq_plugin.engines.patch import in_use
 from kvq_plugin.engines.vllm import kvq4
 from kvq_plugin.engines.vllm.metadata import KvqMetadataBuilder
-from kvq_plugin.engines.vllm.writer import (
-    CACHELESS_ATTENTION,
-    FORWARD_PARAMETERS,
-    Fp8Writer,
-    logger,
-    require_parameters,
-)
+from kvq_plugin.engines.vllm.writer import CACHELESS_ATTENTION, BypassUnlessQuantized, Fp8Writer
 from kvq_plugin.formats.kvq4 import NAME as KVQ4_NAME
 from kvq_plugin.ops.attention.prefill import Call
-from kvq_plugin.runtime.obstacles import cannot_have_kvq4
+from kvq_plugin.runtime.obstacles import cannot_have_kvq4, to_attending_a_call
 from kvq_plugin.runtime.reader import LayerReader, Softmax
 from kvq_plugin.shaping.op import write_shaped_kv
 
@@ -25,16 +20,18 @@ from kvq_plugin.shaping.op import write_shaped_kv
 class KvqFlashAttentionImpl(Fp8Writer, FlashAttentionImpl):
     stock_class = FlashAttentionImpl
     kvq_reader: LayerReader
+    kvq_cast_query: Any = None  # the layer's rounding of Q to FP8, which it no longer does itself
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        # Prefill is in 16 bits, for which vLLM may choose another version than for an FP8 cache.
+        self.prefill_version = flash_attn.get_flash_attn_version(
+            head_size=self.head_size, has_sinks=self.sinks is not None
+        )
 
     @classmethod
     def class_for(cls, cache_dtype: str) -> Any:
         return Kvq4FlashAttentionImpl if cache_dtype == KVQ4_NAME else cls
-
-    def start_attending(self, reader: LayerReader, cast_query: Any) -> None:
-        """`cast_query` is the layer's rounding of Q to FP8, which it no longer does itself."""
-        require_parameters(self.stock_class, FORWARD_PARAMETERS, "forward")
-        self.kvq_reader, self._cast_query = reader, cast_query
-        self.forward = self._attend
 
     @property
     def keys_seen(self) -> int | None:
@@ -42,7 +39,7 @@ class KvqFlashAttentionImpl(Fp8Writer, FlashAttentionImpl):
         earlier: int = self.sliding_window[0]
         return earlier + 1 if earlier >= 0 else None
 
-    def _attend(
+    def attend(
         self,
         layer: Any,
         query: Tensor,
@@ -51,14 +48,20 @@ class KvqFlashAttentionImpl(Fp8Writer, FlashAttentionImpl):
         kv_cache: Tensor,
         attn_metadata: Any,
         output: Tensor,
-        output_scale: Tensor | None = None,
-        output_block_scale: Tensor | None = None,
+        *args: Any,
+        **options: Any,
     ) -> Any:
         batch = getattr(attn_metadata, "kvq_batch", None)
-        is_quantised = output_scale is not None or output_block_scale is not None
-        if batch is None or key is None or value is None or is_quantised:
-            call = (key, value, kv_cache, attn_metadata, output, output_scale, output_block_scale)
-            return self._attend_as_stock(layer, query, *call)
+        cause = to_attending_a_call(
+            writes_cache=key is not None and value is not None,
+            rounds_query=query.itemsize < 2,
+            options=in_use(*args, **options) if batch else ["a mask that is not causal"],
+        )
+        if cause or batch is None or key is None or value is None:
+            if attn_metadata is not None:  # Otherwise the run only measures memory.
+                self._fall_back(layer, cause or "")
+            call = (key, value, kv_cache, attn_metadata, output, *args)
+            return self._attend_as_stock(layer, query, *call, **options)
 
         caches, steps = self._parts(kv_cache)
         scales = (layer._k_scale, layer._v_scale)
@@ -97,23 +100,23 @@ class KvqFlashAttentionImpl(Fp8Writer, FlashAttentionImpl):
             window_size=list(self.sliding_window),
             softcap=self.logits_soft_cap,
             s_aux=self.sinks if call.is_causal else None,
-            fa_version=self.vllm_flash_attn_version,
+            fa_version=self.prefill_version,
             return_softmax_lse=True,
         )[1]
         return log_sum_exps
 
-    def _attend_as_stock(self, layer: Any, query: Tensor, *call: Any) -> Any:
-        """For the run that measures memory, and for what only a step shows, such as its mask."""
-        if call[3] is not None:
-            logger.warning_once(
-                "kvq leaves a step to vLLM's kernel: it is not plain causal attention."
-            )
-            self.kvq_reader.forget()
+    def _fall_back(self, layer: Any, cause: str) -> None:
+        """For what only a step shows, such as its mask."""
+        self.kvq_warn(f"kvq leaves some steps to vLLM's kernel: {cause}.")
+        self.kvq_reader.fall_back(cause)
+
+    def _attend_as_stock(self, layer: Any, query: Tensor, *call: Any, **options: Any) -> Any:
         if self.kvq_tables:
-            return self._shape_and_attend(layer, query, *call)
-        if self._cast_query is not None and call[3] is not None:
-            query = self._cast_query(query.flatten(1), layer._q_scale)[0].view(query.shape)
-        return self.stock_class.forward(self, layer, query, *call)
+            return self.shape_and_attend(layer, query, *call, **options)
+        _, _, _, attn_metadata, *_ = call
+        if self.kvq_cast_query is not None and attn_metadata is not None and query.itemsize > 1:
+            query = self.kvq_cast_query(query.flatten(1), layer._q_scale)[0].view(query.shape)
+        return self.stock_class.forward(self, layer, query, *call, **options)
 
 
 class Kvq4FlashAttentionImpl(KvqFlashAttentionImpl):
@@ -132,16 +135,17 @@ class Kvq4FlashAttentionImpl(KvqFlashAttentionImpl):
         key_cache, value_cache, steps = kvq4.parts_of(kv_cache, self.head_size)
         return (key_cache, value_cache), steps
 
-    def _attend_as_stock(self, layer: Any, query: Tensor, *call: Any) -> Any:
-        _, _, _, attn_metadata, output, *_ = call
-        if attn_metadata is not None:
-            raise RuntimeError(
-                cannot_have_kvq4(layer.layer_name, "a step is not plain causal attention")
-            )
+    def _fall_back(self, layer: Any, cause: str) -> None:
+        raise RuntimeError(cannot_have_kvq4(layer.layer_name, cause))
+
+    def _attend_as_stock(self, layer: Any, query: Tensor, *call: Any, **options: Any) -> Any:
+        _, _, _, _, output, *_ = call
         return output.fill_(0)  # a run that only measures memory
 
 
 class KvqFlashAttentionBackend(FlashAttentionBackend):
+    supports_kv_cache_update_bypass = BypassUnlessQuantized()
+
     @classmethod
     def supports_kv_cache_dtype(cls, kv_cache_dtype: str | None) -> bool:
         return kv_cache_dtype == KVQ4_NAME or bool(super().supports_kv_cache_dtype(kv_cache_dtype))

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from vllm.v1.attention.backends.flashinfer import FlashInferBackend, FlashInferImpl
 
-from kvq_plugin.engines.vllm.writer import Fp8Writer
+from kvq_plugin.engines.vllm.writer import BypassUnlessQuantized, Fp8Writer
 
 
 def query_dtypes(attn_metadata: Any) -> tuple[torch.dtype, torch.dtype]:
@@ -21,6 +21,8 @@ class KvqFlashInferImpl(Fp8Writer, FlashInferImpl):
 
 
 class KvqFlashInferBackend(FlashInferBackend):
+    supports_kv_cache_update_bypass = BypassUnlessQuantized()
+
     @staticmethod
     def get_impl_cls() -> type[KvqFlashInferImpl]:
         return KvqFlashInferImpl

@@ -1,4 +1,4 @@
-"""What vLLM 0.35 would make of its flags. This imports no vLLM."""
+"""What vLLM would make of its flags. This imports no vLLM."""
 
 import os
 from dataclasses import replace
@@ -33,7 +33,8 @@ class EngineSetup(Setup):
         self.batch_tokens = flags.count("max-num-batched-tokens") or (8192 if is_large else 2048)
         drafts = flags.mapping("speculative-config", "sc").get("num_speculative_tokens")
         self.decode_tokens = 1 + (drafts if isinstance(drafts, int) else 0)
-        self.has_peers = not limits.is_private(flags.mapping("kv-transfer-config"))
+        self._connector = flags.mapping("kv-transfer-config")
+        self.has_peers = not limits.is_private(self._connector)
         self.cache_bytes = flags.count(self.memory_flag)
 
         self._utilisation = flags.share("gpu-memory-utilization") or 1
@@ -68,7 +69,7 @@ class EngineSetup(Setup):
             facts,
             kvq4_obstacle=limits.PEERS_BLOCK_SIZE
             if self.has_peers and self._fixes_page_size
-            else None,
+            else limits.permuted_pages(self._connector),
             unhooked_because=facts.unhooked_because or unserved,
             unread_because=self._unread_because(name, shape),
             extra_mask="ALiBi" if shape.has_alibi else spans,

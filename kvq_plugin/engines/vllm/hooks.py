@@ -16,3 +16,14 @@ def after(owner: Any, method: str, action: Callable[..., object]) -> None:
         return result
 
     setattr(owner, method, hooked)
+
+
+def before(owner: Any, method: str, action: Callable[..., object]) -> None:
+    original = getattr(owner, method)
+
+    @functools.wraps(original)
+    def hooked(*args: Any, **kwargs: Any) -> Any:
+        action(*args, **kwargs)
+        return original(*args, **kwargs)
+
+    setattr(owner, method, hooked)

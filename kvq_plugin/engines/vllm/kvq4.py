@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kvq_plugin.engines.startup import require_profile_for_kvq4
-from kvq_plugin.engines.vllm.limits import PEERS_BLOCK_SIZE
+from kvq_plugin.engines.vllm.limits import PEERS_BLOCK_SIZE, permuted_pages
 from kvq_plugin.engines.vllm.peers import has_peers
 from kvq_plugin.formats.kvq4 import KVQ4, NAME, split_pages
 
@@ -25,8 +25,7 @@ def register() -> None:
         def quant_mode(self) -> Any:
             return kv_cache_interface.KVQuantMode.CUSTOM
 
-    # An older vLLM takes no dtype from a plugin, and refuses the name itself.
-    if hasattr(cache, "register_kv_cache_dtype") and not cache.is_known_kv_cache_dtype(NAME):
+    if not cache.is_known_kv_cache_dtype(NAME):
         cache.register_kv_cache_dtype(NAME)(Handler)
 
 
@@ -44,9 +43,11 @@ def prepare(vllm_config: Any) -> None:
 
 def obstacle(vllm_config: Any) -> str | None:
     cache = vllm_config.cache_config
-    if cache.cache_dtype == NAME and has_peers(vllm_config) and cache.user_specified_block_size:
+    if cache.cache_dtype != NAME or not has_peers(vllm_config):
+        return None
+    if cache.user_specified_block_size:
         return PEERS_BLOCK_SIZE
-    return None
+    return permuted_pages(vars(vllm_config.kv_transfer_config))
 
 
 def sized(spec: Any) -> Any:

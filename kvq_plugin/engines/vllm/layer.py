@@ -1,5 +1,6 @@
 """A vLLM attention layer, as the runtime sees it."""
 
+from collections.abc import Callable
 from typing import Any
 
 from kvq_plugin.engines.vllm import mla, sampling
@@ -13,9 +14,10 @@ from kvq_plugin.shaping.tables import ShapingTables
 
 
 class VllmLayer(EngineLayer):
-    def __init__(self, module: Any, facts: LayerFacts) -> None:
+    def __init__(self, module: Any, facts: LayerFacts, warn: Callable[[str], None]) -> None:
         self.facts = facts
-        self._module = module
+        self._module, self._warn = module, warn
+        self._sampler: LayerSampler | None = None
         self._writer = module.impl
         self._cast_query = getattr(module, "query_quant", None)
 
@@ -41,21 +43,39 @@ class VllmLayer(EngineLayer):
     def count_into(self, stats: WriteStats) -> None:
         if self.facts.is_mla:
             self._writer = mla.take_over(self._module.impl)
-        self._writer.kvq_stats = stats
+        self._writer.kvq_stats, self._writer.kvq_warn = stats, self._warn
 
     def was_written(self) -> bool:
         return bool(self._writer.kvq_was_called)
 
     def shape_with(self, tables: ShapingTables, *, has_offset: bool) -> None:
-        self._writer.start_shaping(tables)
-        self._module.query_quant = None  # Q must reach the impl as the model made it.
+        self._writer.kvq_tables = tables
+        self._route()
 
     def was_shaped(self) -> bool:
         return self.was_written()
 
     def attend_with(self, reader: LayerReader) -> None:
-        self._writer.start_attending(reader, self._cast_query)
-        self._module.query_quant = None
+        self._writer.kvq_reader, self._writer.kvq_cast_query = reader, self._cast_query
+        self._route()
+
+    def stop_attending(self) -> None:
+        del self._writer.kvq_reader
+        self._route()
 
     def sample_with(self, sampler: LayerSampler) -> None:
-        sampling.follow(self._writer, sampler)
+        self._sampler = sampler
+        self._route()
+
+    def _route(self) -> None:
+        """On the instance, so that other layers pay nothing."""
+        impl = self._writer
+        vars(impl).pop("forward", None)
+        if hasattr(impl, "kvq_reader"):
+            impl.forward = impl.attend
+        elif impl.kvq_tables:
+            impl.forward = impl.shape_and_attend
+        # Those two need Q as the model made it.
+        self._module.query_quant = None if "forward" in vars(impl) else self._cast_query
+        if self._sampler:
+            impl.forward = sampling.sampled(impl.forward, self._sampler)

@@ -43,3 +43,11 @@ def is_private(connector: Mapping[str, Any]) -> bool:
         is_in_memory = spec in ("CPUOffloadingSpec", "TieringOffloadingSpec")
         return is_in_memory and not options.get("secondary_tiers")
     return name in (None, "SimpleCPUOffloadConnector")
+
+
+def permuted_pages(connector: Mapping[str, Any]) -> str | None:
+    """Why a kvq4 page would not arrive as it was sent."""
+    if connector.get("enable_permute_local_kv"):
+        return "enable_permute_local_kv reorders each received page as if it were a plain one"
+    inner = (connector.get("kv_connector_extra_config") or {}).get("connectors", ())
+    return next(filter(None, map(permuted_pages, inner)), None)

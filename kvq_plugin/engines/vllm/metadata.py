@@ -17,9 +17,14 @@ class KvqMetadataBuilder(FlashAttentionMetadataBuilder):
     """It is the stock builder for a group of layers in which kvq does not attend."""
 
     def __init__(
-        self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: Any
+        self,
+        kv_cache_spec: Any,
+        layer_names: list[str],
+        vllm_config: Any,
+        *args: Any,
+        **options: Any,
     ) -> None:
-        super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+        super().__init__(kv_cache_spec, layer_names, vllm_config, *args, **options)
         attended = _attended(vllm_config, layer_names)
         self._decode_tokens, self._longest_decode = decode_tokens(vllm_config), 0
         if attended:
@@ -42,9 +47,9 @@ class KvqMetadataBuilder(FlashAttentionMetadataBuilder):
         return decode_tokens(vllm_config) if is_ours else None
 
     def build(
-        self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False
+        self, common_prefix_len: int, common_attn_metadata: Any, *args: Any, **options: Any
     ) -> Any:
-        metadata = super().build(common_prefix_len, common_attn_metadata, fast_build)
+        metadata = super().build(common_prefix_len, common_attn_metadata, *args, **options)
         if self._longest_decode and common_attn_metadata.causal is True:
             metadata.kvq_batch = self._batch(common_attn_metadata)
         return metadata

@@ -1,28 +1,22 @@
 """Replaces the plain FP8 write that vLLM's MLA backends inherit."""
 
-import inspect
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 from vllm.v1.attention.backend import MLAAttentionImpl
 
-from kvq_plugin.engines.vllm.writer import CACHE_DTYPES, logger, require_parameters
+from kvq_plugin.engines.patch import in_use
+from kvq_plugin.engines.vllm import patches
+from kvq_plugin.engines.vllm.writer import CACHE_DTYPES, logger
 from kvq_plugin.ops.cache.mla import write_mla
 from kvq_plugin.ops.cache.stats import WriteStats
 from kvq_plugin.ops.checks import FLOAT_DTYPES
 
-HOOK_PARAMETERS = [
-    "self",
-    "kv_c_normed",
-    "k_pe",
-    "kv_cache",
-    "slot_mapping",
-    "kv_cache_dtype",
-    "k_scale",
-]
-
 
 def obstacle(impl: Any) -> str | None:
+    if change := patches.problem_in(MLAAttentionImpl, patches.MLA_WRITE):
+        return change
     if getattr(type(impl), "do_kv_cache_update", None) is not MLAAttentionImpl.do_kv_cache_update:
         return f"{type(impl).__name__} has a write of its own"
     return None
@@ -30,8 +24,6 @@ def obstacle(impl: Any) -> str | None:
 
 def take_over(impl: Any) -> "MlaWriter":
     """There are many MLA backends and one write, so it is replaced on each layer's instance."""
-    has_skip = "skip_scale" in inspect.signature(MLAAttentionImpl.do_kv_cache_update).parameters
-    require_parameters(MLAAttentionImpl, HOOK_PARAMETERS + ["skip_scale"] * has_skip)
     writer = impl.do_kv_cache_update = MlaWriter(impl)
     return writer
 
@@ -39,6 +31,7 @@ def take_over(impl: Any) -> "MlaWriter":
 class MlaWriter:
     kvq_stats: WriteStats | None = None
     kvq_was_called = False
+    kvq_warn: Callable[[str], None] = staticmethod(logger.warning_once)
 
     def __init__(self, impl: Any) -> None:
         self._impl = impl
@@ -52,14 +45,19 @@ class MlaWriter:
         kv_cache_dtype: str,
         k_scale: Tensor,
         skip_scale: bool = False,  # vLLM's shortcut for a scale of 1, which changes no byte
+        *args: Any,
+        **options: Any,
     ) -> None:
         if kv_cache.numel() == 0:
             return
         is_plain = kv_cache_dtype in CACHE_DTYPES and kv_cache.dim() == 3 and k_pe.shape[-1] > 0
-        if not (is_plain and kv_c_normed.dtype == k_pe.dtype and k_pe.dtype in FLOAT_DTYPES):
-            logger.warning_once("kvq leaves an MLA write of %s to vLLM.", kv_c_normed.dtype)
+        is_plain = is_plain and kv_c_normed.dtype == k_pe.dtype and k_pe.dtype in FLOAT_DTYPES
+        if not is_plain or in_use(*args, **options):
+            self.kvq_warn("kvq leaves some MLA writes to vLLM: they are not of a plain latent.")
             arguments = (kv_c_normed, k_pe, kv_cache, slot_mapping, kv_cache_dtype, k_scale)
-            MLAAttentionImpl.do_kv_cache_update(self._impl, *arguments)
+            MLAAttentionImpl.do_kv_cache_update(
+                self._impl, *arguments, skip_scale, *args, **options
+            )
             return
         cache, slots = kv_cache.view(CACHE_DTYPES[kv_cache_dtype]), slot_mapping.flatten()
         write_mla(kv_c_normed, k_pe.flatten(1), cache, slots, k_scale, stats=self.kvq_stats)

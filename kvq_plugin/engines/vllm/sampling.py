@@ -1,6 +1,7 @@
 """Offers a vLLM layer's Q, K and V to the sampler of the live error."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -10,9 +11,7 @@ from kvq_plugin.ops.checks import FLOAT_DTYPES
 from kvq_plugin.runtime.sampler import LayerSampler
 
 
-def follow(impl: Any, sampler: LayerSampler) -> None:
-    attend = impl.forward
-
+def sampled(attend: Callable[..., Any], sampler: LayerSampler) -> Callable[..., Any]:
     @functools.wraps(attend)
     def forward(
         layer: Any,
@@ -29,7 +28,7 @@ def follow(impl: Any, sampler: LayerSampler) -> None:
             _take(sampler, layer, rows, query[rows], key[rows], value[rows])
         return attend(layer, query, key, value, kv_cache, attn_metadata, *args, **kwargs)
 
-    impl.forward = forward
+    return forward
 
 
 def _take(

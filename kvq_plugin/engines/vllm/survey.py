@@ -3,11 +3,10 @@
 from typing import Any
 
 import torch
-import vllm
 from vllm.model_executor.layers.attention import Attention
 from vllm.platforms import current_platform
 
-from kvq_plugin.engines.vllm import ATTENDED_VERSIONS, BACKENDS, kvq4, limits, mla
+from kvq_plugin.engines.vllm import BACKENDS, kvq4, limits, mla, patches
 from kvq_plugin.engines.vllm.writer import (
     CACHE_DTYPES,
     CACHELESS_ATTENTION,
@@ -19,9 +18,7 @@ from kvq_plugin.profile.identity import numbers_in
 from kvq_plugin.runtime.facts import BIDIRECTIONAL_SPANS, BackendFacts, LayerFacts
 from kvq_plugin.runtime.sharding import HeadShard
 from kvq_plugin.shaping.channel_order import EngineChannels
-from kvq_plugin.version import is_among
 
-_RUNNER = "vllm.v1.worker.gpu.model_runner"
 _FUSED_WRITES = ("fuse_rope_kvcache", "fuse_qk_norm_rope_kvcache")
 
 
@@ -51,10 +48,8 @@ def decode_tokens(vllm_config: Any) -> int:
 
 def unrun_because(worker: Any) -> str | None:
     """Why kvq cannot run the model at start-up."""
-    if not is_among(vllm.__version__, ATTENDED_VERSIONS):
-        return f"that needs vLLM {' or '.join(ATTENDED_VERSIONS)}, not {vllm.__version__}"
-    if type(worker.model_runner).__module__ != _RUNNER:
-        return f"the model is run by {type(worker.model_runner).__name__}, which kvq does not know"
+    if change := patches.problem(patches.MODEL_RUNS, worker):
+        return change
     model, parallel = worker.vllm_config.model_config, worker.vllm_config.parallel_config
     context_ranks = parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size
     causes = {
@@ -63,7 +58,7 @@ def unrun_because(worker: Any) -> str | None:
         "elastic ranks do not start together": parallel.enable_elastic_ep,
         "the model has an encoder": model.is_encoder_decoder,
         "the model pools, and does not generate": model.runner_type == "pooling",
-        "the model generates by diffusion": getattr(model, "is_diffusion", False),
+        "the model generates by diffusion": model.is_diffusion,
     }
     return next((cause for cause, holds in causes.items() if holds), None)
 
@@ -76,11 +71,13 @@ def facts_of(
     channels: EngineChannels,
     *,
     is_draft: bool,
+    attention_problem: str | None,
 ) -> LayerFacts:
     impl, numbers, passes = layer.impl, numbers_in(name), config.compilation_config.pass_config
     is_hooked = isinstance(impl, Fp8Writer)
     is_plain = type(layer).forward is Attention.forward and "stock_class" in vars(type(impl))
     is_capped = is_hooked and getattr(impl.writing_impl, "logits_soft_cap", None)
+    changed_forward = patches.problem_in(impl.stock_class, patches.FORWARD) if is_hooked else None
     return LayerFacts(
         name=name,
         index=None if is_draft else numbers[0] if numbers else 0,
@@ -94,7 +91,6 @@ def facts_of(
         channels=channels,
         is_mla=layer.get_attn_backend().is_mla(),
         shares_with=getattr(layer, "kv_sharing_target_layer_name", None),
-        engine_recalculates_scales=getattr(layer, "calculate_kv_scales", False),
         unhooked_because=_unhooked_because(layer),
         model_writes_cache=getattr(layer, "kv_cache_update_bypass", False),
         fusing_pass=next((one for one in _FUSED_WRITES if getattr(passes, one, False)), None),
@@ -103,9 +99,11 @@ def facts_of(
         else type(layer).__name__,
         model_rounds_query=is_plain
         and impl.supports_quant_query_input
-        and layer.query_quant is None,
+        and layer.query_quant is None
+        and "forward" not in vars(impl),
         has_sinks_or_softcap=bool(getattr(layer, "has_sink", False) or is_capped),
-        unread_because=_unread_because(layer, config),
+        shaping_unsupported_reason=changed_forward,
+        unread_because=_unread_because(layer, config) or attention_problem,
         extra_mask=_extra_mask(impl, config.model_config),
         group=layer.num_heads // layer.num_kv_heads,
         value_head_size=getattr(layer, "head_size_v", None),
@@ -124,7 +122,7 @@ def _backend(layer: Any, config: Any) -> BackendFacts:
         and backend.supports_per_head_quant_scales(),
         # An FP8 prefill gathers the cached latents without their scale.
         reads_latent_scale=backend.get_name() in limits.LATENT_SCALING_BACKENDS
-        and not getattr(config.attention_config, "use_prefill_query_quantization", False),
+        and not config.attention_config.use_prefill_query_quantization,
         splits_context=ranks > 1,
     )
 
@@ -152,15 +150,18 @@ def _unhooked_because(layer: Any) -> str | None:
     if unserved := limits.unserved(backend.get_name()):
         return unserved
     if not isinstance(layer.impl, Fp8Writer):
+        ours = backend.get_impl_cls()
+        if issubclass(ours, Fp8Writer) and (
+            change := patches.problem_in(ours.writing_class(), patches.WRITE)
+        ):
+            return change
         return f"the model or another plugin chose {type(layer.impl).__name__}"
     return None
 
 
 def _unread_because(layer: Any, config: Any) -> str | None:
     backend = layer.get_attn_backend()
-    if not is_among(vllm.__version__, ATTENDED_VERSIONS):
-        return f"kvq attends in vLLM {' and '.join(ATTENDED_VERSIONS)}, not {vllm.__version__}"
-    if backend.get_name() != "FLASH_ATTN" or getattr(layer.impl, "vllm_flash_attn_version", 0) != 3:
+    if backend.get_name() != "FLASH_ATTN" or getattr(layer.impl, "prefill_version", 0) != 3:
         return limits.NEEDS_FA3
     if f"{backend.__module__}.{backend.__name__}" != BACKENDS["FLASH_ATTN"]:
         return f"{backend.__name__} rearranges each step"
@@ -174,8 +175,8 @@ def _unread_because(layer: Any, config: Any) -> str | None:
 def _extra_mask(impl: Any, model: Any) -> str | None:
     masks = {
         "ALiBi": getattr(impl, "alibi_slopes", None) is not None,
-        BIDIRECTIONAL_SPANS: getattr(model, "is_mm_prefix_lm", False),
-        "a window that keeps the prompt": getattr(model, "rswa_window", None),
-        "a mask that changes by step": getattr(model, "is_diffusion", False),
+        BIDIRECTIONAL_SPANS: model.is_mm_prefix_lm,
+        "a window that keeps the prompt": model.rswa_window,
+        "a mask that changes by step": model.is_diffusion,
     }
     return next((name for name, is_used in masks.items() if is_used), None)

@@ -1,7 +1,6 @@
 """Follows a vLLM worker through its life, whichever worker class it is."""
 
 import functools
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,18 +12,28 @@ from vllm.v1.worker.worker_base import WorkerBase
 
 from kvq_plugin.engines.channels import channels_of
 from kvq_plugin.engines.model_tree import Place, places_in
+from kvq_plugin.engines.patch import Patch
 from kvq_plugin.engines.settings import (
+    REMEDY,
     attention_mode,
     draft_profile_path,
     is_profile_auto,
+    peers_profile,
     profile_path,
     recent_tokens,
     sampling_percent,
 )
-from kvq_plugin.engines.startup import Startup
+from kvq_plugin.engines.startup import Startup, require_real_weights
 from kvq_plugin.engines.transfer import require_agreed_profile
-from kvq_plugin.engines.vllm import REPORT_METHOD, TESTED_VERSIONS, kvq4, window
-from kvq_plugin.engines.vllm.hooks import after
+from kvq_plugin.engines.vllm import (
+    REPORT_METHOD,
+    TESTED_VERSIONS,
+    compile_cache,
+    kvq4,
+    patches,
+    window,
+)
+from kvq_plugin.engines.vllm.hooks import after, before
 from kvq_plugin.engines.vllm.layer import VllmLayer
 from kvq_plugin.engines.vllm.peers import has_peers
 from kvq_plugin.engines.vllm.survey import (
@@ -34,10 +43,11 @@ from kvq_plugin.engines.vllm.survey import (
     is_quantised,
     unrun_because,
 )
+from kvq_plugin.engines.vllm.weight_updates import WeightUpdates
 from kvq_plugin.engines.vllm.writer import logger
 from kvq_plugin.errors import InputError
 from kvq_plugin.profile.identity import numbers_in
-from kvq_plugin.runtime.announcement import NO_DRAFT, announce, announce_draft, warn
+from kvq_plugin.runtime.announcement import NO_DRAFT, announce, announce_draft
 from kvq_plugin.runtime.facts import LayerFacts, WorkerFacts
 from kvq_plugin.runtime.sharding import HeadShard
 from kvq_plugin.runtime.worker import WorkerRuntime
@@ -48,75 +58,103 @@ _ENGINE = "vLLM"
 
 @functools.cache
 def install_hooks() -> None:
-    after(WorkerBase, "__init__", lambda worker, *_, **__: _Follower(worker))
-
-
-def _mark_compiled_graphs(vllm_config: Any, name: str, value: str) -> None:
-    """Where kvq shapes or attends, the graph has no cast of Q, so it is cached apart."""
-    if not isinstance(vllm_config.additional_config, dict):
-        raise InputError("kvq needs vLLM's additional_config to be a dict")
-    vllm_config.additional_config[name] = value
+    after(WorkerBase, "__init__", lambda worker, *_, **__: WorkerHooks(worker))
 
 
 def _has_draft_cache(layer: LayerFacts) -> bool:
     return layer.index is None and layer.fp8_dtype is not None and layer.shares_with is None
 
 
-class _Follower:
+class WorkerHooks:
     def __init__(self, worker: Any) -> None:
         self._worker = worker
         self._config = worker.vllm_config
-        self._weights_are_asleep = False
         self._attention, self._recent_tokens = attention_mode(), recent_tokens()
         self._sampling_percent = sampling_percent()
+        self._has_dummy_weights = self._config.load_config.load_format == "dummy"
+        self._has_fp8 = is_quantised(self._config.cache_config.cache_dtype)
+        require_real_weights(has_dummy_weights=self._has_dummy_weights, has_fp8=self._has_fp8)
         kvq4.prepare(self._config)
         model = self._config.model_config
         self._runtime = WorkerRuntime(
             engine=_ENGINE,
             engine_version=vllm.__version__,
-            model_name=model.model if model else None,
-            model_config=model.hf_config.to_dict() if model else {},
+            logger=logger,
+            model_name=model.model,
+            model_config=model.hf_config.to_dict(),
             profile_path=profile_path(),
-            model_revision=model.revision if model else None,
+            model_revision=model.revision,
         )
-        if digest := self._runtime.shaping_digest:
-            _mark_compiled_graphs(self._config, "kvq_shaping", digest)
         setattr(worker, REPORT_METHOD, self._runtime.report)
-        hooks: dict[str, Callable[..., None]] = {
-            "load_model": self._loaded,
-            "set_kv_cache_layout": self._laid_out,
-            "compile_or_warm_up_model": self._warmed_up,
-            "reload_weights": self._reloaded,
-            "finish_weight_update": self._reloaded,
-            "sleep": self._slept,
-            "wake_up": self._woke,
-        }
-        for method, action in hooks.items():
-            if hasattr(worker, method):
-                after(worker, method, action)
+        if self._can_follow(patches.START, "only writes the cache"):
+            after(worker, "load_model", self._after_load_model)
+        elif self._has_fp8 and (profile_path() or is_profile_auto() or peers_profile()):
+            cause = patches.problem(patches.START, worker)
+            raise InputError(f"kvq cannot apply a profile: {cause}. {REMEDY}")
 
-    def _loaded(self, *_: Any, **__: Any) -> None:
+    def _can_follow(self, feature: tuple[Patch, ...], otherwise: str) -> bool:
+        cause = patches.problem(feature, self._worker)
+        if cause and self._has_fp8:
+            self._runtime.warn(f"kvq {otherwise}, because {cause}. {REMEDY}")
+        return cause is None
+
+    def _after_load_model(self, *_: Any, **__: Any) -> None:
+        worker, runtime = self._worker, self._runtime
         dtypes = [module.kv_cache_dtype for module in cached_layers(self._config).values()]
-        self._has_fp8 = any(map(is_quantised, (self._config.cache_config.cache_dtype, *dtypes)))
+        self._has_fp8 |= any(map(is_quantised, dtypes))
         self._startup = Startup(
-            self._runtime, logger, has_fp8=self._has_fp8, unrun_because=unrun_because(self._worker)
+            runtime,
+            has_fp8=self._has_fp8,
+            has_dummy_weights=self._has_dummy_weights,
+            unrun_because=unrun_because(worker),
         )
+        if not patches.problem(patches.MODEL_RUNS, worker):
+            after(worker, "set_kv_cache_layout", self._after_set_kv_cache_layout)
+        if self._can_follow(patches.COUNTING, "counts the warm-up, and warns of no clipping"):
+            after(worker, "compile_or_warm_up_model", self._after_warm_up)
+            before(worker, "execute_model", self._before_step)
+        if self._can_follow(patches.WEIGHT_UPDATES, "does not follow weight updates or sleep"):
+            WeightUpdates(worker, runtime, functools.partial(self._live_model, is_serving=True))
         if not self._startup.will_fit:
             self._attach()
 
-    def _laid_out(self, *_: Any, **__: Any) -> None:
+    def _after_set_kv_cache_layout(self, *_: Any, **__: Any) -> None:
         """The first point at which a cache can be built. Nothing is compiled or measured yet."""
         self._startup.run(
             parallel_state.get_world_group,
             self._live_model,
             self._attach if self._startup.will_fit else lambda: None,
         )
+        self._mark_compiled_graphs()
 
-    def _live_model(self) -> Any:
+    def _after_warm_up(self, *_: Any, **__: Any) -> None:
+        self._runtime.require_shaping_in_force()
+        self._runtime.start_counting()
+
+    def _before_step(self, scheduler_output: Any, *_: Any, **__: Any) -> None:
+        if scheduler_output.total_num_scheduled_tokens:
+            if self._runtime.harm:  # A worker has no way to refuse one request.
+                raise RuntimeError(f"kvq stops the engine: {self._runtime.harm}")
+            self._runtime.before_step()
+
+    def _live_model(self, *, is_serving: bool = False) -> Any:
         from kvq_plugin.engines.vllm.live import VllmModel
 
         layers = {module: one for module, one in self._survey().items() if one.index is not None}
-        return VllmModel(self._worker, self._facts(), layers)
+        return VllmModel(self._worker, self._facts(), layers, is_serving=is_serving)
+
+    def _mark_compiled_graphs(self) -> None:
+        layers = self._runtime.state.layers
+        marks = {
+            "kvq_shaping": self._runtime.shaping_digest or "",
+            "kvq_attention": ",".join(one.name for one in layers if not one.stock_attention),
+            "kvq_draft_shaping": ",".join(
+                one.name for one in layers if one.steps and one.index is None
+            ),
+        }
+        if self._has_fp8:
+            models = filter(None, (self._worker.get_model(), self._draft_model()))
+            compile_cache.mark(self._config, models, marks)
 
     def _survey(self) -> dict[Any, LayerFacts]:
         modules = cached_layers(self._config)
@@ -128,6 +166,7 @@ class _Follower:
         if draft_profile_path() and (draft := self._draft_model()):
             places = self._places(draft, modules) | served
         channels = channels_of(places)
+        attention_problem = patches.problem(patches.ATTENTION, self._worker)
         return {
             module: facts_of(
                 name,
@@ -136,6 +175,7 @@ class _Follower:
                 self._shard(name, module, places.get(module)),
                 channels.get(module, EngineChannels()),
                 is_draft=module not in served,
+                attention_problem=attention_problem,
             )
             for name, module in modules.items()
         }
@@ -143,7 +183,9 @@ class _Follower:
     def _attach(self) -> None:
         runtime, parallel = self._runtime, self._config.parallel_config
         device = self._worker.device or torch.device("cpu")
-        layers = [VllmLayer(module, facts) for module, facts in self._survey().items()]
+        layers = [
+            VllmLayer(module, facts, runtime.warn) for module, facts in self._survey().items()
+        ]
         drafts = [one for one in layers if draft_profile_path() and _has_draft_cache(one.facts)]
         # Ranks that split a sequence between them each write different tokens.
         context_rank = self._rank() % parallel.decode_context_parallel_size
@@ -154,12 +196,8 @@ class _Follower:
             workers=parallel.world_size_across_dp,
             replica=f"{parallel.data_parallel_index}/{context_rank}",
         )
-        if digest := runtime.shaping_digest:
-            _mark_compiled_graphs(self._config, "kvq_shaping", digest)
-        if readers := runtime.readers:
-            attended = [layer.name for layer in runtime.state.layers if not layer.stock_attention]
-            _mark_compiled_graphs(self._config, "kvq_attention", ",".join(attended))
-            window.follow(self._worker, readers, runtime.state)
+        if runtime.readers:
+            window.follow(self._worker, runtime)
         announce(
             runtime.state,
             logger,
@@ -170,14 +208,15 @@ class _Follower:
         if path := draft_profile_path():
             self._attach_draft(drafts, device, path)
         if has_peers(self._config):
-            require_agreed_profile(runtime, logger, has_fp8=self._has_fp8)
+            require_agreed_profile(runtime, has_fp8=self._has_fp8)
+        self._mark_compiled_graphs()
 
     def _attach_draft(self, layers: list[VllmLayer], device: torch.device, path: Path) -> None:
         state, speculation = self._runtime.state, self._config.speculative_config
         if not layers:
             # Only the last stage of a pipeline has the draft model.
             if speculation is None or parallel_state.get_pp_group().is_last_rank:
-                warn(state, logger, NO_DRAFT)
+                self._runtime.warn(NO_DRAFT)
             return
         model = speculation.draft_model_config
         draft = replace(
@@ -188,8 +227,6 @@ class _Follower:
             profile_is_auto=False,
         )
         self._runtime.attach_draft(draft, layers, device, path)
-        shaped = (layer.name for layer in state.layers if layer.steps and layer.index is None)
-        _mark_compiled_graphs(self._config, "kvq_draft_shaping", ",".join(shaped))
         announce_draft(state, logger)
 
     def _draft_model(self) -> Any:
@@ -201,7 +238,7 @@ class _Follower:
         return WorkerFacts(
             engine=_ENGINE,
             config=self._runtime.model_config,
-            max_model_len=getattr(self._config.model_config, "max_model_len", 0),
+            max_model_len=self._config.model_config.max_model_len,
             has_fp8=self._has_fp8,
             stage=self._stage(cached_layers(self._config)),
             profile_is_auto=is_profile_auto(),
@@ -212,23 +249,6 @@ class _Follower:
             batch_tokens=scheduler.max_num_batched_tokens,
             decode_tokens=decode_tokens(self._config),
         )
-
-    def _warmed_up(self, *_: Any, **__: Any) -> None:
-        self._runtime.adopt_scales()  # vLLM 0.26 may have calculated some.
-        self._runtime.require_shaping_in_force()
-        self._runtime.start_counting()
-
-    def _reloaded(self, *_: Any, **__: Any) -> None:
-        self._runtime.adopt_scales()
-
-    def _slept(self, *_: Any, **__: Any) -> None:
-        self._weights_are_asleep = True
-
-    def _woke(self, tags: list[str] | None = None, **_: Any) -> None:
-        # The scales share the weights' memory, which must not be touched while it is unmapped.
-        self._weights_are_asleep &= tags is not None and "weights" not in tags
-        if not self._weights_are_asleep:
-            self._runtime.restore_scales()
 
     def _rank(self) -> int:
         if self._config.parallel_config.tensor_parallel_size == 1:
@@ -259,7 +279,6 @@ class _Follower:
 
     def _configured_kv_heads(self, name: str, place: Place | None) -> int:
         model, numbers = self._config.model_config, numbers_in(name)
-        differs_by_layer = getattr(model.model_arch_config, "per_layer_overrides", None)
-        if differs_by_layer and place and numbers:
+        if model.model_arch_config.per_layer_overrides and place and numbers:
             return int(model.model_arch_config[numbers[0]].total_num_kv_heads)
         return int(model.get_total_num_kv_heads())

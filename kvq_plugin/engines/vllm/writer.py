@@ -1,22 +1,25 @@
 """Replaces the FP8 cache write of a vLLM attention implementation."""
 
 import inspect
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
-import vllm
 from torch import Tensor
+from vllm.config import get_current_vllm_config_or_none
 from vllm.forward_context import get_forward_context
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
 
-from kvq_plugin.engines.settings import REMEDY
+from kvq_plugin.engines.patch import in_use
+from kvq_plugin.engines.vllm import patches
+from kvq_plugin.errors import InputError
 from kvq_plugin.formats import kvq4
 from kvq_plugin.ops import kernels
 from kvq_plugin.ops.cache.op import write_kv
 from kvq_plugin.ops.cache.stats import WriteStats
 from kvq_plugin.ops.checks import FLOAT_DTYPES
-from kvq_plugin.runtime.obstacles import cannot_shape_a_call
+from kvq_plugin.runtime.obstacles import cannot_have_kvq4, cannot_shape_a_call
 from kvq_plugin.shaping.op import write_shaped_kv
 from kvq_plugin.shaping.tables import ShapingTables
 
@@ -29,19 +32,6 @@ CACHE_DTYPES = {
     kvq4.NAME: torch.float8_e4m3fn,  # whose scales it has
 }
 CACHELESS_ATTENTION = ("encoder", "encoder_only")
-HOOK_PARAMETERS = ["self", "layer", "key", "value", "kv_cache", "slot_mapping"]
-FORWARD_PARAMETERS = [
-    "self",
-    "layer",
-    "query",
-    "key",
-    "value",
-    "kv_cache",
-    "attn_metadata",
-    "output",
-    "output_scale",
-    "output_block_scale",
-]
 
 
 def platform_obstacle() -> str | None:
@@ -53,15 +43,12 @@ def platform_obstacle() -> str | None:
     return f"kvq has no kernels for {current_platform.device_name}"
 
 
-def require_parameters(
-    stock_class: Any, expected: list[str], method: str = "do_kv_cache_update"
-) -> None:
-    hook = getattr(stock_class, method, None)
-    if hook is None or list(inspect.signature(hook).parameters) != expected:
-        raise RuntimeError(
-            f"kvq cannot write the cache of vLLM {vllm.__version__}: "
-            f"{stock_class.__name__}.{method} has changed. {REMEDY}"
-        )
+class BypassUnlessQuantized:
+    """For `supports_kv_cache_update_bypass`. A model that uses that hides K and V from kvq."""
+
+    def __get__(self, *_: object) -> bool:
+        config = get_current_vllm_config_or_none()
+        return config is not None and config.cache_config.cache_dtype not in CACHE_DTYPES
 
 
 class Fp8Writer:
@@ -74,12 +61,16 @@ class Fp8Writer:
     kvq_tables: ShapingTables | None = None
     kvq_stats: WriteStats | None = None
     kvq_was_called = False
+    kvq_warn: Callable[[str], None] = staticmethod(logger.warning_once)
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         # Other caches get the stock class itself: some models test for it by identity.
         if "stock_class" in vars(cls) and (args or kwargs):
             dtype = cls.arguments_of(*args, **kwargs).get("kv_cache_dtype")
-            if dtype not in CACHE_DTYPES:
+            change = patches.problem_in(cls.writing_class(), patches.WRITE)
+            if change and dtype == kvq4.NAME:
+                raise InputError(cannot_have_kvq4("this model", change))
+            if change or dtype not in CACHE_DTYPES:
                 return cls.stock_class(*args, **kwargs)
             return super().__new__(cls.class_for(dtype))
         return super().__new__(cls)
@@ -102,8 +93,6 @@ class Fp8Writer:
             and self.writing_impl.kv_sharing_target_layer_name is None
             and platform_obstacle() is None
         )
-        if self.kvq_writes:
-            require_parameters(self.writing_class(), HOOK_PARAMETERS)
 
     @classmethod
     def writing_class(cls) -> Any:
@@ -120,28 +109,36 @@ class Fp8Writer:
         return CACHE_DTYPES[self.kv_cache_dtype]
 
     def do_kv_cache_update(
-        self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
+        self,
+        layer: Any,
+        key: Tensor,
+        value: Tensor,
+        kv_cache: Tensor,
+        slot_mapping: Tensor,
+        *args: Any,
+        **options: Any,
     ) -> None:
+        unknown = (args or options) and in_use(*args, **options)
+        if self.kvq_tables and unknown:
+            raise cannot_shape_a_call(layer.layer_name, f"vLLM writes with {unknown[0]}")
         if self.kvq_tables:
-            return  # `_shape_and_attend` writes, once Q is there too.
-        if self.kvq_writes and key.dtype in FLOAT_DTYPES and value.dtype == key.dtype:
+            return  # `shape_and_attend` writes, once Q is there too.
+        is_plain = not unknown and key.dtype in FLOAT_DTYPES and value.dtype == key.dtype
+        if self.kvq_writes and is_plain:
             caches, scales = self._caches(kv_cache), (layer._k_scale, layer._v_scale)
             write_kv(key, value, *caches, slot_mapping, *scales, stats=self.kvq_stats)
             self.kvq_was_called = True
             return
         if self.kvq_writes:
-            logger.warning_once("kvq leaves K of %s and V of %s to vLLM.", key.dtype, value.dtype)
-        self.stock_class.do_kv_cache_update(self, layer, key, value, kv_cache, slot_mapping)
-
-    def start_shaping(self, tables: ShapingTables) -> None:
-        require_parameters(self.stock_class, FORWARD_PARAMETERS, "forward")
-        self.kvq_tables = tables
-        self.forward = self._shape_and_attend  # on the instance, so that other layers pay nothing
+            given = unknown[0] if unknown else f"K of {key.dtype} and V of {value.dtype}"
+            self.kvq_warn(f"kvq leaves some writes to vLLM: they come with {given}.")
+        arguments = (layer, key, value, kv_cache, slot_mapping, *args)
+        self.stock_class.do_kv_cache_update(self, *arguments, **options)
 
     def attends_with_fp8_query(self, attn_metadata: Any) -> bool:
         return self.supports_quant_query_input
 
-    def _shape_and_attend(
+    def shape_and_attend(
         self,
         layer: Any,
         query: Tensor,

@@ -51,7 +51,7 @@ def decode_attention(
         positions = _positions(first, length, key_cache, pages)
         sides = []
         for side, (cache, scale) in enumerate(((key_cache, k_scale), (value_cache, v_scale))):
-            values = _cached(cache, steps, side, pages, positions, scale, torch.float32)
+            values = read_cached(cache, steps, side, pages, positions, scale, torch.float32)
             if recent is not None and row >= 0:
                 is_recent = positions >= max(recent_start, length - recent.shape[2])
                 found = _recent(recent, recent_steps, row, side, positions[is_recent], scale)
@@ -106,7 +106,7 @@ def write_recent(
             if recent_steps is None:
                 scaled = quotient(new, scale.reshape(-1, 1))
                 if side == kvq4_cache.K:
-                    scaled = _beside_cache(scaled, key_cache, block_table[index], length, _ONE)
+                    scaled = keys_beside_cache(scaled, key_cache, block_table[index], length, _ONE)
                 planes = _byte_planes(scaled)
             else:
                 *planes, step = kvq4.encode_finely(kvq4_cache.prepared(new, scale, side))
@@ -143,11 +143,11 @@ def gather_context(
         pages = block_table[sequence]
         positions = _positions(first, first + cached, key_cache, pages)
         for side, (fresh, cache, scale, output) in enumerate(sides):
-            old = _cached(cache, steps, side, pages, positions, scale, key.dtype)
+            old = read_cached(cache, steps, side, pages, positions, scale, key.dtype)
             new = fresh[first_new:][: end - start - cached]
             if side == kvq4_cache.K and steps is None and first + cached and len(new):
                 length = first + cached + len(new)
-                new = _beside_cache(new, cache, pages, length, scale.reshape(-1, 1))
+                new = keys_beside_cache(new, cache, pages, length, scale.reshape(-1, 1))
             output[start:end] = torch.cat([old, new])
 
 
@@ -179,7 +179,9 @@ def _positions(first: int, end: int, cache: Tensor, pages: Tensor) -> Tensor:
     return torch.arange(first, end, device=cache.device)
 
 
-def _beside_cache(keys: Tensor, cache: Tensor, pages: Tensor, length: int, scale: Tensor) -> Tensor:
+def keys_beside_cache(
+    keys: Tensor, cache: Tensor, pages: Tensor, length: int, scale: Tensor
+) -> Tensor:
     """A sequence's last keys, as they are read beside its FP8 cache."""
     first = max(length - len(keys) - NEIGHBOURS + 1, 0)
     codes = _at(cache.view(torch.uint8), pages, _positions(first, length, cache, pages))
@@ -198,7 +200,7 @@ def _at(cache: Tensor, pages: Tensor, positions: Tensor) -> Tensor:
     return paged[used, positions % paged.shape[1]]
 
 
-def _cached(
+def read_cached(
     cache: Tensor,
     steps: Tensor | None,
     side: int,

@@ -132,4 +132,6 @@ def test_no_stale_entry_is_read_after_rejected_draft_tokens(tmp_path, text, algo
         replies += reuse_rows(server, text, 800)
     rates = [reply.details["spec_accept_rate"] for reply in replies]
     assert min(rates) < 1
-    assert algorithm == "EAGLE" or max(rates) > 0
+    assert sglang_audit.counts(tmp_path / "audit")["TARGET_VERIFY"] > 0
+    if algorithm == "STANDALONE":  # EAGLE's draft has random weights.
+        assert max(rates) > 0

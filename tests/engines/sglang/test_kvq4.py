@@ -1,6 +1,6 @@
 """A kvq4 cache in SGLang's real server and its real fa3 backend, on the CPU references."""
 
-from support.models import save_model
+from support.models import editing, save_model_with_key_offsets
 from support.operator import assert_as_forecast
 from support.sglang_cpu import NEEDS_SGLANG, get, serving
 from support.sglang_scoring import TOKENS, errors_of, reuse_rows
@@ -10,8 +10,13 @@ pytestmark = NEEDS_SGLANG
 
 def test_auto_fits_and_serves_it_on_two_ranks_with_a_sliding_pool_chunks_and_prefix_hits(tmp_path):
     layers = {"layer_types": ["sliding_attention", "full_attention"], "num_hidden_layers": 2}
-    shapes = {"head_dim": 64, "sliding_window": 40, "initializer_range": 0.06}
-    model = save_model(tmp_path / "model", "gemma3_text", **layers, **shapes)
+    shapes = {"head_dim": 64, "sliding_window": 40, "query_pre_attn_scalar": 64}
+    model = save_model_with_key_offsets(
+        tmp_path / "model", "gemma3_text", attention_bias=True, **layers, **shapes
+    )
+    with editing(model) as (weights, _):  # The norm would otherwise shrink all other channels.
+        for name in (one for one in weights if one.endswith("k_norm.weight")):
+            weights[name] += 14
     flags = ["--kv-cache-dtype=kvq4", "--profile=auto", "--dtype=bfloat16", "--page-size=4"]
     flags += ["--chunked-prefill-size=64", "--tp=2"]
     store = {"KVQ_PROFILE_DIR": str(tmp_path / "store"), "SGLANG_CPU_OMP_THREADS_BIND": "0|1"}
@@ -23,5 +28,4 @@ def test_auto_fits_and_serves_it_on_two_ranks_with_a_sliding_pool_chunks_and_pre
     assert all(layer["live_error"]["drift"] < 2 for layer in status["layers"])
     assert_as_forecast(status, model, "--engine=sglang", *flags)
     errors = errors_of(model, *replies)
-    # Random weights give a fit nothing to find, and attend far back as much as near.
-    assert errors[0] < 2 * errors[1], errors
+    assert errors[0] < errors[1], errors

@@ -59,6 +59,9 @@ def test_olmo_3(tmp_path):
 def test_gemma_4s_shared_caches_and_uneven_heads_on_two_ranks(tmp_path):
     heads = {"num_key_value_heads": 4, "num_global_key_value_heads": 2}
     model = save_gemma4(tmp_path / "model", num_kv_shared_layers=2, sliding_window=512, **heads)
+    with editing(model) as (weights, _):  # The same model, whose keys underflow without a scale.
+        for name, weight in weights.items():
+            weight *= {"q_norm": 2**9, "k_norm": 2**-9}.get(name.split(".")[-2], 1)
     succeed("calibrate", model, "-o", tmp_path / "p")
     flags = ["--profile", tmp_path / "p", "--tp=2", "--dtype=float16"]
     with serving(model, tmp_path / "log", *flags, SGLANG_CPU_OMP_THREADS_BIND="0|1") as server:
@@ -68,4 +71,4 @@ def test_gemma_4s_shared_caches_and_uneven_heads_on_two_ranks(tmp_path):
     assert [layer["shares_with"] for layer in layers[2:]] == [one["name"] for one in layers[:2]]
     assert all(head["scale"] < 0.1 for layer in layers for head in layer["v"])
     errors = errors_of(model, reply)
-    assert errors[0] < 1.5 * errors[1], errors
+    assert errors[0] < errors[1] / 3, errors

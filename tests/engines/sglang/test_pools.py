@@ -1,5 +1,6 @@
 """SGLang's real pool classes, with the plugin loaded by SGLang's own loader."""
 
+import functools
 import inspect
 import json
 from types import SimpleNamespace
@@ -80,24 +81,48 @@ def by_slot(pool, buffer):
     return (buffer.transpose(1, 2).flatten(0, 1) if pool.use_hnd else buffer).view(torch.uint8)
 
 
-def test_every_hook_has_its_signature_and_applied():
-    assert hooks.problem() is None
+@pytest.mark.parametrize(
+    "feature", ["START", "WRITE", "PROFILE", "ENDPOINT", "WEIGHT_UPDATES", "ATTENTION", "KVQ4"]
+)
+def test_every_hook_has_its_signature_and_applied(feature):
+    assert hooks.problem(getattr(hooks, feature)) is None
 
 
-def test_a_changed_or_missing_hook_is_a_problem(monkeypatch):
-    hook = hooks.HOOKS[1]
-    monkeypatch.setattr(HookRegistry, "_patched", HookRegistry._patched - {hook.target})
-    assert hooks.problem() == f"the hook on {hook.target} did not apply"
+def test_a_changed_or_missing_hook_turns_off_its_feature(monkeypatch):
+    hook = hooks.WRITE[0]
+    monkeypatch.setattr(HookRegistry, "_patched", HookRegistry._patched - {hook.path})
+    assert hooks.problem(hooks.WRITE) == f"the hook on {hook.path} did not apply"
 
     registered = []
     monkeypatch.setattr(hooks, "_changed", {})
     monkeypatch.setattr(HookRegistry, "register", lambda target, *_: registered.append(target))
     monkeypatch.setattr(MHATokenToKVPool, "set_kv_buffer", lambda self, layer, kv: None)
     hooks.install()
-    assert registered == [hooks.START.target]
-    runner = SimpleNamespace(kv_cache_dtype=E4M3, kv_cache_dtype_str="fp8_e4m3")
-    with pytest.raises(RuntimeError, match=r"set_kv_buffer has changed.*KVQ_DISABLE=1"):
-        hooks.START.resolve()(lambda _: None, runner)
+    assert hooks.problem(hooks.WRITE).endswith(
+        "set_kv_buffer has changed: it takes (self, layer, kv)"
+    )
+    assert [one for one in hooks.WRITE if one.path in registered] == []
+    assert hooks.ENDPOINT[0].path in registered
+
+
+def test_a_new_optional_parameter_is_accepted_and_its_use_goes_to_sglang(monkeypatch):
+    seen = []
+
+    def stock(
+        self, layer, loc_info, cache_k, cache_v, k_scale=None, v_scale=None,
+        layer_id_override=None, dcp_kv_mask=None, bias=None,
+    ):  # fmt: skip
+        seen.append(bias)
+
+    monkeypatch.setattr(MHATokenToKVPool, "set_kv_buffer", stock)
+    assert hooks.WRITE[0].change() is None
+    pool = POOLS[next(iter(POOLS))]("cpu", E4M3)
+    write = functools.partial(hooks.WRITE[0].resolve(), stock, pool, LAYER, *inputs(pool, "cpu"))
+    write(bias=None)
+    assert (seen, bool(pool.get_key_buffer(1).view(torch.uint8).any())) == ([], True)
+    write(bias=1)
+    write(None, None, None, None, 2)
+    assert seen == [1, 2]
 
 
 @pytest.mark.parametrize("scales", ["none", "floats", "tensors"])

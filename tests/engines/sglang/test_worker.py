@@ -17,8 +17,9 @@ from sglang.srt.models.gemma4_mtp import Gemma4AssistantForCausalLM
 from sglang.srt.plugins import load_plugins
 from sglang.srt.runtime_context import SpawnRanks, get_context, publish
 from sglang.srt.server_args import PortArgs, ServerArgs
+from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
-from kvq_plugin.engines.sglang import peers, window, worker
+from kvq_plugin.engines.sglang import hooks, modes, peers, window, worker
 
 pytestmark = NEEDS_SGLANG
 
@@ -42,7 +43,7 @@ def loaded(tmp_path_factory):
 def runner(loaded, tmp_path, monkeypatch):
     save_profile(make_shaped_profile(), tmp_path / "p")
     monkeypatch.setenv("KVQ_PROFILE", str(tmp_path / "p"))
-    monkeypatch.setattr(worker, "_runtime", None)
+    monkeypatch.setattr(worker, "runtime", None)
     return copy.copy(loaded)
 
 
@@ -59,7 +60,7 @@ def overridden(**settings):
 
 def start(runner):
     worker.start(lambda _: None, runner)
-    return worker._runtime.state
+    return worker.runtime.state
 
 
 def test_trtllm_mha_gets_shaped_keys_and_keeps_its_own_write(runner):
@@ -93,6 +94,34 @@ def test_fa3_keeps_its_attention_where_the_steps_are_not_plain(runner, setting, 
     runner.prefill_attention_backend_str = runner.decode_attention_backend_str = "fa3"
     with overridden(**setting):
         assert all(reason in layer.stock_attention for layer in start(runner).layers)
+
+
+def test_compact_verification_of_drafts_is_left_to_sglang(runner, monkeypatch):
+    monkeypatch.setenv("SGLANG_RAGGED_VERIFY_MODE", "compact")
+    assert "compact" not in modes.unread_because(runner, ("fa3",))
+    runner.spec_algorithm = SpeculativeAlgorithm.DSPARK
+    assert "MODE=compact adds padding" in modes.unread_because(runner, ("fa3",))
+
+
+def test_dummy_weights_are_never_fitted(runner, monkeypatch):
+    monkeypatch.setenv("KVQ_PROFILE", "auto")
+    runner.server_args = ServerArgs(model_path=runner.server_args.model_path, load_format="dummy")
+    with pytest.raises(ValueError, match="cannot fit dummy weights"):
+        start(runner)
+
+
+def test_a_changed_method_turns_off_its_own_feature_alone(runner, monkeypatch):
+    def start_without(feature):
+        monkeypatch.setattr(hooks, "_changed", {feature[0]: "it has changed"})
+        return start(runner)
+
+    state = start_without(hooks.WEIGHT_UPDATES)
+    assert "does not probe weight updates, because it has changed" in state.warnings[0]
+    assert (state.layers[0].reason, bool(state.layers[0].steps)) == (None, True)
+    with pytest.raises(ValueError, match="cannot apply a profile: it has changed"):
+        start_without(hooks.PROFILE)
+    monkeypatch.delenv("KVQ_PROFILE")
+    assert {layer.reason for layer in start_without(hooks.WRITE).layers} == {"it has changed"}
 
 
 @pytest.mark.parametrize(

@@ -12,15 +12,13 @@ def _stock_attention(request, monkeypatch):
     """On the CPU, most tests are of the write, and compare it with stock vLLM's."""
     if not request.node.get_closest_marker("gpu"):
         monkeypatch.setenv("KVQ_ATTENTION", "stock")
+        monkeypatch.setenv("KVQ_PROBE", "0")  # Their workers have no model to run.
 
 
 @pytest.fixture
 def hopper(_stock_attention, monkeypatch):
-    """Lets kvq attend, as it does by default beside FlashAttention-3."""
-    from vllm.v1.attention.backends import flash_attn
-
+    """Lets kvq attend, as it does by default on a Hopper."""
     monkeypatch.delenv("KVQ_ATTENTION")
-    monkeypatch.setattr(flash_attn, "get_flash_attn_version", lambda **_: 3)
 
 
 @pytest.fixture

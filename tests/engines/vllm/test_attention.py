@@ -1,6 +1,7 @@
 """Who attends in real vLLM layers, and the decode step that follows, on the CPU references."""
 
 import pytest
+import torch
 
 from support.vllm_cpu import (
     HEAD_SIZE,
@@ -12,11 +13,12 @@ from support.vllm_cpu import (
     snapshot,
     started,
 )
-from support.vllm_steps import IS_ATTENDED, attended, sized, stepper
+from support.vllm_steps import sized, stepper
 
 # isort: split
 import vllm
 from vllm.compilation.caching import aot_compile_hash_factors
+from vllm.config import set_current_vllm_config
 
 from support.attention import assert_close
 from support.models import make_shaped_profile
@@ -30,12 +32,11 @@ def reasons(config):
     return [layer.attention_reason for layer in snapshot(started(config)).status.layers]
 
 
-@attended
 def test_each_layer_that_keeps_the_stock_kernel_has_a_reason(kvq_log):
     config = make_config()
     ours = add_layer(config, index=0)
     triton = add_layer(config, "TRITON_ATTN", 1)
-    add_layer(config, index=2, alibi_slopes=[1.0] * HEADS)
+    add_layer(config, index=2).impl.alibi_slopes = torch.ones(HEADS)
     add_layer(config, index=3, kv_sharing_target_layer_name=ours.layer_name)
     before, cast = aot_compile_hash_factors(config), triton.query_quant
     assert reasons(config) == [
@@ -49,10 +50,40 @@ def test_each_layer_that_keeps_the_stock_kernel_has_a_reason(kvq_log):
     assert aot_compile_hash_factors(config) != before
 
 
-@pytest.mark.skipif(IS_ATTENDED, reason="kvq attends in this vLLM")
-def test_an_older_vllm_keeps_its_kernel():
-    add_layer(config := make_config())
-    assert reasons(config) == [f"kvq attends in vLLM 0.35, not {vllm.__version__}"]
+def test_kvq_attends_whichever_flash_attention_reads_fp8_and_whatever_the_version(monkeypatch):
+    reads_fp8 = 3 if vllm.__version__.startswith("0.35") else 4
+    monkeypatch.setattr(vllm, "__version__", "0.99.1")
+    layer = add_layer(config := make_config())
+    assert (layer.impl.vllm_flash_attn_version, layer.impl.prefill_version) == (reads_fp8, 3)
+    assert reasons(config) == [None]
+
+
+def test_a_language_model_with_a_copy_of_the_configuration_gets_a_key_of_its_own(model):
+    config = make_config(model=model)
+    language_model = torch.nn.ModuleList([add_layer(config)])
+    language_model.vllm_config = config.with_hf_config(config.model_config.hf_config)
+    before = aot_compile_hash_factors(language_model.vllm_config)
+    started(config, torch.nn.ModuleList([language_model]))
+    assert aot_compile_hash_factors(language_model.vllm_config) != before
+
+
+@pytest.mark.parametrize("backend", ["FLASH_ATTN", "FLASHINFER"])
+def test_a_model_may_write_only_a_16_bit_cache_itself(backend):
+    for dtype in ("fp8", "bfloat16"):
+        layer = add_layer(config := make_config(dtype), backend)
+        with set_current_vllm_config(config):
+            assert layer.attn_backend.supports_kv_cache_update_bypass == (dtype == "bfloat16")
+
+
+def test_the_status_tells_of_a_layer_whose_steps_all_go_to_vllms_kernel(monkeypatch):
+    layer = add_layer(config := make_config())
+    worker, _ = sized(config, 2**24)
+    monkeypatch.setattr(layer.impl.stock_class, "forward", lambda *_: None)
+    query = torch.ones(1, HEADS, HEAD_SIZE).to(torch.float8_e4m3fn)
+    layer.impl.forward(layer, query, None, None, layer.kv_cache, object(), query)
+    status = snapshot(worker).status
+    assert status.layers[0].attention_reason == "the model rounds Q itself"
+    assert status.warnings == ["kvq leaves some steps to vLLM's kernel: the model rounds Q itself."]
 
 
 def test_kvq_mode_refuses_and_stock_mode_changes_nothing(monkeypatch):
@@ -80,7 +111,6 @@ def test_a_bad_setting_stops_the_worker_before_it_loads(monkeypatch, name, value
         Worker(make_config())
 
 
-@attended
 @pytest.mark.parametrize("available", [2**19, 2**24, 2**40])
 def test_the_window_takes_at_most_2_percent_and_the_cache_makes_room(available, kvq_log):
     add_layer(config := make_config())
@@ -92,7 +122,6 @@ def test_the_window_takes_at_most_2_percent_and_the_cache_makes_room(available, 
     assert ("No request gets a recent window" in "".join(status.warnings)) == (available == 2**19)
 
 
-@attended
 @pytest.mark.parametrize("is_shaped", [False, True])
 def test_decoded_tokens_are_unrounded_and_a_new_request_inherits_none(
     model, use_profile, is_shaped

@@ -7,7 +7,13 @@ import torch
 
 from kvq_plugin.runtime.merge import merge_reports
 from support.commands import succeed
-from support.models import CAPPED_LOGITS, SINKS, save_eagle_draft, save_model
+from support.models import (
+    CAPPED_LOGITS,
+    SINKS,
+    save_eagle_draft,
+    save_model,
+    save_model_with_key_offsets,
+)
 from support.scoring import BASE_MODEL, TEXT, exact_log_probs, kl_from, tokens_of
 from support.vllm_gpu import MARKS, STOCK, run_all
 
@@ -41,6 +47,7 @@ def test_smollm2_at_8192_tokens(tmp_path):
     assert kl["precise"] < 1.6 * kl["bf16"]
     for run in (runs["flag"], runs["precise"]):
         assert "kvq attends in 30 of 30 layers." in run["log"]
+        assert "kvq's attention passed its self-test" in run["log"]
         assert "torch.compile" in run["log"]
         assert min(run["kvq_reads"], run["graph_launches"]) > 0
         assert 0.98 <= sum(run["cache_bytes"]) / sum(runs["stock"]["cache_bytes"]) < 1
@@ -76,6 +83,37 @@ def test_other_attention(tmp_path, model_type, overrides):
     kl = {name: kl_from(exact, run) for name, run in runs.items()}
     print(f"KL of decoded tokens, {model_type}:", json.dumps(kl))
     assert kl["ours"] < 0.9 * kl["stock"]
+
+
+def test_key_offsets_never_cost_the_flag_more_than_stock_and_a_fault_leaves_it_stocks(tmp_path):
+    model = str(save_model_with_key_offsets(tmp_path / "model", eos_token_id=0))
+    tokens = tokens_of(model, TEXT, 1023)
+    arguments = {"model": model, "kv_cache_memory_bytes": 2**29, "score": [tokens, 64]}
+    runs = run_all(
+        tmp_path, arguments, stock=(STOCK, {}), flag=({}, {}), faulty=({}, {"fault": "lengths"})
+    )
+    exact = exact_log_probs(model, tokens)
+    kl = {name: kl_from(exact, run) for name, run in runs.items()}
+    print("KL of decoded tokens, with key offsets:", json.dumps(kl))
+    assert kl["flag"] < 1.1 * kl["stock"]
+    assert kl["faulty"] == pytest.approx(kl["stock"], rel=0.1)
+    assert "failed its self-test: in a decode" in runs["faulty"]["log"]
+    assert runs["faulty"]["kvq_reads"] == 0 < runs["flag"]["kvq_reads"]
+
+
+def test_a_dummy_start_is_probed_when_its_weights_arrive(tmp_path):
+    model = str(save_model_with_key_offsets(tmp_path / "model", eos_token_id=0))
+    succeed("calibrate", model, "--recipe=precise", "-o", tmp_path / "p")
+    tokens = tokens_of(model, TEXT, 1023)
+    arguments = {"model": model, "kv_cache_memory_bytes": 2**29, "score": [tokens, 64]}
+    late = ({"KVQ_PROFILE": str(tmp_path / "p")}, {"load_format": "dummy", "weights": model})
+    runs = run_all(tmp_path, arguments, stock=(STOCK, {}), late=late)
+    exact = exact_log_probs(model, tokens)
+    kl = {name: kl_from(exact, run) for name, run in runs.items()}
+    status = merge_reports([runs["late"]["report"]]).status
+    print(f"KL of decoded tokens after a dummy start: {kl}; probe {status.probe_distance}")
+    assert kl["late"] < kl["stock"] / 3
+    assert (status.probe_distance < 0.08, status.warnings) == (True, [])
 
 
 def audited(folder, changes, environment=OURS, piece=128):
@@ -153,7 +191,7 @@ def test_flash_attention_joins_the_pieces_of_a_long_prefix(options):
         window = (softmax.sliding_window - 1, 0) if softmax.sliding_window else (-1, -1)
         settings = SimpleNamespace(
             scale=softmax.scale, sliding_window=window, logits_soft_cap=softmax.cap or 0,
-            sinks=softmax.sinks, vllm_flash_attn_version=3,
+            sinks=softmax.sinks, prefill_version=3,
         )  # fmt: skip
         return lambda *call: KvqFlashAttentionImpl._prefill(settings, *call)
 

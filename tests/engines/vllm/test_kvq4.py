@@ -3,17 +3,18 @@
 import pytest
 
 from support.vllm_cpu import KV_HEADS, Worker, add_layer, make_config, snapshot, started
-from support.vllm_steps import allocate, attended, sized, spec_of, stepper
+from support.vllm_steps import allocate, sized, spec_of, stepper
 
 # isort: split
 import vllm
+from vllm.config import KVTransferConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from support.attention import assert_close
 from support.models import make_kvq4_profile, make_shaped_profile
 
-pytestmark = [attended, pytest.mark.usefixtures("hopper")]
+pytestmark = pytest.mark.usefixtures("hopper")
 
 
 @pytest.fixture(autouse=True)
@@ -66,4 +67,25 @@ def test_a_profile_for_fp8_and_a_layer_that_kvq_cannot_read_stop_it(model, use_p
     use_profile(make_shaped_profile())
     add_layer(config := make_config("kvq4", model))
     with pytest.raises(ValueError, match="needs a profile that was fitted for it"):
+        started(config)
+
+
+PERMUTING = {"kv_connector": "NixlConnector", "enable_permute_local_kv": True}
+
+
+@pytest.mark.parametrize(
+    "connector",
+    [
+        PERMUTING,
+        {
+            "kv_connector": "MultiConnector",
+            "kv_connector_extra_config": {"connectors": [PERMUTING]},
+        },
+    ],
+)
+def test_a_connector_that_permutes_pages_stops_it(model, connector):
+    add_layer(config := make_config("kvq4", model))
+    config.cache_config.user_specified_block_size = False
+    config.kv_transfer_config = KVTransferConfig(kv_role="kv_both", **connector)
+    with pytest.raises(ValueError, match="cannot have a kvq4 cache: enable_permute_local_kv"):
         started(config)

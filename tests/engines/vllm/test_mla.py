@@ -1,6 +1,5 @@
 """The MLA write, on the real base class of vLLM's MLA backends."""
 
-import pytest
 import torch
 
 from support.vllm_cpu import make_config, snapshot, started
@@ -26,10 +25,10 @@ def test_the_inherited_write_is_replaced():
     assert cache.flatten(0, 1).any(1).sum() == 1
 
 
-def test_a_changed_hook_is_refused(monkeypatch):
+def test_a_changed_write_is_left_to_vllm(monkeypatch):
     monkeypatch.setattr(MLAAttentionImpl, "do_kv_cache_update", lambda self, rows: None)
-    with pytest.raises(RuntimeError, match="has changed"):
-        mla.take_over(object.__new__(TritonMLAImpl))
+    cause = mla.obstacle(object.__new__(TritonMLAImpl))
+    assert cause == "vLLM's MLAAttentionImpl.do_kv_cache_update has changed: it takes (self, rows)"
 
 
 def test_a_latent_that_every_rank_holds_counts_once(model, monkeypatch):

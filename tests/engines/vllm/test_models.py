@@ -6,7 +6,6 @@ import safetensors.torch
 from support.vllm_cpu import make_config, snapshot, started
 
 # isort: split
-import vllm
 from vllm.distributed import parallel_state
 
 import kvq_plugin as kvq
@@ -33,7 +32,6 @@ def calibrated(tmp_path, use_profile):
 
 
 def test_the_transformers_backend_takes_the_profile(tmp_path, use_profile, load_model):
-    # vLLM 0.26 alters transformers' own class, so no other test may use this model type.
     model = save_model(tmp_path / "model", "granite")
     use_profile(profile := make_shaped_profile(model_type="granite"))
     config = make_config(model=model, model_impl="transformers")
@@ -62,7 +60,6 @@ def test_llama_4s_keys_are_shaped_as_they_were_fitted(tmp_path, calibrated, load
     assert len(profile.shaping) == 4
 
 
-@pytest.mark.skipif(vllm.__version__ < "0.35", reason="it cannot read this Gemma 4 configuration")
 @pytest.mark.parametrize("shared", [0, 2])
 def test_gemma_4s_layers_have_heads_of_their_own_on_four_ranks(
     tmp_path, calibrated, load_model, monkeypatch, shared
@@ -83,7 +80,6 @@ def test_gemma_4s_layers_have_heads_of_their_own_on_four_ranks(
         assert [head.scale for head in layer.v] == stored.v_scale.tolist()
 
 
-@pytest.mark.skipif(vllm.__version__ < "0.35", reason="kvq check foresees that version")
 def test_check_foresees_gemma_4s_shared_caches(tmp_path, calibrated, load_model):
     model = save_gemma4(tmp_path / "model", num_kv_shared_layers=2)
     calibrated(model)

@@ -44,7 +44,7 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def setups(folder):
     return {
-        "bf16": ["--kv-cache-dtype=auto"],
+        "bf16": ["--kv-cache-dtype=bfloat16"],
         "flag": [],
         "kvq4": ["--profile", folder / "kvq4"],
         "other": ["--profile", folder / "other"],
@@ -97,10 +97,8 @@ def test_compare_finds_fp8_nearer_to_bf16_than_a_wrong_profile(servers, folder, 
     for side in ("BASELINE", "CANDIDATE"):
         monkeypatch.setenv(f"KVQ_{side}_KEY", "secret")
     succeed("compare", servers["bf16"].url, "--record", folder / "bf16.json", "--rounds=2")
-    found = {
-        name: json.loads(succeed("compare", folder / "bf16.json", server.url, "--json"))
-        for name, server in servers.items()
-    }
+    compare = ["compare", "--json", "--max-kl=100", folder / "bf16.json"]
+    found = {name: json.loads(succeed(*compare, one.url)) for name, one in servers.items()}
     print(json.dumps(found))
     kl = {name: one["kl"]["value"] for name, one in found.items()}
     assert max(kl["bf16"], kl["flag"], kl["kvq4"]) < kl["other"] / 2

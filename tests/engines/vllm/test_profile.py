@@ -1,5 +1,7 @@
 """KVQ_PROFILE and the worker's report, on real vLLM layers."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -17,6 +19,8 @@ from support.vllm_cpu import (
 # isort: split
 from vllm.distributed import parallel_state
 
+from kvq_plugin.engines.job import VARIABLE, Job
+from kvq_plugin.fit.settings import Settings
 from support.models import make_profile
 from support.tensors import E4M3, assert_same_bytes, oracle_codes
 
@@ -163,12 +167,35 @@ def test_a_missing_layer_stops_the_worker_before_any_scale_changes(model, use_pr
     assert held(layer, "k")[0] == [1.0]
 
 
-def test_scales_that_vllm_would_overwrite_are_refused(model, use_profile):
-    use_profile()
-    config = make_config(model=model)
-    add_layer(config).calculate_kv_scales = True
-    with pytest.raises(ValueError, match="--calculate-kv-scales would overwrite it"):
-        started(config)
+@pytest.mark.parametrize("cache_dtype", ["fp8", "kvq4"])
+def test_dummy_weights_are_never_fitted(monkeypatch, tmp_path, cache_dtype):
+    config = make_config(cache_dtype)
+    config.load_config.load_format = "dummy"
+    monkeypatch.setenv("KVQ_PROFILE", "auto")
+    with pytest.raises(ValueError, match=r"cannot fit dummy weights\. Run `kvq calibrate"):
+        Worker(config)
+    monkeypatch.setenv(
+        VARIABLE, Job(settings=Settings(), text=None, folder=tmp_path).model_dump_json()
+    )
+    with pytest.raises(ValueError, match="dummy weights cannot be fitted"):
+        Worker(config)
+
+
+def test_heavy_clipping_is_in_the_log_at_the_next_step_and_in_the_status_while_it_lasts(kvq_log):
+    layer = add_layer(config := make_config())
+    worker = Worker(config)
+    worker.execute_model = lambda scheduler_output: None
+    worker.load_model()
+    worker.compile_or_warm_up_model()
+    for _ in range(30):
+        write(config, layer, rows(1, tokens=16), rows(1, tokens=16), range(16))
+    assert snapshot(worker).status.warnings == []
+    write(config, layer, rows(1), rows(9000), [0])
+    worker.execute_model(SimpleNamespace(total_num_scheduled_tokens=1))
+    assert kvq_log[-1].startswith(f"Over 10% of K or V is clipped in {layer.layer_name}, so")
+    assert snapshot(worker).status.warnings == kvq_log[-1:]
+    write(config, layer, rows(1), rows(1), [0])
+    assert snapshot(worker).status.warnings == []
 
 
 def test_a_profile_without_an_fp8_cache_changes_nothing_and_says_so(model, use_profile, kvq_log):

@@ -5,7 +5,7 @@ import types
 import pytest
 import torch
 
-from support.vllm_cpu import HEAD_SIZE, HEADS, KV_HEADS, Worker, add_layer, make_config, started
+from support.vllm_cpu import HEAD_SIZE, HEADS, KV_HEADS, add_layer, make_config, started
 
 # isort: split
 from vllm.distributed import parallel_state
@@ -82,13 +82,10 @@ def test_a_tensor_parallel_rank_gets_its_heads(config, monkeypatch, ranks, rank,
 
 
 def test_compiled_graphs_are_kept_apart_from_stocks(config):
-    def key():
-        has_factors = hasattr(config, "compile_factors")
-        return str(config.compile_factors()) if has_factors else config.compute_hash()
-
-    before = key()
-    Worker(config)
-    assert key() != before
+    add_layer(config)
+    before = str(config.compile_factors())
+    started(config)
+    assert str(config.compile_factors()) != before
 
 
 def test_a_draft_model_keeps_its_own_plain_cache(config):

@@ -91,7 +91,6 @@ def test_smollm2_under_the_stock_attention(tmp_path, monkeypatch):
 
 
 def test_the_backend_of_multimodal_gemma(tmp_path):
-    pytest.importorskip("vllm.v1.attention.backends.triton_flash_attn")
     model = with_key_offsets(tmp_path / "model", hidden_size=1024, initializer_range=0.045)
     assert_close_to_bf16(tmp_path, model, layers=2, attention_backend="TRITON_FLASH_ATTN")
 

@@ -1,6 +1,5 @@
 """The adapter against the real vLLM wheel's registry, layers and backends."""
 
-import inspect
 import os
 import subprocess
 import sys
@@ -16,19 +15,11 @@ from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from kvq_plugin.engines.vllm import BACKENDS, COMPOSITE_BACKENDS
-from kvq_plugin.engines.vllm.writer import HOOK_PARAMETERS
 from support.tensors import E4M3, E5M2, assert_same_bytes, oracle_codes
 
 
 def stock_backend(name):
     return resolve_obj_by_qualname(AttentionBackendEnum[name].value)
-
-
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_hook_signature_is_the_one_we_rely_on(backend):
-    hook = stock_backend(backend).get_impl_cls().do_kv_cache_update
-    assert list(inspect.signature(hook).parameters) == HOOK_PARAMETERS
-    assert not stock_backend(backend).forward_includes_kv_cache_update
 
 
 @pytest.mark.parametrize("physical_order", [(0, 1, 2, 3), (0, 2, 1, 3)], ids=["HND", "NHD"])
@@ -44,8 +35,6 @@ def test_hook_signature_is_the_one_we_rely_on(backend):
     ],
 )
 def test_vllms_own_update_op_reaches_our_write(backend, cache_dtype, stored, physical_order):
-    if backend not in AttentionBackendEnum.__members__:
-        pytest.skip(f"this vLLM has no {backend}")
     config = make_config(cache_dtype)
     layer = add_layer(config, backend)
     assert layer.attn_backend.get_name() == backend
@@ -87,14 +76,6 @@ def test_one_line_says_what_was_taken_over_and_what_was_left(kvq_log):
         "1 left to vLLM: it reads another layer's cache; "
         "1 left to vLLM: the model or another plugin chose TritonAttentionImpl"
     ) in line
-
-
-def test_a_changed_hook_is_refused(monkeypatch):
-    stock = stock_backend("FLASH_ATTN").get_impl_cls()
-    monkeypatch.setattr(stock, "do_kv_cache_update", lambda self, layer, kv: None)
-    with pytest.raises(RuntimeError, match=r"has changed.*KVQ_DISABLE=1"):
-        add_layer(make_config())
-    add_layer(make_config("bfloat16"))
 
 
 def test_an_untested_version_gets_a_warning(monkeypatch, kvq_log):

@@ -4,14 +4,12 @@ import pytest
 import torch
 
 from support.vllm_cpu import HEADS, KV_HEADS, add_layer, make_config, snapshot
-from support.vllm_steps import allocate, attended, random_qkv, sized, stepper
+from support.vllm_steps import allocate, random_qkv, sized, stepper
 
 # isort: split
 from vllm.distributed import parallel_state
 
 from support.models import make_kvq4_profile, make_shaped_profile
-
-pytestmark = attended
 
 SETUPS = {
     "the flag alone": ("fp8", None),

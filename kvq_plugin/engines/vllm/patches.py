@@ -1,0 +1,84 @@
+"""Every method of vLLM that kvq wraps or calls, by the feature that needs it.
+
+A feature with a missing or changed method is turned off, with that reason. No version is compared.
+"""
+
+import functools
+import pkgutil
+from operator import attrgetter
+from typing import Any
+
+from kvq_plugin.engines.patch import Patch
+
+_RUNNER, _V1 = "worker.model_runner", "vllm.v1"
+_FLASH_ATTN = f"{_V1}.attention.backends.flash_attn"
+
+START = (
+    Patch("worker.load_model", "...", "applies the plan once the layers exist"),
+    Patch("worker.get_model", "", "tells the served layers from a draft's"),
+)
+COUNTING = (
+    Patch("worker.compile_or_warm_up_model", "...", "discards the warm-up's counts"),
+    Patch("worker.execute_model", "scheduler_output ...", "watches for heavy clipping"),
+)
+WEIGHT_UPDATES = (
+    Patch("worker.reload_weights", "...", "applies and probes the profile again"),
+    Patch("worker.finish_weight_update", "...", "the same, after a weight transfer"),
+    Patch("worker.sleep", "...", "the probe waits while memory is given away"),
+    Patch("worker.discard", "tags ...", "the same"),
+    Patch("worker.wake_up", "tags ...", "restores the scales"),
+)
+# To fit, to probe and to test kvq's attention.
+MODEL_RUNS = (
+    Patch("worker.set_kv_cache_layout", "...", "the first point at which a cache can be built"),
+    Patch("worker.execute_model", "scheduler_output", "runs a step"),
+    Patch(f"{_RUNNER}.get_kv_cache_layer_configs", "", "sizes a small cache"),
+    Patch(f"{_RUNNER}.initialize_kv_cache", "kv_cache_config is_profiling", "builds it"),
+    Patch(f"{_RUNNER}.model_state.prepare_inputs", "...", "moves RoPE's positions"),
+    Patch(f"{_V1}.worker.gpu.warmup:_warmup_block_counter", "model_runner", "counts blocks"),
+    Patch(f"{_V1}.worker.gpu.cudagraph_utils:_teardown_profiling_state", "runner", "frees it"),
+)
+ATTENTION = (
+    *MODEL_RUNS,
+    Patch("worker.determine_available_memory", "...", "leaves room for the windows"),
+    Patch("worker.initialize_from_config", "kv_cache_config ...", "allocates them"),
+    Patch("worker._maybe_get_memory_pool_context", "tag", "puts them in the cache's pool"),
+    Patch("worker.wake_up", "...", "empties them after sleep"),
+    Patch(f"{_RUNNER}.req_states.add_request", "req_id ...", "a new request inherits no window"),
+    Patch(f"{_RUNNER}.req_states.remove_request", "req_id ...", "frees its window"),
+    Patch(f"{_RUNNER}.prepare_attn", "input_batch ...", "leases a window to each request"),
+    Patch(
+        f"{_FLASH_ATTN}:FlashAttentionMetadataBuilder.build",
+        "self common_prefix_len common_attn_metadata",
+        "describes the step",
+    ),
+)
+
+# Of each backend's implementation.
+WRITE = Patch("do_kv_cache_update", "self layer key value kv_cache slot_mapping", "kvq's write")
+MLA_WRITE = Patch(
+    "do_kv_cache_update",
+    "self kv_c_normed k_pe kv_cache slot_mapping kv_cache_dtype k_scale skip_scale",
+    "kvq's write of the latent",
+)
+FORWARD = Patch(
+    "forward",
+    "self layer query key value kv_cache attn_metadata output",
+    "shapes Q and K, attends, and samples the live error",
+)
+
+
+def problem(feature: tuple[Patch, ...], worker: Any) -> str | None:
+    """Whichever worker and runner classes are in use."""
+
+    def find(target: str) -> Any:
+        if ":" in target:
+            return pkgutil.resolve_name(target)
+        return attrgetter(target.removeprefix("worker."))(worker)
+
+    return next((f"vLLM's {cause}" for one in feature if (cause := one.problem(find))), None)
+
+
+def problem_in(stock_class: type, patch: Patch) -> str | None:
+    cause = patch.problem(functools.partial(getattr, stock_class))
+    return cause and f"vLLM's {stock_class.__name__}.{cause}"

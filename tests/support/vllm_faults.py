@@ -1,0 +1,33 @@
+"""Faults for the self-test to catch. Each is like a change in vLLM that keeps every signature."""
+
+import functools
+from dataclasses import replace
+from unittest import mock
+
+
+def plant(fault):
+    from kvq_plugin.engines.vllm import flash_attn, metadata
+    from kvq_plugin.runtime.leases import Leases
+
+    describe = metadata.KvqMetadataBuilder._batch
+    prefill = flash_attn.KvqFlashAttentionImpl._prefill
+    patch_batch = functools.partial(mock.patch.object, metadata.KvqMetadataBuilder, "_batch")
+
+    def changed(**changes):
+        def batch(builder, step):
+            found = describe(builder, step)
+            vars(found).update({name: change(found) for name, change in changes.items()})
+            return found
+
+        return patch_batch(batch)
+
+    def unmasked(impl, query, key, value, output, call):
+        return prefill(impl, query, key, value, output, replace(call, is_causal=False))
+
+    return {
+        "pages": changed(block_table=lambda batch: (batch.block_table - 1).clamp_min(0)),
+        "lengths": changed(seq_lens=lambda batch: batch.seq_lens - 1),
+        "mask": mock.patch.object(flash_attn.KvqFlashAttentionImpl, "_prefill", unmasked),
+        "requests": mock.patch.object(Leases, "release"),
+        "metadata": patch_batch(return_value=None),
+    }[fault]
