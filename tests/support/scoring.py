@@ -22,7 +22,7 @@ def exact_log_probs(model, tokens, attention=None):
     is_multimodal = hasattr(transformers.AutoConfig.from_pretrained(model), "vision_config")
     auto = "AutoModelForImageTextToText" if is_multimodal else "AutoModelForCausalLM"
     network = getattr(transformers, auto).from_pretrained(
-        model, dtype=torch.float32, attn_implementation=attention
+        model, dtype=torch.float32, attn_implementation=attention, use_kernels=False
     )
     return (
         network.cuda()(torch.tensor([tokens], device="cuda")).logits[0, :-1].log_softmax(-1).cpu()

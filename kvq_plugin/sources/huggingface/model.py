@@ -107,6 +107,7 @@ def load_model(
                 dtype=chosen,
                 device_map=None if device == "cpu" else device,
                 attn_implementation="eager" if is_capped else None,
+                use_kernels=False,  # Otherwise it may fetch some from the hub, and swap layers.
                 output_loading_info=True,
                 **trust,
             )
