@@ -4,7 +4,7 @@ import sys
 from types import SimpleNamespace
 
 from vllm.platforms.interface import DeviceCapability
-from vllm.v1.attention.backends import fa_utils
+from vllm.v1.attention.backends import fa_utils, flash_attn
 
 
 def simulate():
@@ -19,3 +19,4 @@ def simulate():
     sys.modules["vllm.vllm_flash_attn.flash_attn_interface"] = SimpleNamespace(
         is_fa_version_supported=lambda _: True, fa_version_unsupported_reason=str
     )
+    flash_attn.get_scheduler_metadata = lambda **_: None

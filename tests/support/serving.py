@@ -55,6 +55,22 @@ def plain_varlen_attention(query, key, value, query_starts, key_starts, *, out, 
     return out, plain_kernel(softmax)(query, key, value, out, call)
 
 
+def plain_paged_attention(q, k_cache, v_cache, page_table, cache_seqlens, cu_seqlens_q, **options):
+    """FlashAttention over an FP8 cache, as an engine calls it where kvq does not attend."""
+    page_size = k_cache.shape[1]
+    rows = [row[:, None] * page_size + torch.arange(page_size) for row in page_table]
+    slots = torch.cat([one.flatten()[:end] for one, end in zip(rows, cache_seqlens, strict=True)])
+    given = (options.get(f"{side}_descale") for side in "qkv")
+    scales = [torch.ones(1) if one is None else one[0].contiguous() for one in given]
+    key, value = kvq.read_kv(k_cache, v_cache, slots, *scales[1:], torch.float32)
+    key_starts = torch.cat([cache_seqlens[:1] * 0, cache_seqlens.cumsum(0)])
+    options = {"sinks": None, **options, "max_seqlen_k": cache_seqlens.max()}
+    if options.get("out") is None:
+        options["out"] = torch.empty(q.shape, dtype=torch.bfloat16)
+    query = q.float() * scales[0].max()
+    return plain_varlen_attention(query, key, value, cu_seqlens_q, key_starts, **options)[0]
+
+
 @dataclass
 class Request:
     pages: torch.Tensor

@@ -7,6 +7,7 @@ as found through SGLang's own table. A stale entry is as far from it as any othe
 import json
 import os
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -16,12 +17,12 @@ from support.attention import window_entries
 _counts = Counter()
 
 
-def install(folder):
-    """The environment of a server that reports to this folder."""
+def install(folder, plugin="register"):
+    """The environment of a server that calls that function, and reports to this folder."""
     package = folder / "kvq_audit-0.dist-info"
     package.mkdir(parents=True)
     (package / "METADATA").write_text("Name: kvq-audit\nVersion: 0\n")
-    (package / "entry_points.txt").write_text(f"[sglang.srt.plugins]\naudit = {__name__}:register")
+    (package / "entry_points.txt").write_text(f"[sglang.srt.plugins]\naudit = {__name__}:{plugin}")
     paths = [os.environ.get("PYTHONPATH", ""), folder, Path(__file__).parents[1]]
     return {"PYTHONPATH": os.pathsep.join(map(str, paths)), "KVQ_AUDIT": str(folder)}
 
@@ -41,6 +42,19 @@ def register():
 
     forward = "sglang.srt.model_executor.model_runner.ModelRunner.forward"
     HookRegistry.register(forward, _audited, HookType.AROUND)
+
+
+def shorten_lengths():
+    """A fault for the self-test to catch."""
+    from kvq_plugin.engines.sglang import flash_attn
+
+    describe = flash_attn._batch
+
+    def shortened(*args, **options):
+        batch = describe(*args, **options)
+        return replace(batch, seq_lens=batch.seq_lens - 1) if batch.decodes else batch
+
+    flash_attn._batch = shortened
 
 
 def _audited(stock, runner, step, *args, **kwargs):

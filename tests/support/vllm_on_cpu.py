@@ -20,10 +20,9 @@ from vllm.platforms import current_platform
 from vllm.v1.attention.backends import flash_attn
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
-import kvq_plugin as kvq
 from kvq_plugin.runtime.merge import merge_reports
 from support import hopper
-from support.serving import plain_varlen_attention
+from support.serving import plain_paged_attention, plain_varlen_attention
 from support.sglang_scoring import TOKENS, TOP, Reply, errors_of
 
 ENGINE = {
@@ -62,26 +61,14 @@ def error_over_stock(engine, model):
 
 
 def _flash_attention(q, k, v, *, out, cu_seqlens_q, cu_seqlens_k=None, s_aux=None, **options):
-    if (table := options.get("block_table")) is not None:  # vLLM's own call, on the FP8 cache
-        lengths, page_size = options["seqused_k"], k.shape[1]
-        rows = [row[:, None] * page_size + torch.arange(page_size) for row in table]
-        slots = torch.cat([one.flatten()[:end] for one, end in zip(rows, lengths, strict=True)])
-        given = (options[f"{side}_descale"] for side in "qkv")
-        scales = [torch.ones(1) if one is None else one[0].contiguous() for one in given]
-        k, v = kvq.read_kv(k, v, slots, *scales[1:], torch.float32)
-        q, cu_seqlens_k = (
-            q.float() * scales[0].max(),
-            torch.cat([lengths[:1] * 0, lengths.cumsum(0)]),
-        )
-        options["max_seqlen_k"] = lengths.max()
-    return plain_varlen_attention(
-        q, k, v, cu_seqlens_q, cu_seqlens_k, out=out, sinks=s_aux, **options
-    )
+    options |= {"out": out, "sinks": s_aux}
+    if (table := options.get("block_table")) is not None:
+        return plain_paged_attention(q, k, v, table, options["seqused_k"], cu_seqlens_q, **options)
+    return plain_varlen_attention(q, k, v, cu_seqlens_q, cu_seqlens_k, **options)
 
 
 hopper.simulate()
 flash_attn.flash_attn_varlen_func = _flash_attention
-flash_attn.get_scheduler_metadata = lambda **_: None
 type(current_platform).get_attn_backend_cls = classmethod(
     lambda *_, **__: AttentionBackendEnum.FLASH_ATTN.get_path()
 )

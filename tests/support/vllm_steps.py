@@ -41,26 +41,36 @@ def random_qkv():
     return rows.split([HEADS, KV_HEADS, KV_HEADS], 1)
 
 
+def builder_of(config, layer):
+    spec = layer.get_kv_cache_config(config).spec
+    with set_current_vllm_config(config):
+        builder = layer.get_attn_backend().get_builder_cls()
+        return builder(spec, [layer.layer_name], config, torch.device("cpu"))
+
+
+def step_between(start, end):
+    starts = torch.tensor([0, end - start]).int()
+    lengths = torch.tensor([end]).int()
+    return CommonAttentionMetadata(
+        query_start_loc=starts, query_start_loc_cpu=starts, seq_lens=lengths,
+        seq_lens_cpu_upper_bound=lengths, num_reqs=1, num_actual_tokens=end - start,
+        max_query_len=end - start, max_seq_len=end,
+        block_table_tensor=torch.tensor([[0, 1]]).int(), slot_mapping=torch.arange(start, end),
+    )  # fmt: skip
+
+
 def stepper(config, worker, layer, qkv=None):
     """`step(start, end)` gives the layer's output for those positions, and the exact one."""
     spec, name = layer.get_kv_cache_config(config).spec, layer.layer_name
-    with set_current_vllm_config(config):
-        builder = layer.get_attn_backend().get_builder_cls()(
-            spec, [name], config, torch.device("cpu")
-        )
+    builder = builder_of(config, layer)
     assert builder.get_cudagraph_support(config, spec) == AttentionCGSupport.UNIFORM_BATCH
     query, key, value = qkv or random_qkv()
 
     def step(start, end):
         worker.model_runner.prepare_attn(SimpleNamespace(req_ids=["a"]))
-        starts, slots = torch.tensor([0, end - start]).int(), torch.arange(start, end)
-        common = CommonAttentionMetadata(
-            query_start_loc=starts, query_start_loc_cpu=starts, seq_lens=torch.tensor([end]).int(),
-            num_reqs=1, num_actual_tokens=end - start, max_query_len=end - start, max_seq_len=end,
-            block_table_tensor=torch.tensor([[0, 1]]).int(), slot_mapping=slots,
-        )  # fmt: skip
+        common = step_between(start, end)
         metadata = {name: builder.build(0, common)}
-        with set_forward_context(metadata, config, slot_mapping={name: slots}):
+        with set_forward_context(metadata, config, slot_mapping={name: common.slot_mapping}):
             found = layer(*(x[start:end].flatten(1) for x in (query, key, value)))
         exact = exact_attention(query[start:end], key[:end], value[:end])
         return found.view(exact.shape), exact

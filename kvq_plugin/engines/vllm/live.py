@@ -45,6 +45,8 @@ class VllmModel(LiveModel):
         runner, longest = self._runner, longest or self.longest_run
         with ExitStack() as stack:
             stack.enter_context(set_current_vllm_config(runner.vllm_config))
+            # Small functions of the model would otherwise take seconds to compile.
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
             cache = self._borrowed_cache if self._is_serving else self._own_cache
             stack.enter_context(cache(longest, texts))
             # Only now, because the cache's set-up asks whether the model is compiled.

@@ -50,6 +50,8 @@ class KvqMetadataBuilder(FlashAttentionMetadataBuilder):
         self, common_prefix_len: int, common_attn_metadata: Any, *args: Any, **options: Any
     ) -> Any:
         metadata = super().build(common_prefix_len, common_attn_metadata, *args, **options)
+        # Llama 4's local chunks give a NumPy integer, on which FlashAttention-4 fails.
+        metadata.max_query_len = int(metadata.max_query_len)
         if self._longest_decode and common_attn_metadata.causal is True:
             metadata.kvq_batch = self._batch(common_attn_metadata)
         return metadata

@@ -5,7 +5,7 @@ PyTorch computes what FlashAttention-3 would for prefill. test_attention_on_gpu.
 
 from support import sglang_audit
 from support.commands import succeed
-from support.models import save_model_with_key_offsets
+from support.models import least_text, save_model_with_key_offsets
 from support.sglang_cpu import NEEDS_SGLANG, get, serving
 from support.sglang_scoring import TOKENS, decode, errors_of, regret_in_mixed_batches, reuse_rows
 
@@ -41,3 +41,17 @@ def test_two_ranks_with_mixed_batches_prefix_hits_retraction_and_too_few_rows(tm
     errors = errors_of(model, *replies)
     assert errors[0] < errors[1] / 4, errors
     assert regret < 0.02
+
+
+def test_a_planted_fault_leaves_a_profile_to_sglangs_kernel(tmp_path):
+    model = save_model_with_key_offsets(tmp_path / "model", num_hidden_layers=2)
+    text = least_text(tmp_path)
+    succeed("calibrate", model, "--recipe=precise", "--text", text, "-o", tmp_path / "p")
+    flags = ["--profile", tmp_path / "p", "--dtype=bfloat16"]
+    fault = sglang_audit.install(tmp_path / "fault", "shorten_lengths")
+    with serving(model, tmp_path / "log", *flags, backend="fa3", **fault) as server:
+        replies, status = decode(server, [TOKENS], key="secret"), get(server, "status")
+    assert "failed its self-test: in a decode" in status["warnings"][-1]
+    assert (status["mode"], status["recent_window"]) == ("write", None)
+    errors = errors_of(model, *replies)
+    assert errors[0] < errors[1] / 2, errors

@@ -13,12 +13,14 @@ from support.vllm_cpu import (
     snapshot,
     started,
 )
-from support.vllm_steps import sized, stepper
+from support.vllm_steps import builder_of, sized, step_between, stepper
 
 # isort: split
 import vllm
 from vllm.compilation.caching import aot_compile_hash_factors
 from vllm.config import set_current_vllm_config
+from vllm.model_executor.layers.attention import chunked_local_attention
+from vllm.utils import torch_utils
 
 from support.attention import assert_close
 from support.models import make_shaped_profile
@@ -138,3 +140,11 @@ def test_decoded_tokens_are_unrounded_and_a_new_request_inherits_none(
     found, exact = step(19, 20)
     assert 0.01 < (found - exact).norm() / exact.norm() < 0.2
     assert snapshot(worker).status.recent_window.share == 1
+
+
+def test_local_chunks_give_flash_attention_4_a_plain_integer(monkeypatch):
+    monkeypatch.setattr(torch_utils, "PIN_MEMORY", False)
+    flash_attn = add_layer(config := make_config()).get_attn_backend()
+    chunked = chunked_local_attention.create_chunked_local_attention_backend(flash_attn, 16)
+    metadata = builder_of(config, add_layer(config, chunked, 1)).build(0, step_between(0, 20))
+    assert (type(metadata.max_query_len), metadata.max_query_len) == (int, 16)

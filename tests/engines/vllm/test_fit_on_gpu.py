@@ -71,7 +71,9 @@ def test_smollm2_is_fitted_as_well_as_by_transformers(tmp_path):
 @pytest.mark.parametrize("name", ["llama4_moe", "qwen3_vl", "qwen3_5"])
 def test_a_multimodal_model_is_fitted_and_served(tmp_path, name):
     model = getattr(architectures, f"save_{name}")(tmp_path / "model")
-    kl, log = served_kl(tmp_path, model, model, language_model_only=True)
+    # Stock vLLM 0.36 cannot start Llama 4 on FLASH_ATTN with an FP8 cache.
+    backend = {"attention_backend": "TRITON_ATTN"} if name == "llama4_moe" else {}
+    kl, log = served_kl(tmp_path, model, model, language_model_only=True, **backend)
     assert "it matches the profile" in log
     assert kl["ours"] < kl["stock"] / 3
     # The profile has transformers' order of channels, and the hybrid's state reached its layers.

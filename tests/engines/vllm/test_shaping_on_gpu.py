@@ -97,7 +97,8 @@ def test_the_backend_of_multimodal_gemma(tmp_path):
 
 def test_llama_4_whose_channels_vllm_reorders(tmp_path):
     model = save_llama4(tmp_path / "model", max_position_embeddings=2048, eos_token_id=0)
-    assert_close_to_bf16(tmp_path, model, layers=4)
+    # Stock vLLM 0.36 cannot start this model on FLASH_ATTN with an FP8 cache.
+    assert_close_to_bf16(tmp_path, model, layers=4, attention_backend="TRITON_ATTN")
 
 
 @pytest.mark.skipif(not find_spec("flashinfer"), reason="needs FlashInfer")

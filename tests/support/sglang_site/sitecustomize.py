@@ -45,14 +45,14 @@ def _before_flash_attention(_):
 
 
 def _after_flash_attention(module):
-    """The fa3 backend gets a prefill kernel in PyTorch, and no kernel that reads the cache."""
+    """The fa3 backend gets its kernels in PyTorch."""
     del sys.modules["sgl_kernel"]
     sys.path.append(str(Path(__file__).parents[2]))
-    from support.serving import plain_varlen_attention
+    from support.serving import plain_paged_attention, plain_varlen_attention
 
     def load_kernels(backend, _):
         backend._get_scheduler_metadata = backend._get_fa_runtime_policy = None
-        backend._fa_kernels = {3: (plain_varlen_attention, None)}
+        backend._fa_kernels = {3: (plain_varlen_attention, plain_paged_attention)}
 
     _as_on_hopper(module)
     module.FlashAttentionBackend._init_flash_attention_functions = load_kernels
