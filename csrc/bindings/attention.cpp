@@ -116,13 +116,16 @@ void write_recent_op(Tensor key, Tensor value, Tensor key_cache, Tensor value_ca
                      Tensor block_table, Tensor k_scale, Tensor v_scale, Tensor slots,
                      int64_t skip_slot, Tensor query_starts, Tensor seq_lens, int64_t query_tokens,
                      Tensor leases, Tensor recent, Tensor contents, Tensor recent_spans,
-                     std::optional<Tensor> steps, std::optional<Tensor> recent_steps) {
+                     std::optional<Tensor> steps, std::optional<Tensor> recent_steps,
+                     std::optional<Tensor> has_feedback) {
   const Named named{"key", key};
   const int device = require_one_gpu({named, {"key_cache", key_cache}, {"slots", slots}});
   RecentWriteParams params{};
   const PagedSequences& kv = params.kv =
       describe_sequences(key_cache, value_cache, block_table, k_scale, v_scale, steps);
   params.float_type = describe_fresh(params.fresh, key, value, kv);
+  if (has_feedback)
+    params.has_feedback = integers({"has_feedback", *has_feedback}, {kv.heads}, named);
   require(slots.scalar_type() == ScalarType::Long && slots.dim() == 1 && slots.is_contiguous(),
           "slots must be a contiguous vector of int64");
   require(query_tokens >= 1, "query_tokens must be at least 1, not ", query_tokens);
@@ -142,14 +145,16 @@ void write_recent_op(Tensor key, Tensor value, Tensor key_cache, Tensor value_ca
 
 void gather_context_op(Tensor key, Tensor value, Tensor key_cache, Tensor value_cache,
                        Tensor block_table, Tensor k_scale, Tensor v_scale, Tensor pieces,
-                       Tensor starts, Tensor key_out, Tensor value_out,
-                       std::optional<Tensor> steps) {
+                       Tensor starts, Tensor key_out, Tensor value_out, std::optional<Tensor> steps,
+                       std::optional<Tensor> has_feedback) {
   const Named named{"key", key};
   const int device = require_one_gpu({named, {"key_cache", key_cache}});
   GatherParams params{};
   const PagedSequences& kv = params.kv =
       describe_sequences(key_cache, value_cache, block_table, k_scale, v_scale, steps);
   params.float_type = describe_fresh(params.fresh, key, value, kv);
+  if (has_feedback)
+    params.has_feedback = integers({"has_feedback", *has_feedback}, {kv.heads}, named);
   params.fresh_tokens = std::min(key.size(0), kMaxCount);
   params.piece_count = std::max<int64_t>(starts.numel() - 1, 1);
   params.pieces = integers<ContextPiece>({"pieces", pieces}, {params.piece_count, 4}, named);

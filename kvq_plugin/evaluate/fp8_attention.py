@@ -133,7 +133,8 @@ class Fp8Layer:
                 query = dequantize(*quantize(query, self._q_scale), query.dtype)
         keys, values = read_kv(key_cache, value_cache, slots, *scales, k.dtype)
         codes = key_cache.view(torch.uint8).flatten(0, -3)[slots]
-        recent = keep_offsets_rounded(unrounded, keys[-len(key) :], codes)
+        has_feedback = self._tables.has_feedback() if self._tables else None
+        recent = keep_offsets_rounded(unrounded, keys[-len(key) :], codes, has_feedback)
         return Seen.of((query, keys, values, recent, value), q, k, v)
 
 

@@ -93,7 +93,8 @@ def _in_fp8(shaping: Shaping, q: Tensor, k: Tensor, *, rounds_query: bool) -> tu
     tables, scale = ShapingTables.of(shaping, k.device), shaping.key_scale
     unrounded = k.new_empty(k.shape)
     query, key = shape_qk(q, k, scale, tables, round_query=rounds_query, key_copy=unrounded)
-    return query, key, keep_offsets_rounded(unrounded, key, SHAPED_FORMAT.encode(key, scale))
+    codes = SHAPED_FORMAT.encode(key, scale)
+    return query, key, keep_offsets_rounded(unrounded, key, codes, tables.has_feedback())
 
 
 def _in_kvq4(shaping: Shaping, q: Tensor, k: Tensor) -> tuple[Tensor, ...]:

@@ -26,6 +26,7 @@ class LayerReader:
     # Both come later, once the engine knows how large its cache is.
     window: RecentWindow | None = None
     leases: Tensor | None = None
+    has_feedback: Tensor | None = None  # by KV head, in a shaped layer
     has_attended: bool = False
     fallback_reason: str | None = None  # of the last step that went to the engine's kernel
 
@@ -65,7 +66,7 @@ class LayerReader:
             torch.ops.kvq.write_recent.default(
                 key, value, *cached, batch.slots, batch.padding_slot, batch.query_starts,
                 batch.seq_lens, batch.query_tokens, leases, ring, self.window.contents, spans,
-                steps, ring_steps,
+                steps, ring_steps, self.has_feedback,
             )  # fmt: skip
             spans = spans[batch.decodes.start : batch.decodes.stop]
         if batch.decodes:
@@ -77,5 +78,6 @@ class LayerReader:
         if batch.chunks:
             calls = batch.prefill_calls(self.workspace_tokens, softmax.sliding_window)
             prefill_attention(
-                query, key, value, output, cached, calls, self.workspace, prefill_kernel, steps
-            )
+                query, key, value, output, cached, calls, self.workspace, prefill_kernel, steps,
+                self.has_feedback,
+            )  # fmt: skip

@@ -116,10 +116,12 @@ class WorkerRuntime:
         self.state.workers, self.state.replica = workers, replica
         self._has_quantized_cache = worker.has_fp8
         self._carry_out(plans, layers, device)
-        if attended := [one.layer for one in self._layers if not one.plan.stock_attention]:
-            self.readers = Readers(worker, [layer.facts for layer in attended], device)
-            for layer in attended:
-                layer.attend_with(self.readers.by_name[layer.facts.name])
+        if attended := [one for one in self._layers if not one.plan.stock_attention]:
+            self.readers = Readers(worker, [one.layer.facts for one in attended], device)
+            for served in attended:
+                reader = self.readers.by_name[served.layer.facts.name]
+                reader.has_feedback = served.tables.has_feedback() if served.tables else None
+                served.layer.attend_with(reader)
         if sampled := self._sampled():
             self._sampler = Sampler(len(sampled), worker.sampling_percent, device)
             for position, served in enumerate(sampled):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from kvq_plugin.shaping.transform import MAX_HEAD_SIZE, PANEL, Shaping
+from kvq_plugin.shaping.transform import KEY, MAX_HEAD_SIZE, PANEL, Shaping
 
 _WIDTHS = (64, 128, MAX_HEAD_SIZE)
 _CHUNK = 32  # input channels that a lane fetches its weights for at once
@@ -38,6 +38,10 @@ class ShapingTables(NamedTuple):
         for weights, order in zip((self.mixing, self.feedback), orders, strict=True):
             matrix = self.offset.new_zeros(heads, width * width)
             yield matrix.index_copy_(1, order, weights[:, side].float()).view(heads, width, width)
+
+    def has_feedback(self) -> Tensor:
+        """Whether each head's K is rounded with feedback, in int32."""
+        return self.feedback[:, KEY].any(1).int()
 
     def check(self, heads: int, head_size: int) -> None:
         width = width_for(head_size)

@@ -69,8 +69,8 @@ def test_the_gather_equals_its_reference(layout, heads, size, fp8):
     for device in ("cpu", "cuda"):
         on, outputs = batch.to(device), new.new_ones((2, call.keys, heads, size), device=device)
         tables = (call.pieces.to(device), call.key_starts.to(device))
-        torch.ops.kvq.gather_context(
-            *new.to(device).unbind(1)[1:], *on.caches, on.table, *on.scales, *tables, *outputs
-        )
+        inputs = (*new.to(device).unbind(1)[1:], *on.caches, on.table, *on.scales, *tables)
+        has_feedback = torch.arange(heads, device=device).int() % 2
+        torch.ops.kvq.gather_context(*inputs, *outputs, has_feedback=has_feedback)
         results.append(outputs)
     assert_same_bytes(*results)

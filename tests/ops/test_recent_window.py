@@ -86,10 +86,14 @@ def test_a_padded_sequence_holds_no_lease_of_a_larger_batch():
 
 @pytest.mark.sanitizer
 @pytest.mark.parametrize("fp8", GPU_FORMATS)
-def test_channels_with_an_offset_stay_rounded_beside_the_cache(device, fp8):
+@pytest.mark.parametrize("feedback", [None, [1, 0]], ids=str)
+def test_offset_channels_stay_rounded_beside_the_cache_unless_they_have_feedback(
+    device, fp8, feedback
+):
     offset = torch.zeros(2, 32, device=device)
     offset[:, :5] = torch.tensor([214, -100, 21, 9, 1000])
-    layer = Layer(device, capacity=30, fp8=fp8, key_offset=offset, scale=0.05)
+    by_head = feedback and torch.tensor(feedback, dtype=torch.int32, device=device)
+    layer = Layer(device, capacity=30, fp8=fp8, key_offset=offset, has_feedback=by_head, scale=0.05)
     layer.start("a", 0)
     layer.start("b", 1, cached=40)
     for counts in ({"a": 3, "b": 1}, {"a": 10, "b": 35}, {"a": 4, "b": 12}, {"a": 1, "b": 1}):
@@ -183,7 +187,10 @@ def test_the_write_equals_its_reference(dtype, heads, size, fp8):
         on = cache.to(device)
         inputs = (*rows.to(device), *on.caches, on.table, *on.scales)
         inputs += (torch.arange(50, device=device), -1)
-        torch.ops.kvq.write_recent(*inputs, starts, lengths, 44, leases, *outputs)
+        has_feedback = torch.arange(heads, device=device).int() % 2
+        torch.ops.kvq.write_recent(
+            *inputs, starts, lengths, 44, leases, *outputs, has_feedback=has_feedback
+        )
         results.append(outputs)
     assert results[0][2].tolist() == [[2, 8], [-1, 0], [0, 268], [-1, 0], [1, 0]]
     for expected, actual in zip(*results, strict=True):

@@ -95,6 +95,7 @@ class Layer:
         padding_slot=-1,
         decodes_last=False,
         key_offset=0,
+        has_feedback=None,
         **softmax,
     ):
         self.device, self.window, self.shape, self.dtype = (
@@ -124,7 +125,7 @@ class Layer:
         if fp8 == KVQ4:
             recent.steps.fill_(torch.nan)
         workspace = torch.empty(2, capacity * heads * size * 2, dtype=torch.uint8, device=device)
-        self.reader = LayerReader(workspace, capacity, recent, self.leases.table)
+        self.reader = LayerReader(workspace, capacity, recent, self.leases.table, has_feedback)
         self.requests = {}
 
     def start(self, name, place=0, cached=0):
@@ -246,4 +247,7 @@ class Layer:
         codes = self.caches[0].view(torch.uint8)[slots // PAGE, slots % PAGE]
         for position in range(first, len(slots)):
             low, high = codes[max(position - 15, 0) :][:16].aminmax(dim=0)
-            request.rows[0, position][high - low <= 1] = cached[position][high - low <= 1]
+            is_kept = high - low <= 1
+            if self.reader.has_feedback is not None:
+                is_kept[self.reader.has_feedback.bool()] = False
+            request.rows[0, position][is_kept] = cached[position][is_kept]

@@ -107,8 +107,8 @@ __global__ void gather_context_kernel(const __grid_constant__ GatherParams param
                 Pack<typename Codec::Code, kKvPackWidth>{{codes}});
           };
           store_pack(output + head * side.head_size,
-                     keep_offsets_rounded(load(head), kv, piece.sequence, piece.first + offset,
-                                          length, head, column, decode));
+                     keep_offsets_rounded(load(head), kv, params.has_feedback, piece.sequence,
+                                          piece.first + offset, length, head, column, decode));
         }
         return;
       }

@@ -18,6 +18,7 @@ struct GatherParams {
   KvSide fresh[2];  // their rows alone
   int fresh_tokens;
   FloatType float_type;
+  const int32_t* has_feedback;  // [heads], or null
   const ContextPiece* pieces;
   const int32_t* starts;  // [piece_count + 1], in the output
   int piece_count, tokens;

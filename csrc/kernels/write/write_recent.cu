@@ -112,8 +112,9 @@ __global__ void write_recent_kernel(const __grid_constant__ RecentWriteParams pa
     if constexpr (Codec::kHasSteps) {
       entry.store_nibbles(x, scale);
     } else if (exists && threadIdx.z == 0) {
-      entry.store_bytes(keep_offsets_rounded(over_scale(x, scale), params.kv, sequence,
-                                             entry.position, length, head, column, widened<Codec>));
+      entry.store_bytes(keep_offsets_rounded(over_scale(x, scale), params.kv, params.has_feedback,
+                                             sequence, entry.position, length, head, column,
+                                             widened<Codec>));
     } else {
       entry.store_bytes(over_scale(x, scale));
     }

@@ -21,6 +21,7 @@ struct RecentWriteParams {
   PagedSequences kv;  // It has the new tokens already.
   KvSide fresh[2];    // their rows alone
   FloatType float_type;
+  const int32_t* has_feedback;  // [heads], or null
   int tokens;
   const int64_t* slots;  // [tokens]; negative for padding
   int64_t skip_slot;     // another slot that marks padding

@@ -162,7 +162,9 @@ class _Check:
         if steps is not None and is_decode:
             recent = kvq4_cache.as_in_window(recent, scale, side)
         elif steps is None and side == kvq4_cache.K and len(recent) and (is_decode or boundary):
-            recent = keys_beside_cache(recent, cache, pages, step.end, scale)
+            by_head = self._reader.has_feedback
+            has_feedback = None if by_head is None else by_head.cpu()
+            recent = keys_beside_cache(recent, cache, pages, step.end, scale, has_feedback)
         return torch.cat([cached, recent])
 
 

@@ -87,10 +87,12 @@ def check_write_recent(
     recent_spans: Tensor,
     steps: Tensor | None = None,
     recent_steps: Tensor | None = None,
+    has_feedback: Tensor | None = None,
 ) -> None:
     require_one_device({"key": key, "key_cache": key_cache, "slots": slots})
     _check_sequences(key_cache, value_cache, block_table, k_scale, v_scale, steps)
     _check_fresh(key, value, key_cache, value_cache, steps)
+    _check_feedback(has_feedback, key)
     if slots.dtype != torch.int64 or slots.dim() != 1 or not slots.is_contiguous():
         raise ValueError("slots must be a contiguous vector of int64")
     if query_tokens < 1:
@@ -117,10 +119,12 @@ def check_gather(
     key_out: Tensor,
     value_out: Tensor,
     steps: Tensor | None = None,
+    has_feedback: Tensor | None = None,
 ) -> None:
     require_one_device({"key": key, "key_cache": key_cache})
     _check_sequences(key_cache, value_cache, block_table, k_scale, v_scale, steps)
     _check_fresh(key, value, key_cache, value_cache, steps)
+    _check_feedback(has_feedback, key)
     count = max(starts.numel() - 1, 1)
     _check_integers(pieces, "pieces", (count, 4), key=key)
     _check_integers(starts, "starts", (count + 1,), key=key)
@@ -193,6 +197,11 @@ def _check_fresh(
         check_rows(rows, name)
         _check_heads(rows, name)
         _check_like(rows, name, (key.shape[0], *heads_of(cache, steps)), key=key)
+
+
+def _check_feedback(has_feedback: Tensor | None, key: Tensor) -> None:
+    if has_feedback is not None:
+        _check_integers(has_feedback, "has_feedback", (key.shape[1],), key=key)
 
 
 def _check_softmax(

@@ -20,7 +20,8 @@ from kvq_plugin.ops.registry import define_op
 define_op(
     "gather_context(Tensor key, Tensor value, Tensor key_cache, Tensor value_cache, "
     "Tensor block_table, Tensor k_scale, Tensor v_scale, Tensor pieces, Tensor starts, "
-    "Tensor(a!) key_out, Tensor(b!) value_out, Tensor? steps=None) -> ()",
+    "Tensor(a!) key_out, Tensor(b!) value_out, Tensor? steps=None, "
+    "Tensor? has_feedback=None) -> ()",
     check=checks.check_gather,
     reference=reference.gather_context,
 )
@@ -91,7 +92,8 @@ def prefill_attention(
     calls: Sequence[Call],
     workspace: Tensor,
     kernel: Kernel,
-    steps: Tensor | None = None,
+    steps: Tensor | None,
+    has_feedback: Tensor | None,
 ) -> None:
     """`cached` is both caches, the block table and both scales. `workspace` is bytes, [2, size]."""
     for call in calls:
@@ -103,7 +105,7 @@ def prefill_attention(
                 for memory, new in zip(workspace, (key, value), strict=True)
             )
             torch.ops.kvq.gather_context.default(
-                key, value, *cached, call.pieces, call.key_starts, keys, values, steps
+                key, value, *cached, call.pieces, call.key_starts, keys, values, steps, has_feedback
             )
         result = output[call.queries]
         if call.is_causal:

@@ -86,6 +86,7 @@ def write_recent(
     recent_spans: Tensor,
     steps: Tensor | None = None,
     recent_steps: Tensor | None = None,
+    has_feedback: Tensor | None = None,
 ) -> None:
     starts, window = query_starts.tolist(), recent.shape[2]
     recent_spans.copy_(torch.tensor([-1, 0]))
@@ -106,7 +107,8 @@ def write_recent(
             if recent_steps is None:
                 scaled = quotient(new, scale.reshape(-1, 1))
                 if side == kvq4_cache.K:
-                    scaled = keys_beside_cache(scaled, key_cache, block_table[index], length, _ONE)
+                    pages = block_table[index]
+                    scaled = keys_beside_cache(scaled, key_cache, pages, length, _ONE, has_feedback)
                 planes = _byte_planes(scaled)
             else:
                 *planes, step = kvq4.encode_finely(kvq4_cache.prepared(new, scale, side))
@@ -136,6 +138,7 @@ def gather_context(
     key_out: Tensor,
     value_out: Tensor,
     steps: Tensor | None = None,
+    has_feedback: Tensor | None = None,
 ) -> None:
     sides = ((key, key_cache, k_scale, key_out), (value, value_cache, v_scale, value_out))
     for index, (sequence, first, cached, first_new) in enumerate(pieces.tolist()):
@@ -147,7 +150,7 @@ def gather_context(
             new = fresh[first_new:][: end - start - cached]
             if side == kvq4_cache.K and steps is None and first + cached and len(new):
                 length = first + cached + len(new)
-                new = keys_beside_cache(new, cache, pages, length, scale.reshape(-1, 1))
+                new = keys_beside_cache(new, cache, pages, length, scale, has_feedback)
             output[start:end] = torch.cat([old, new])
 
 
@@ -180,13 +183,18 @@ def _positions(first: int, end: int, cache: Tensor, pages: Tensor) -> Tensor:
 
 
 def keys_beside_cache(
-    keys: Tensor, cache: Tensor, pages: Tensor, length: int, scale: Tensor
+    keys: Tensor,
+    cache: Tensor,
+    pages: Tensor,
+    length: int,
+    scale: Tensor,
+    has_feedback: Tensor | None,
 ) -> Tensor:
     """A sequence's last keys, as they are read beside its FP8 cache."""
     first = max(length - len(keys) - NEIGHBOURS + 1, 0)
     codes = _at(cache.view(torch.uint8), pages, _positions(first, length, cache, pages))
-    cached = format_of(cache.dtype).decode(codes[-len(keys) :], scale, keys.dtype)
-    return keep_offsets_rounded(keys, cached, codes)
+    cached = format_of(cache.dtype).decode(codes[-len(keys) :], scale.reshape(-1, 1), keys.dtype)
+    return keep_offsets_rounded(keys, cached, codes, has_feedback)
 
 
 def _at(cache: Tensor, pages: Tensor, positions: Tensor) -> Tensor:

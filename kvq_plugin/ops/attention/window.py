@@ -26,7 +26,7 @@ define_op(
     "Tensor block_table, Tensor k_scale, Tensor v_scale, Tensor slots, int skip_slot, "
     "Tensor query_starts, Tensor seq_lens, int query_tokens, Tensor leases, Tensor(a!) recent, "
     "Tensor(b!) contents, Tensor(c!) recent_spans, Tensor? steps=None, "
-    "Tensor(d!)? recent_steps=None) -> ()",
+    "Tensor(d!)? recent_steps=None, Tensor? has_feedback=None) -> ()",
     check=checks.check_write_recent,
     reference=reference.write_recent,
 )
