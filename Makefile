@@ -3,7 +3,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint tools/constraints.txt
-CSRC := $(wildcard csrc/*/*.* csrc/*/*/*.*)
+CSRC := $(shell find csrc -type f)
 CPP := $(CSRC) tests/launch/plans.cpp
 NATIVE := CMakeLists.txt tools/kvq_build.py $(CSRC)
 ENGINES := $(CURDIR)/.venv/engines

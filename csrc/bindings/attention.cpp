@@ -37,12 +37,16 @@ void decode_attention_op(Tensor query, Tensor output, Tensor key_cache, Tensor v
                          std::optional<int64_t> sliding_window, std::optional<double> softcap,
                          std::optional<Tensor> sinks, std::optional<Tensor> query_starts,
                          std::optional<Tensor> recent, std::optional<Tensor> recent_spans,
-                         std::optional<Tensor> steps, std::optional<Tensor> recent_steps) {
+                         std::optional<Tensor> vector_scales, std::optional<Tensor> recent_scales,
+                         std::optional<int64_t> format) {
   const Named named{"query", query};
   const int device = require_one_gpu({named, {"key_cache", key_cache}});
+  // The public op names an FP8 format by the cache's dtype.
+  const int64_t format_id =
+      format ? *format : int(format_of(fp8_type_of(key_cache.scalar_type(), "key_cache")));
   AttentionParams params{};
-  const PagedSequences& kv = params.kv =
-      describe_sequences(key_cache, value_cache, block_table, k_scale, v_scale, steps);
+  const PagedSequences& kv = params.kv = describe_sequences(
+      {format_id, key_cache, value_cache, k_scale, v_scale, vector_scales}, block_table);
   params.lengths = integers({"seq_lens", seq_lens}, {kv.sequences}, named);
   params.float_type = float_type_of(query, "query");
   require_head_rows(named);
@@ -82,7 +86,7 @@ void decode_attention_op(Tensor query, Tensor output, Tensor key_cache, Tensor v
   require(recent.has_value() == recent_spans.has_value(),
           "recent and recent_spans must be given together");
   if (recent) {
-    params.recent = describe_ring(*recent, recent_steps, named, kv);
+    params.recent = describe_ring(*recent, recent_scales, named, kv);
     params.recent_spans =
         integers<RecentSpan>({"recent_spans", *recent_spans}, {kv.sequences, 2}, named);
   }
@@ -112,17 +116,17 @@ FloatType describe_fresh(KvSide (&sides)[2], const Tensor& key, const Tensor& va
   return float_type_of(key, "key");
 }
 
-void write_recent_op(Tensor key, Tensor value, Tensor key_cache, Tensor value_cache,
-                     Tensor block_table, Tensor k_scale, Tensor v_scale, Tensor slots,
-                     int64_t skip_slot, Tensor query_starts, Tensor seq_lens, int64_t query_tokens,
-                     Tensor leases, Tensor recent, Tensor contents, Tensor recent_spans,
-                     std::optional<Tensor> steps, std::optional<Tensor> recent_steps,
-                     std::optional<Tensor> has_feedback) {
+void write_recent_op(Tensor key, Tensor value, int64_t format_id, Tensor key_cache,
+                     Tensor value_cache, Tensor k_scale, Tensor v_scale,
+                     std::optional<Tensor> vector_scales, Tensor recent, Tensor contents,
+                     std::optional<Tensor> recent_scales, Tensor recent_spans, Tensor leases,
+                     Tensor block_table, Tensor seq_lens, Tensor query_starts, int64_t query_tokens,
+                     Tensor slots, int64_t skip_slot, std::optional<Tensor> has_feedback) {
   const Named named{"key", key};
   const int device = require_one_gpu({named, {"key_cache", key_cache}, {"slots", slots}});
   RecentWriteParams params{};
-  const PagedSequences& kv = params.kv =
-      describe_sequences(key_cache, value_cache, block_table, k_scale, v_scale, steps);
+  const PagedSequences& kv = params.kv = describe_sequences(
+      {format_id, key_cache, value_cache, k_scale, v_scale, vector_scales}, block_table);
   params.float_type = describe_fresh(params.fresh, key, value, kv);
   if (has_feedback)
     params.has_feedback = integers({"has_feedback", *has_feedback}, {kv.heads}, named);
@@ -137,21 +141,22 @@ void write_recent_op(Tensor key, Tensor value, Tensor key_cache, Tensor value_ca
   params.lengths = integers({"seq_lens", seq_lens}, {sequences}, named);
   params.query_starts = integers({"query_starts", query_starts}, {sequences + 1}, named);
   params.leases = integers<RecentLease>({"leases", leases}, {sequences, 2}, named);
-  params.ring = describe_ring(recent, recent_steps, named, kv);
+  params.ring = describe_ring(recent, recent_scales, named, kv);
   params.contents = integers<RecentContents>({"contents", contents}, {params.ring.rows, 3}, named);
   params.spans = integers<RecentSpan>({"recent_spans", recent_spans}, {sequences, 2}, named);
   run(write_recent, params, device);
 }
 
-void gather_context_op(Tensor key, Tensor value, Tensor key_cache, Tensor value_cache,
-                       Tensor block_table, Tensor k_scale, Tensor v_scale, Tensor pieces,
-                       Tensor starts, Tensor key_out, Tensor value_out, std::optional<Tensor> steps,
+void gather_context_op(Tensor key, Tensor value, int64_t format_id, Tensor key_cache,
+                       Tensor value_cache, Tensor k_scale, Tensor v_scale,
+                       std::optional<Tensor> vector_scales, Tensor block_table, Tensor pieces,
+                       Tensor starts, Tensor key_out, Tensor value_out,
                        std::optional<Tensor> has_feedback) {
   const Named named{"key", key};
   const int device = require_one_gpu({named, {"key_cache", key_cache}});
   GatherParams params{};
-  const PagedSequences& kv = params.kv =
-      describe_sequences(key_cache, value_cache, block_table, k_scale, v_scale, steps);
+  const PagedSequences& kv = params.kv = describe_sequences(
+      {format_id, key_cache, value_cache, k_scale, v_scale, vector_scales}, block_table);
   params.float_type = describe_fresh(params.fresh, key, value, kv);
   if (has_feedback)
     params.has_feedback = integers({"has_feedback", *has_feedback}, {kv.heads}, named);

@@ -106,11 +106,12 @@ inline int64_t* describe_stats(const std::optional<Tensor>& stats, const Named& 
   return static_cast<int64_t*>(stats->data_ptr());
 }
 
-inline Fp8Type common_format(const Named& k, const Named& v) {
+// Of two FP8 caches, by their dtype.
+inline FormatId common_format(const Named& k, const Named& v) {
   const Fp8Type type = fp8_type_of(k.tensor.scalar_type(), k.name);
   require(fp8_type_of(v.tensor.scalar_type(), v.name) == type, v.name,
           " must have the FP8 format of ", k.name);
-  return type;
+  return format_of(type);
 }
 
 inline void require_same_slots(const Named& k, const Named& v) {
@@ -137,7 +138,7 @@ inline Transfer describe(const SideArguments& k, const SideArguments& v, const N
   KvCacheParams params{};
   params.tokens = slots.tensor.size(0);
   params.float_type = float_type_of(k.rows.tensor, k.rows.name);
-  params.fp8_type = common_format(k.cache, v.cache);
+  params.format = common_format(k.cache, v.cache);
   require(float_type_of(v.rows.tensor, v.rows.name) == params.float_type, v.rows.name,
           " must have the dtype of ", k.rows.name);
 

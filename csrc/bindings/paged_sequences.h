@@ -1,7 +1,7 @@
 // Checks a cache that is read through a block table, and its recent window, and describes them.
 #pragma once
 
-#include "bindings/kvq4_cache.h"
+#include "bindings/paged_cache.h"
 #include "cache/paged_sequences.h"
 #include "cache/recent_window.h"
 
@@ -47,14 +47,14 @@ As* integers(const Named& tensor, std::initializer_list<int64_t> shape, const Na
   return static_cast<As*>(tensor.tensor.data_ptr());
 }
 
-inline CachedSide describe_cached_side(const Named& cache, const Named& scale, bool has_steps) {
+inline CachedSide describe_cached_side(const Named& cache, const Named& scale,
+                                       FormatTraits format) {
   const auto sizes = cache.tensor.sizes();
   require(sizes.size() == 3 || sizes.size() == 4, cache.name,
           " must be [slots, heads, head_size] or [blocks, block_size, heads, head_size], not ",
           ShapeOf{cache.tensor});
-  const int64_t heads = sizes[sizes.size() - 2],
-                head_size = sizes.back() * (has_steps ? kKvq4ValuesPerByte : 1);
-  if (!has_steps) {
+  const int64_t heads = sizes[sizes.size() - 2], head_size = sizes.back() * format.values_per_byte;
+  if (format.values_per_byte == 1) {
     require_readable_heads(cache);
     require_aligned_rows(cache, kKvPackWidth);
   }
@@ -62,22 +62,21 @@ inline CachedSide describe_cached_side(const Named& cache, const Named& scale, b
           int(scale_stride(scale, heads)), int(head_size)};
 }
 
-inline PagedSequences describe_sequences(const Tensor& key_cache, const Tensor& value_cache,
-                                         const Tensor& block_table, const Tensor& k_scale,
-                                         const Tensor& v_scale,
-                                         const std::optional<Tensor>& steps) {
+inline PagedSequences describe_sequences(const CacheArguments& cache, const Tensor& block_table) {
+  const auto& [format_id, key_cache, value_cache, k_scale, v_scale, vector_scales] = cache;
   require_one_gpu({{"key_cache", key_cache},
                    {"value_cache", value_cache},
                    {"block_table", block_table},
                    {"k_scale", k_scale},
                    {"v_scale", v_scale}});
+  const CheckedCache checked = check_cache(cache);
   PagedSequences kv{};
-  if (steps) kv.steps = describe_steps(key_cache, value_cache, *steps);
+  kv.format = checked.format;
+  kv.vector_scales = checked.vector_scales;
   kv.sides[0] =
-      describe_cached_side({"key_cache", key_cache}, {"k_scale", k_scale}, steps.has_value());
-  kv.sides[1] =
-      describe_cached_side({"value_cache", value_cache}, {"v_scale", v_scale}, steps.has_value());
-  kv.fp8_type = common_format({"key_cache", key_cache}, {"value_cache", value_cache});
+      describe_cached_side({"key_cache", key_cache}, {"k_scale", k_scale}, traits_of(kv.format));
+  kv.sides[1] = describe_cached_side({"value_cache", value_cache}, {"v_scale", v_scale},
+                                     traits_of(kv.format));
   require_same_slots({"key_cache", key_cache}, {"value_cache", value_cache});
   require(block_table.scalar_type() == ScalarType::Int && block_table.dim() == 2 &&
               (block_table.stride(1) == 1 || block_table.size(1) <= 1),
@@ -94,31 +93,31 @@ inline PagedSequences describe_sequences(const Tensor& key_cache, const Tensor& 
   return kv;
 }
 
-inline RecentRing describe_ring(const Tensor& ring, const std::optional<Tensor>& steps,
+inline RecentRing describe_ring(const Tensor& ring, const std::optional<Tensor>& scales,
                                 const Named& beside, const PagedSequences& kv) {
   require_one_gpu({beside, {"recent", ring}});
-  require(steps.has_value() == (kv.steps.data != nullptr),
+  require(scales.has_value() == traits_of(kv.format).has_vector_scales,
           "recent must come from RecentWindow for this cache's format");
   const int64_t heads = kv.heads,
                 head_size = std::max(kv.sides[0].head_size, kv.sides[1].head_size);
   const auto sizes = ring.sizes();
-  const int64_t width = steps ? head_size / kKvq4ValuesPerByte : head_size;
+  const int64_t width = head_size / traits_of(kv.format).values_per_byte;
   require(ring.scalar_type() == ScalarType::Byte && ring.is_contiguous() && sizes.size() == 6 &&
               sizes[1] == heads && sizes[2] > 0 && sizes[2] <= 65535 && sizes[3] == 2 &&
               sizes[4] == 2 && sizes[5] == width &&
               reinterpret_cast<uintptr_t>(ring.data_ptr()) % kKvPackWidth == 0,
           "recent must come from RecentWindow for these heads");
-  if (steps) {
-    require_one_gpu({beside, {"recent_steps", *steps}});
-    require(steps->scalar_type() == ScalarType::Half && steps->is_contiguous() &&
-                steps->dim() == 4 &&
-                std::equal(sizes.begin(), sizes.begin() + 3, steps->sizes().begin()) &&
-                steps->size(3) == 2 &&
-                reinterpret_cast<uintptr_t>(steps->data_ptr()) % kStepPairBytes == 0,
+  if (scales) {
+    require_one_gpu({beside, {"recent_scales", *scales}});
+    require(scales->scalar_type() == ScalarType::Half && scales->is_contiguous() &&
+                scales->dim() == 4 &&
+                std::equal(sizes.begin(), sizes.begin() + 3, scales->sizes().begin()) &&
+                scales->size(3) == 2 &&
+                reinterpret_cast<uintptr_t>(scales->data_ptr()) % kVectorScalePairBytes == 0,
             "recent must come from RecentWindow for these heads");
   }
   return {static_cast<char*>(ring.data_ptr()),
-          steps ? static_cast<char*>(steps->data_ptr()) : nullptr,
+          scales ? static_cast<char*>(scales->data_ptr()) : nullptr,
           int(sizes[0]),
           int(heads),
           int(sizes[2]),

@@ -2,7 +2,7 @@
 
 #include <torch/csrc/stable/library.h>
 
-#include "bindings/kvq4_cache.h"
+#include "bindings/paged_cache.h"
 #include "bindings/run.h"
 
 namespace kvq {
@@ -77,23 +77,24 @@ ShapeSide describe_copy(const Tensor& key, const std::optional<Tensor>& key_copy
 
 void write_shaped_kv_op(Tensor query, Tensor query_out, bool round_query, Tensor offset,
                         Tensor gain, Tensor mixing, Tensor feedback, Tensor key, Tensor value,
-                        Tensor key_cache, Tensor value_cache, Tensor slots, Tensor k_scale,
-                        Tensor v_scale, int64_t skip_slot, std::optional<Tensor> stats,
-                        std::optional<Tensor> key_copy, std::optional<Tensor> steps) {
-  const auto step_cache =
-      steps ? describe_steps(key_cache, value_cache, *steps) : PagedCache<int64_t>{};
-  const auto [kv, device] =
-      describe_write(key, value, key_cache, value_cache, slots, k_scale, v_scale, skip_slot, stats,
-                     steps ? kKvq4ValuesPerByte : 1);
-  require(kv.fp8_type == Fp8Type::kE4M3, "key_cache must be float8_e4m3fn to hold shaped keys");
+                        int64_t format_id, Tensor key_cache, Tensor value_cache, Tensor k_scale,
+                        Tensor v_scale, std::optional<Tensor> vector_scales, Tensor slots,
+                        int64_t skip_slot, std::optional<Tensor> stats,
+                        std::optional<Tensor> key_copy) {
+  const CheckedCache cache =
+      check_cache({format_id, key_cache, value_cache, k_scale, v_scale, vector_scales});
+  require(cache.format != FormatId::kE5M2, "key_cache must be float8_e4m3fn to hold shaped keys");
+  auto [kv, device] = describe_write(key, value, key_cache, value_cache, slots, k_scale, v_scale,
+                                     skip_slot, stats, traits_of(cache.format).values_per_byte);
+  kv.format = cache.format;
   const ShapeParams params{kv,
                            {describe_query(query, query_out, key, kv.tokens, round_query),
                             {rows_of(key), {}, ShapedForm::kCache, 1},
                             describe_copy(key, key_copy)},
                            describe_tables(key, offset, gain, mixing, feedback),
-                           step_cache};
-  if (steps) {
-    require_no_overlap(*steps, "steps");
+                           cache.vector_scales};
+  if (cache.format == FormatId::kKvq4) {
+    require_no_overlap(*vector_scales, "steps");
     const auto& [queries, keys, copy] = params.sides;
     require(!round_query && bytes_of(kv.float_type) == 2 && is_packed(queries.input) &&
                 is_packed(queries.output) && is_packed(keys.input) && is_packed(rows_of(value)) &&
@@ -109,6 +110,7 @@ void shape_qk_op(Tensor query, Tensor query_out, bool round_query, Tensor offset
                  std::optional<Tensor> stats, std::optional<Tensor> key_copy) {
   const int device = require_one_gpu({{"key", key}, {"k_scale", k_scale}});
   KvCacheParams kv{};
+  kv.format = FormatId::kE4M3;
   kv.float_type = float_type_of(key, "key");
   require_head_rows({"key", key});
   require(key_out.scalar_type() == key.scalar_type(), "key_out must have the dtype of key");

@@ -62,7 +62,7 @@ struct KvCacheParams {
   int64_t tokens;
   int heads;
   FloatType float_type;
-  Fp8Type fp8_type;
+  FormatId format;
   int64_t* stats;  // may be null; only writes by slot and shaping use it
   SlotMap slots;
   KvSide sides[2];  // K, V

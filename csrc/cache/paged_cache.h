@@ -23,7 +23,7 @@ struct PagedCache {
   }
 };
 
-constexpr int kStepPairBytes = 4;  // K's and V's steps of one head and token, in kvq4
+constexpr int kVectorScalePairBytes = 4;  // K's and V's, of one head and token
 
 // Narrows numbers to 32 bits, and remembers whether they all fitted.
 class Narrowing {

@@ -13,9 +13,9 @@ struct CachedSide {
 };
 
 struct PagedSequences {
-  CachedSide sides[2];        // K, V
-  PagedCache<int64_t> steps;  // of kvq4, whose sides have the same strides; else null
-  Fp8Type fp8_type;
+  CachedSide sides[2];                // K, V
+  PagedCache<int64_t> vector_scales;  // if the format has them; its sides then share strides
+  FormatId format;
   int heads;
   const int32_t* block_table;  // [sequences, pages]
   int64_t table_stride;

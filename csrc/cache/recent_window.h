@@ -14,8 +14,8 @@ struct alignas(8) RecentSpan {
 // twice the cache's bits. In two planes, a token reaches the tensor cores by the same moves as its
 // codes.
 struct RecentRing {
-  char* data;   // null for no window
-  char* steps;  // beside kvq4: fp16 [rows, heads, tokens, K or V]
+  char* data;           // null for no window
+  char* vector_scales;  // if the format has them: fp16 [rows, heads, tokens, K or V]
   int rows, heads, tokens, width;
   FastDivisor<> by_tokens;
 

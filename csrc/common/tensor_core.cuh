@@ -8,12 +8,12 @@
 namespace kvq {
 
 // A lane's share of a 16 x 8 result: [upper or lower matrix, column].
-struct Sums {
+struct Accumulator {
   float values[2][2];
 };
 
 // sums += a[16 x 16] * b[16 x 8]
-__device__ inline void add_product(Sums& sums, uint4 a, uint2 b) {
+__device__ inline void add_product(Accumulator& sums, uint4 a, uint2 b) {
   auto& [upper, lower] = sums.values;
   asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
       "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
@@ -22,7 +22,7 @@ __device__ inline void add_product(Sums& sums, uint4 a, uint2 b) {
 }
 
 // sums += a[16 x 8] * b[8 x 8]
-__device__ inline void add_product(Sums& sums, uint2 a, uint32_t b) {
+__device__ inline void add_product(Accumulator& sums, uint2 a, uint32_t b) {
   auto& [upper, lower] = sums.values;
   asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 "
       "{%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"

@@ -5,7 +5,7 @@
 
 #include <cstdint>
 
-#include "formats/limits.h"
+#include "formats/format.h"
 
 namespace kvq {
 

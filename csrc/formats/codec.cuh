@@ -12,7 +12,7 @@ template <typename Fp8>
 struct Fp8Codec {
   using Code = Fp8;
   static constexpr int kValuesPerByte = 1;
-  static constexpr bool kHasSteps = false;     // a further scale for each vector
+  static constexpr bool kHasVectorScales = false;
   static constexpr float kMax = kFp8Max<Fp8>;  // the largest magnitude at a scale of 1
 
   // Each is built from a scale, and converts a Pack.
@@ -66,16 +66,17 @@ struct E4M3Codec : Fp8Codec<__nv_fp8_e4m3> {
 using E5M2Codec = Fp8Codec<__nv_fp8_e5m2>;
 using ShapedCodec = E4M3Codec;  // the format that shaped Q and K are rounded to
 
-// Calls `body` with a value of the codec that `type` names.
+// Calls `body` with a value of the format's codec, in a kernel that has only FP8's.
 template <typename Body>
-cudaError_t dispatch_codec(Fp8Type type, Body body) {
-  return type == Fp8Type::kE4M3 ? body(E4M3Codec{}) : body(E5M2Codec{});
+cudaError_t dispatch_fp8_codec(FormatId format, Body body) {
+  if (format == FormatId::kE4M3) return body(E4M3Codec{});
+  return format == FormatId::kE5M2 ? body(E5M2Codec{}) : cudaErrorInvalidValue;
 }
 
-// The same, for a kernel that reads kvq4 too.
+// The same, for every format.
 template <typename Body>
-cudaError_t dispatch_codec(Fp8Type type, bool has_steps, Body body) {
-  return has_steps ? body(Kvq4Codec{}) : dispatch_codec(type, body);
+cudaError_t dispatch_codec(FormatId format, Body body) {
+  return format == FormatId::kKvq4 ? body(Kvq4Codec{}) : dispatch_fp8_codec(format, body);
 }
 
 }  // namespace kvq

@@ -1,4 +1,4 @@
-// kvq4: four bits a value, and one fp16 step for each vector. kvq_plugin/formats/kvq4.py is its
+// kvq4: four bits a value, and one fp16 scale for each vector. kvq_plugin/formats/kvq4.py is its
 // reference, and docs/kvq4.md has the layout.
 #pragma once
 
@@ -8,12 +8,12 @@ namespace kvq {
 
 struct Kvq4Codec {
   static constexpr int kValuesPerByte = 2;
-  static constexpr bool kHasSteps = true;
+  static constexpr bool kHasVectorScales = true;
   static constexpr float kMax = kFp8Max<__nv_fp8_e4m3>;  // a profile's scales are E4M3's
   static constexpr float kTopLevel = 7.5f, kFineTopLevel = 127.5f;
   static constexpr float kLevelsPerOperand = 0x1p20f;  // see `widen`
 
-  // What a vector's step is chosen from.
+  // What a vector's scale is chosen from.
   struct Size {
     float squares = 0.0f, peak = 0.0f;
 
@@ -34,19 +34,21 @@ struct Kvq4Codec {
       return all;
     }
 
-    __device__ __half step(int head_size, float largest = INFINITY) const {
+    __device__ __half vector_scale(int head_size, float largest = INFINITY) const {
       const float rms = __fsqrt_rn(__fdiv_rn(squares, head_size));
       const float least = float(0.7 / kTopLevel) * peak, most = float(1.05 / kTopLevel) * peak;
       return isnan(squares) ? squares : fminf(fmaxf(0.37f * rms, least), fminf(most, largest));
     }
 
-    __device__ __half fine_step() const {
+    __device__ __half fine_vector_scale() const {
       return isnan(squares) ? squares : peak * float(1.0 / kFineTopLevel);
     }
   };
 
-  // What turns a value into steps.
-  __device__ static float inverse(float step) { return step == 0.0f ? 0.0f : __frcp_rn(step); }
+  // What turns a value into levels.
+  __device__ static float inverse(float vector_scale) {
+    return vector_scale == 0.0f ? 0.0f : __frcp_rn(vector_scale);
+  }
 
   __device__ static uint32_t magnitude_of(float x) { return min(__float2uint_rz(fabsf(x)), 7u); }
 
@@ -55,7 +57,7 @@ struct Kvq4Codec {
     return x < 0.0f ? -magnitude : magnitude;
   }
 
-  // What later channels make up for, of two values in steps.
+  // What later channels make up for, of two values over their vector scale.
   __device__ static __half2 rounding_error(__half2 x) {
     const auto both = [](float value) { return __float2half2_rn(value); };
     const __half2 magnitude = __hadd2(__hmin2(h2floor(__habs2(x)), both(7.0f)), both(0.5f));
@@ -63,7 +65,8 @@ struct Kvq4Codec {
     return __hsub2(__hmin2(__hmax2(x, both(-12.0f)), both(12.0f)), level);
   }
 
-  // Eight values in steps. The two bytes of a word hold each other's signs, for `widen`.
+  // Eight values over their vector scale. The two bytes of a word hold each other's signs, for
+  // `widen`.
   template <typename T>
   __device__ static uint32_t encode(const Pack<T, 8>& x) {
     uint32_t codes = 0;
@@ -88,12 +91,12 @@ struct Kvq4Codec {
     return {pair(codes << 4), pair(codes), pair(swapped << 4), pair(swapped)};
   }
 
-  __device__ static Pack<float, 8> decode(uint32_t codes, float step) {
+  __device__ static Pack<float, 8> decode(uint32_t codes, float vector_scale) {
     const Pack<__half, 8> operands{{widen(codes)}};
     Pack<float, 8> x;
 #pragma unroll
     for (int i = 0; i < 8; ++i)
-      x.set(i, __fmul_rn(operands.as_float(i % 4 * 2 + i / 4), kLevelsPerOperand * step));
+      x.set(i, __fmul_rn(operands.as_float(i % 4 * 2 + i / 4), kLevelsPerOperand * vector_scale));
     return x;
   }
 

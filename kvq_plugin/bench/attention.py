@@ -4,13 +4,15 @@ import math
 from collections.abc import Iterator, Sequence
 
 import torch
-from torch import Tensor
 
 from kvq_plugin.bench.results import FA3, KVQ, KVQ4, XQA, Measurement
 from kvq_plugin.bench.timing import Call, input_sets, time_calls
 from kvq_plugin.formats import kvq4
 from kvq_plugin.formats.fp8 import DEFAULT_FORMAT
-from kvq_plugin.ops.attention.window import DEFAULT_TOKENS, RecentWindow
+from kvq_plugin.ops.attention.decode import decode
+from kvq_plugin.ops.attention.softmax import Softmax
+from kvq_plugin.ops.attention.window import DEFAULT_TOKENS, RecentWindow, WindowShape
+from kvq_plugin.ops.cache.view import PagedCache
 
 SUITE = "attention"
 CHANNELS, GROUP, PAGE_SIZE = 1024, 4, 64  # K's channels a token; query heads a KV head
@@ -59,31 +61,31 @@ class AttentionCase:
         self.caches = self.pages.transpose(1, 2).split(head_size, -1)
 
     def kvq(self) -> Call:
-        return self._ours(self.caches[0], self.caches[1], None)
+        return self._ours(
+            PagedCache(DEFAULT_FORMAT, self.caches[0], self.caches[1], self.scale, self.scale)
+        )
 
     def kvq4(self) -> Call:
         (pages, heads, page_size, _), head_size = self.pages.shape, self.query.shape[-1]
         shape = (pages, heads, 2 * page_size * kvq4.KVQ4.bytes_per_head(head_size))
         memory = torch.randint(256, shape, dtype=torch.uint8, device="cuda")
-        key_cache, value_cache, steps = kvq4.split_pages(memory, head_size)
-        return self._ours(key_cache, value_cache, steps.uniform_(0.2, 0.25))
+        key, value, pairs = kvq4.split_pages(memory, head_size)
+        pairs.uniform_(0.2, 0.25)
+        return self._ours(PagedCache(kvq4.KVQ4, key, value, self.scale, self.scale, pairs))
 
-    def _ours(self, key_cache: Tensor, value_cache: Tensor, steps: Tensor | None) -> Call:
+    def _ours(self, cache: PagedCache) -> Call:
         batch, (heads, head_size) = len(self.lengths), self.caches[0].shape[2:]
-        shapes = [(heads, head_size)] * self.sets
-        windows = RecentWindow.for_layers(
-            batch, DEFAULT_TOKENS, shapes, "cuda", has_steps=steps is not None
-        )
+        shapes = [WindowShape(cache.format, heads, head_size)] * self.sets
+        windows = RecentWindow.for_layers(batch, DEFAULT_TOKENS, shapes, "cuda")
         for window in windows:
             window.ring.random_(0x30, 0x40)  # As either byte of fp16, these give values near 1.
-            if window.steps is not None:
-                window.steps.fill_(0.01)
+            if window.vector_scales is not None:
+                window.vector_scales.fill_(0.01)
         spans = torch.stack([self.starts[:-1] // self.tokens, self.lengths - DEFAULT_TOKENS], dim=1)
-        output = torch.empty_like(self.query)
-        return lambda index: torch.ops.kvq.decode_attention.default(
-            self.query, output, key_cache, value_cache, self.tables[index], self.lengths,
-            self.scale, self.scale, self.tokens, head_size**-0.5, None, None, None,
-            self.starts, windows[index].ring, spans, steps, windows[index].steps,
+        output, softmax = torch.empty_like(self.query), Softmax(head_size**-0.5, None, None, None)
+        return lambda index: decode(
+            self.query, output, cache, self.tables[index], self.lengths, self.starts, self.tokens,
+            softmax, windows[index], spans,
         )  # fmt: skip
 
     def fa3(self) -> Call:

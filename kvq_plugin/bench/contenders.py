@@ -41,7 +41,7 @@ def loaded(config: dict[str, Any], contenders: Mapping[str, Contender]) -> Itera
         (folder / "config.json").write_text(json.dumps(config))
         for name, (environment, changes, is_shaped) in contenders.items():
             arguments = _ENGINE | {"model": scratch} | changes
-            is_kvq4 = arguments["kv_cache_dtype"] == kvq4.NAME
+            is_kvq4 = arguments["kv_cache_dtype"] == kvq4.KVQ4.name
             profile = write_profile(folder, config, is_kvq4=is_kvq4) if is_shaped else ""
             process = started(arguments, environment | {"KVQ_PROFILE": profile}, folder / name)
             engines[name] = stack.enter_context(process)

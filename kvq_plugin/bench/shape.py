@@ -10,6 +10,7 @@ from kvq_plugin.bench.timing import Call, input_sets, time_calls
 from kvq_plugin.bench.write import TOKENS, WriteCase
 from kvq_plugin.formats.fp8 import E4M3
 from kvq_plugin.ops.cache.stats import WriteStats
+from kvq_plugin.ops.cache.view import PagedCache
 from kvq_plugin.shaping.op import write_shaped_kv
 from kvq_plugin.shaping.tables import ShapingTables
 from kvq_plugin.shaping.transform import Shaping
@@ -70,8 +71,8 @@ def _measure_case(
 
     def ours(index: int) -> None:
         rows = (case.queries[index], case.keys[index], case.values[index])
-        cache = (case.packed[0], case.packed[1], case.slots[index], k_scale, case.scales[1])
-        write_shaped_kv(*rows, *cache, tables[index % len(tables)], stats=stats)
+        cache = PagedCache(E4M3, case.packed[0], case.packed[1], k_scale, case.scales[1])
+        write_shaped_kv(*rows, cache, case.slots[index], tables[index % len(tables)], stats=stats)
 
     def stock(index: int) -> None:
         query = case.queries[index].flatten(1)

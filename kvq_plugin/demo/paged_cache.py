@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from kvq_plugin.evaluate.fp8_attention import Fp8Layer, Reading
-from kvq_plugin.formats.fp8 import PROFILE_FORMAT
+from kvq_plugin.ops.cache.view import PagedCache
 from kvq_plugin.profile.profile import Profile
 from kvq_plugin.sources.protocol import Attend
 
@@ -35,21 +35,18 @@ class PagedFp8Cache:
         self._recent: dict[int, Tensor] = {}
         pages = torch.randperm(math.ceil(max_tokens / BLOCK_SIZE))
         self._slots = pages[:, None] * BLOCK_SIZE + torch.arange(BLOCK_SIZE)
-        self._layers: dict[int, tuple[Fp8Layer, Tensor]] = {}
+        self._layers: dict[int, tuple[Fp8Layer, PagedCache]] = {}
         self._lengths: dict[int, int] = {}
 
     def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, attend: Attend) -> Tensor:
         if layer not in self._layers:
-            shape = (2, *self._slots.shape, k.shape[1], k.shape[3])
-            pages = k.new_empty(shape, dtype=PROFILE_FORMAT.dtype)
-            self._layers[layer] = (
-                Fp8Layer.of(self._profile, layer, k, fp8_query=self._reading.fp8_query),
-                pages,
-            )
-        fp8, pages = self._layers[layer]
+            fp8 = Fp8Layer.of(self._profile, layer, k, fp8_query=self._reading.fp8_query)
+            rows = (k[0].transpose(0, 1), v[0].transpose(0, 1))
+            self._layers[layer] = fp8, fp8.storage.empty_cache(self._slots.shape, *rows)
+        fp8, cache = self._layers[layer]
         length = self._lengths[layer] = self._lengths.get(layer, 0) + k.shape[2]
         slots = self._slots.ravel()[:length].to(k.device)
-        seen = fp8.through_cache(q, k, v, pages[0], pages[1], slots)
+        seen = fp8.rounded(q, k, v, into=(cache, slots))
         if not (window := self._reading.recent_tokens):
             return attend(seen.q, seen.k, seen.v)
         new = torch.stack([seen.recent_k, seen.recent_v])
@@ -61,4 +58,5 @@ class PagedFp8Cache:
         return attend(seen.q, seen.k, seen.v)
 
     def bytes_per_token(self) -> int:
-        return sum(pages.nbytes for _, pages in self._layers.values()) // self._slots.numel()
+        caches = (cache for _, cache in self._layers.values())
+        return sum(one.key.nbytes + one.value.nbytes for one in caches) // self._slots.numel()

@@ -1,5 +1,6 @@
 """A method of an engine that kvq wraps or calls, and whether it is still as kvq expects."""
 
+import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -37,6 +38,11 @@ class Patch:
         ):
             return None
         return f"{self.target} has changed: it takes ({', '.join(found)})"
+
+
+def wrapped(stock: Callable[..., Any], handler: Callable[..., Any]) -> Callable[..., Any]:
+    """A method with the stock one's signature. `handler` takes that one, and then its arguments."""
+    return functools.wraps(stock)(lambda *args, **options: handler(stock, *args, **options))
 
 
 def in_use(*arguments: object, **options: object) -> list[str]:

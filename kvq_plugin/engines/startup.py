@@ -9,18 +9,19 @@ from kvq_plugin.engines.job import Job
 from kvq_plugin.engines.live.ranks import gather
 from kvq_plugin.engines.settings import is_probe_on, is_profile_auto, profile_path
 from kvq_plugin.errors import InputError, about_file, one_line
+from kvq_plugin.formats.cache_format import CacheFormat
 from kvq_plugin.runtime.announcement import UNUSED_PROFILE
-from kvq_plugin.runtime.obstacles import KVQ4_NEEDS_A_PROFILE, SCALES_ONLY
+from kvq_plugin.runtime.obstacles import SCALES_ONLY, needs_profile
 from kvq_plugin.runtime.worker import WorkerRuntime
 
 if TYPE_CHECKING:
     from kvq_plugin.engines.live.model import LiveModel
 
 
-def require_profile_for_kvq4() -> None:
+def require_profile_for(format: CacheFormat) -> None:
     """The plan would refuse too, but only once the weights are loaded."""
-    if not (profile_path() or is_profile_auto() or Job.from_environment()):
-        raise InputError(KVQ4_NEEDS_A_PROFILE)
+    if format.needs_profile and not (profile_path() or is_profile_auto() or Job.from_environment()):
+        raise InputError(needs_profile(format))
 
 
 def cannot_fit_auto(cause: str) -> InputError:
@@ -30,13 +31,13 @@ def cannot_fit_auto(cause: str) -> InputError:
     )
 
 
-def require_real_weights(*, has_dummy_weights: bool, has_fp8: bool) -> None:
+def require_real_weights(*, has_dummy_weights: bool, has_quantized_cache: bool) -> None:
     """A fit to random weights would ruin the real ones that follow."""
     if has_dummy_weights and (job := Job.from_environment()):
         from kvq_plugin.engines.live.calibration import refuse
 
         refuse(job, "dummy weights cannot be fitted; leave out --load-format dummy")
-    if has_dummy_weights and has_fp8 and is_profile_auto():
+    if has_dummy_weights and has_quantized_cache and is_profile_auto():
         raise InputError(
             "KVQ_PROFILE=auto cannot fit dummy weights. Run `kvq calibrate MODEL --recipe precise "
             "-o FILE` on the real ones, with `--cache kvq4` for that cache, and set "
@@ -51,34 +52,39 @@ class Startup:
         self,
         runtime: WorkerRuntime,
         *,
-        has_fp8: bool,
+        has_quantized_cache: bool,
         has_dummy_weights: bool,
-        unrun_because: str | None,
+        fit_unsupported_reason: str | None,
     ) -> None:
-        """`unrun_because` says why the adapter cannot run this worker's model."""
-        require_real_weights(has_dummy_weights=has_dummy_weights, has_fp8=has_fp8)
-        self._runtime, self._job, self._unrun_because = (
-            runtime,
-            Job.from_environment(),
-            unrun_because,
+        """`fit_unsupported_reason` says why the adapter cannot run this worker's model."""
+        require_real_weights(
+            has_dummy_weights=has_dummy_weights, has_quantized_cache=has_quantized_cache
         )
-        self._can_run = not unrun_because and (has_fp8 or self._job is not None)
-        self._is_auto = is_profile_auto() and has_fp8
-        self._may_probe = has_fp8 and is_probe_on() and not has_dummy_weights
-        has_probe = has_fp8 and is_probe_on() and bool(runtime.profile and runtime.profile.probe)
+        self._runtime, self._job = runtime, Job.from_environment()
+        self._fit_unsupported_reason = fit_unsupported_reason
+        self._can_run = not fit_unsupported_reason and (
+            has_quantized_cache or self._job is not None
+        )
+        self._is_auto = is_profile_auto() and has_quantized_cache
+        self._may_probe = has_quantized_cache and is_probe_on() and not has_dummy_weights
+        has_probe = (
+            has_quantized_cache
+            and is_probe_on()
+            and bool(runtime.profile and runtime.profile.probe)
+        )
         self.will_fit = self._is_auto or self._job is not None
         self.knows_model = self._can_run and (self.will_fit or has_probe)
 
-        if is_profile_auto() and not has_fp8:
+        if is_profile_auto() and not has_quantized_cache:
             runtime.warn(UNUSED_PROFILE)
-        if unrun_because and self._job:
+        if fit_unsupported_reason and self._job:
             from kvq_plugin.engines.live.calibration import refuse
 
-            refuse(self._job, f"cannot fit inside this engine: {unrun_because}")
-        if unrun_because and self._is_auto:
-            raise cannot_fit_auto(unrun_because)
-        if has_probe and (cause := unrun_because or has_dummy_weights):
-            when = f": {cause}" if unrun_because else " until real weights arrive"
+            refuse(self._job, f"cannot fit inside this engine: {fit_unsupported_reason}")
+        if fit_unsupported_reason and self._is_auto:
+            raise cannot_fit_auto(fit_unsupported_reason)
+        if has_probe and (cause := fit_unsupported_reason or has_dummy_weights):
+            when = f": {cause}" if fit_unsupported_reason else " until real weights arrive"
             runtime.logger.info("kvq does not probe the model against the profile%s.", when)
 
     def run(
@@ -90,10 +96,12 @@ class Startup:
             self._attach_with_profile(live(), attach)
         else:
             attach()
-        if self._can_run and any(gather(world(), bool(runtime.readers))):
+        if self._can_run and any(gather(world(), bool(runtime.attention))):
             self._test_attention(live())
-        elif runtime.readers:
-            runtime.logger.info("kvq cannot test its attention here: %s.", self._unrun_because)
+        elif runtime.attention:
+            runtime.logger.info(
+                "kvq cannot test its attention here: %s.", self._fit_unsupported_reason
+            )
 
     def _attach_with_profile(self, model: "LiveModel", attach: Callable[[], None]) -> None:
         from kvq_plugin.engines.live import auto, calibration, probing
@@ -131,7 +139,7 @@ class Startup:
 
         runtime, start = self._runtime, time.monotonic()
         try:
-            own = self_test.mismatch(model, runtime.readers)
+            own = self_test.mismatch(model, runtime.attention)
         except Exception as error:  # An engine that has changed can fail in any way.
             runtime.logger.exception("kvq's self-test failed.")
             own = one_line(f"it raised {error!r}")

@@ -6,8 +6,8 @@ from kvq_plugin.runtime.profiles import peers_digest
 from kvq_plugin.runtime.worker import WorkerRuntime
 
 
-def require_agreed_profile(runtime: WorkerRuntime, *, has_fp8: bool) -> None:
-    profile = runtime.state.profile if has_fp8 else None
+def require_agreed_profile(runtime: WorkerRuntime, *, has_quantized_cache: bool) -> None:
+    profile = runtime.state.profile if has_quantized_cache else None
     sha256 = profile.sha256 if profile else None
     if warning := check_peers(sha256, is_shaped=bool(runtime.shaping_digest)):
         runtime.warn(warning)

@@ -8,14 +8,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from kvq_plugin.formats.cache_format import CacheFormat
 from kvq_plugin.formats.fp8 import PROFILE_FORMAT
-from kvq_plugin.ops.attention.offset_channels import keep_offsets_rounded
-from kvq_plugin.ops.cache.op import read_kv, write_kv
 from kvq_plugin.ops.cache.stats import WriteStats
+from kvq_plugin.ops.cache.view import PagedCache
 from kvq_plugin.ops.matrices.quantize import dequantize, quantize
 from kvq_plugin.profile.profile import LayerScales, Profile
-from kvq_plugin.shaping.kvq4_round_trip import round_trip
-from kvq_plugin.shaping.op import write_shaped_kv
+from kvq_plugin.shaping.round_trip import Storage, round_trip
 from kvq_plugin.shaping.tables import ShapingTables
 from kvq_plugin.shaping.transform import Shaping
 from kvq_plugin.sources.protocol import Attend
@@ -64,14 +63,14 @@ class Fp8Layer:
         k: Tensor,
         *,
         fp8_query: bool = True,
-        is_kvq4: bool = False,
+        format: CacheFormat = PROFILE_FORMAT,
     ) -> None:
-        self._tables = ShapingTables.of(shaping, k.device) if shaping else None
-        self._k_scale = (shaping.key_scale if shaping else scales.k_scale).to(k.device)
-        self._v_scale = scales.v_scale.to(k.device)
+        tables = ShapingTables.of(shaping, k.device) if shaping else None
+        k_scale = shaping.key_scale if shaping else scales.k_scale
+        self.storage = Storage(format, k_scale.to(k.device), scales.v_scale.to(k.device), tables)
         q_scale = torch.ones(1) if scales.q_scale is None else scales.q_scale.max()
         self._q_scale = q_scale.to(k.device)
-        self._fp8_query, self._is_kvq4 = fp8_query, is_kvq4
+        self._fp8_query = fp8_query and format.is_native
         self.stats = WriteStats(k.shape[1], k.device)
 
     @classmethod
@@ -92,50 +91,26 @@ class Fp8Layer:
         scales = profile.layer(layer if shares_with is None else shares_with, heads)
         scales = dataclasses.replace(scales, q_scale=profile.layers.get(layer, _STOCK).q_scale)
         shaping = profile.shaping_of(layer, heads, head_size) if layer in profile.shaping else None
-        return cls(scales, shaping, k, fp8_query=fp8_query, is_kvq4=bool(profile.recipe.cache))
+        return cls(scales, shaping, k, fp8_query=fp8_query, format=profile.recipe.format)
 
-    def rounded(self, q: Tensor, k: Tensor, v: Tensor) -> Seen:
-        """For a whole sequence."""
-        if self._is_kvq4 and self._tables:
-            query, key, value = (x[0].transpose(0, 1).to(k.dtype) for x in (q, k, v))
-            scales = (self._k_scale, self._v_scale)
-            return Seen.of(round_trip(query, key, value, scales, self._tables, self.stats), q, k, v)
-        caches = [
-            torch.empty_like(
-                x[0].transpose(0, 1),
-                dtype=PROFILE_FORMAT.dtype,
-                memory_format=torch.contiguous_format,
-            )
-            for x in (k, v)
-        ]
-        slots = torch.arange(k.shape[2], device=k.device)
-        return self.through_cache(q, k, v, caches[0], caches[1], slots)
-
-    def through_cache(
-        self, q: Tensor, k: Tensor, v: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor
+    def rounded(
+        self, q: Tensor, k: Tensor, v: Tensor, into: tuple[PagedCache, Tensor] | None = None
     ) -> Seen:
-        """The new tokens take the last of the sequence's `slots`. The cache is read whole."""
+        """For a whole sequence, or for the last tokens of one that lies `into` a cache."""
         # [1, heads, tokens, head_size] -> [tokens, heads, head_size]
         query, key, value = (x[0].transpose(0, 1).to(k.dtype) for x in (q, k, v))
-        scales = (self._k_scale, self._v_scale)
-        write = (key, value, key_cache, value_cache, slots[-len(key) :], *scales)
-        unrounded = key
-        if self._tables:
-            unrounded = torch.empty_like(key)
-            query = write_shaped_kv(
-                query, *write, self._tables,
-                query_dtype=key.dtype, round_query=self._fp8_query, stats=self.stats,
-                key_copy=unrounded,
-            )  # fmt: skip
-        else:
-            write_kv(*write, stats=self.stats)
-            if self._fp8_query:
-                query = dequantize(*quantize(query, self._q_scale), query.dtype)
-        keys, values = read_kv(key_cache, value_cache, slots, *scales, k.dtype)
-        codes = key_cache.view(torch.uint8).flatten(0, -3)[slots]
-        has_feedback = self._tables.has_feedback() if self._tables else None
-        recent = keep_offsets_rounded(unrounded, keys[-len(key) :], codes, has_feedback)
-        return Seen.of((query, keys, values, recent, value), q, k, v)
+        if self._fp8_query and not self.storage.tables:
+            query = dequantize(*quantize(query, self._q_scale), query.dtype)
+        rows = round_trip(
+            query,
+            key,
+            value,
+            self.storage,
+            round_query=self._fp8_query,
+            stats=self.stats,
+            into=into,
+        )
+        return Seen.of(rows, q, k, v)
 
 
 class Fp8Attention:

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from kvq_plugin.evaluate.fp8_attention import Fp8Attention, Reading
-from kvq_plugin.formats.fp8 import PROFILE_FORMAT
+from kvq_plugin.formats.cache_format import CacheFormat
 from kvq_plugin.profile.identity import text_config
 from kvq_plugin.profile.profile import Profile
 from kvq_plugin.runtime import plan
@@ -32,13 +32,15 @@ _MODELS_WITH_IMAGE_SPANS = ("gemma3", "paligemma")
 class Serving:
     layers: list[int]
     fallback_reasons: dict[int, str]  # why a layer keeps the engine's attention
-    refusal: str | None = None  # why an engine would not start with a kvq4 cache
+    refusal: str | None = None  # why an engine would not start with this format
 
     def readings(self, *, kvq: Reading, stock: Reading) -> dict[int, Reading]:
         return {layer: stock if layer in self.fallback_reasons else kvq for layer in self.layers}
 
 
-def plan_serving(model: Source, mode: AttentionMode, draft_tokens: int, is_kvq4: bool) -> Serving:
+def plan_serving(
+    model: Source, mode: AttentionMode, draft_tokens: int, format: CacheFormat
+) -> Serving:
     """Asks the engines' plan, about the layers that a run of the model shows."""
     config = model.config
     layers: dict[int, LayerFacts] = {}
@@ -53,8 +55,7 @@ def plan_serving(model: Source, mode: AttentionMode, draft_tokens: int, is_kvq4:
             value_head_size=v.shape[-1],
             group=q.shape[1] // heads,
             backend=_ANY_BACKEND,
-            fp8_dtype=PROFILE_FORMAT.dtype,
-            is_kvq4=is_kvq4,
+            format=format,
             shares_with=None if attend.shares_with is None else f"layer {attend.shares_with}",
             sliding_window=attend.window,
             extra_mask=_extra_mask(config, index),
@@ -64,11 +65,17 @@ def plan_serving(model: Source, mode: AttentionMode, draft_tokens: int, is_kvq4:
     model.run(survey, [0, 0])
     require_attention(model, layers)
     worker = WorkerFacts(
-        config=config, max_model_len=0, has_fp8=True, attention=mode, decode_tokens=1 + draft_tokens
+        config=config,
+        max_model_len=0,
+        has_quantized_cache=True,
+        attention=mode,
+        decode_tokens=1 + draft_tokens,
     )
-    if is_kvq4:  # The engine cannot read it, so there is no fallback.
-        return Serving(list(layers), {}, plan.kvq4_refusal(worker, list(layers.values())))
-    reasons = {index: plan.stock_attention(worker, layer) for index, layer in layers.items()}
+    if not format.is_native:  # The engine cannot read it, so there is no fallback.
+        return Serving(list(layers), {}, plan.format_refusal(worker, list(layers.values())))
+    reasons = {
+        index: plan.attention_fallback_reason(worker, layer) for index, layer in layers.items()
+    }
     return Serving(list(layers), {index: why for index, why in reasons.items() if why})
 
 

@@ -13,6 +13,7 @@ from kvq_plugin.evaluate.recall import RecallText, filled_recall_text
 from kvq_plugin.evaluate.served import ServedAttention, plan_serving
 from kvq_plugin.evaluate.verification import FP8, UNQUANTISED, Comparison, Recall, Verification
 from kvq_plugin.formats.fp8 import dtype_name
+from kvq_plugin.formats.registry import FITTED
 from kvq_plugin.ops.attention.window import DEFAULT_TOKENS
 from kvq_plugin.profile.digest import digest
 from kvq_plugin.profile.profile import Profile
@@ -64,13 +65,13 @@ def verify(
     cache = (profile and profile.recipe.cache) or FP8
     sequences = _select(text.sequences(path, model.tokenizer, length), max_tokens, path)
     serving = plan_serving(
-        model, mode if attention == "kvq" else "stock", draft_tokens, is_kvq4=cache != FP8
+        model, mode if attention == "kvq" else "stock", draft_tokens, FITTED[cache]
     )
     stock = Reading(fp8_query)
     readings = serving.readings(kvq=Reading(False, recent_tokens), stock=stock)
     window = max(reading.recent_tokens for reading in readings.values())
     variants: _Variants = {"stock": (None, dict.fromkeys(readings, stock))}
-    if attention == "kvq" and cache == FP8:  # No other format serves without a profile.
+    if attention == "kvq" and not FITTED[cache].needs_profile:
         variants["kvq"] = (None, readings)
     if profile:
         variants["profile"] = (profile, readings)

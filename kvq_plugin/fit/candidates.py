@@ -33,8 +33,8 @@ def candidates(moments: Moments, *, may_offset: bool, rounds_query: bool = True)
     return [full, dataclasses.replace(full, offset=zero), unmixed, plain]
 
 
-def kvq4_candidates(moments: Moments, *, may_offset: bool) -> list[Shaping]:
-    """A fitted matrix, and then a fixed rotation. Four bits are too few for keys as they are."""
+def uniform_candidates(moments: Moments, *, may_offset: bool) -> list[Shaping]:
+    """For even levels, which plain keys do not suit: a fitted matrix, then a fixed rotation."""
     mean = moments.key_mean * may_offset
     key = moments.key - mean[:, :, None] * mean[:, None]
     unmixed = _unmixed(moments.query, key, mean)

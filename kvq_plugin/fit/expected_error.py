@@ -10,10 +10,9 @@ from torch import Tensor
 
 from kvq_plugin.fit import join
 from kvq_plugin.fit.samples import placed
-from kvq_plugin.formats.fp8 import PROFILE_FORMAT
-from kvq_plugin.formats.kvq4 import KVQ4
 from kvq_plugin.profile.profile import Profile
-from kvq_plugin.shaping.cache_error import TOKENS, CacheError, Storage, squared_error
+from kvq_plugin.shaping.cache_error import TOKENS, CacheError, squared_error
+from kvq_plugin.shaping.round_trip import Storage
 from kvq_plugin.shaping.tables import ShapingTables
 from kvq_plugin.sources import text
 from kvq_plugin.sources.protocol import Attend, Source
@@ -73,6 +72,4 @@ def storage_of(profile: Profile, layer: int, first_head: int, k: Tensor) -> Stor
         for scale in (scales.k_scale, scales.v_scale)
     )
     tables = ShapingTables.of(shaping.of_heads(first_head, heads), k.device) if shaping else None
-    return Storage(
-        (KVQ4 if profile.recipe.cache else PROFILE_FORMAT).dtype, k_scale, v_scale, tables
-    )
+    return Storage(profile.recipe.format, k_scale, v_scale, tables)

@@ -9,7 +9,8 @@ from torch import Tensor
 from kvq_plugin.fit.expected_error import storage_of
 from kvq_plugin.formats.fp8 import PROFILE_FORMAT
 from kvq_plugin.profile.profile import Profile
-from kvq_plugin.shaping.cache_error import TOKENS, Storage, squared_error
+from kvq_plugin.shaping.cache_error import TOKENS, squared_error
+from kvq_plugin.shaping.round_trip import Storage
 from kvq_plugin.sources.protocol import Attend, Source
 
 RUN_TOKENS = TOKENS + 1
@@ -29,7 +30,7 @@ def error_over_stock(model: Source, profile: Profile, tokens: Sequence[int]) -> 
             one, scale = k.new_ones(1, dtype=torch.float32), attend.scaling or k.shape[-1] ** -0.5
             storages = (
                 storage_of(profile, layer, model.ranks.first_head(layer), k),
-                Storage(PROFILE_FORMAT.dtype, one, one, None),
+                Storage(PROFILE_FORMAT, one, one, None),
             )
             errors = [float(squared_error(query, key, value, s, scale).sum()) for s in storages]
             fitted = sum(error**2 for error in profile.expected_error.get(layer, ()))

@@ -9,14 +9,13 @@ from torch import Tensor
 
 from kvq_plugin.errors import InputError
 from kvq_plugin.fit import absmax, join
-from kvq_plugin.fit.candidates import candidates, kvq4_candidates
+from kvq_plugin.fit.candidates import candidates, uniform_candidates
 from kvq_plugin.fit.moments import ContextMoments
 from kvq_plugin.fit.rotary import Rotations, measure_rotations
 from kvq_plugin.fit.samples import SEQUENCE_TOKENS, Corpus, Sample, first_tokens
 from kvq_plugin.fit.settings import Settings
 from kvq_plugin.fit.trial import Placement, Trial
-from kvq_plugin.formats import kvq4
-from kvq_plugin.ops.cache import kvq4 as kvq4_cache
+from kvq_plugin.formats.cache_format import CacheFormat
 from kvq_plugin.profile.profile import Profile
 from kvq_plugin.profile.rope import NO_ROPE, describe_rope
 from kvq_plugin.shaping.transform import MAX_HEAD_SIZE, Shaping
@@ -57,18 +56,18 @@ class _Fit:
     def solve(self, layer: int, settings: Settings) -> None:
         moments = self.moments.pop(layer).means(partial(self._model.ranks.copies, layer))
         may_offset, rounds_query = self._may_offset[layer], settings.attention == "stock"
-        if is_kvq4 := settings.cache == kvq4.NAME:
-            found = kvq4_candidates(moments, may_offset=may_offset)
+        if settings.format.is_uniform:
+            found = uniform_candidates(moments, may_offset=may_offset)
         else:
             found = candidates(moments, may_offset=may_offset, rounds_query=rounds_query)
         self.trials[layer] = Trial(
-            found, settings.headroom, rounds_query=rounds_query, is_kvq4=is_kvq4
+            found, settings.headroom, settings.format, rounds_query=rounds_query
         )
 
-    def obstacle_to_kvq4(self) -> str | None:
-        """Once a sample has been surveyed."""
+    def unsupported_reason(self, format: CacheFormat) -> str | None:
+        """Why a layer cannot be shaped for the format, once a sample has been surveyed."""
         for layer, rotations in self._rotations.items():
-            if cause := kvq4_cache.obstacle(rotations.head_size):
+            if cause := format.head_size_problem(rotations.head_size):
                 return f"layer {layer}: {cause}"
             if layer not in self.moments:
                 return f"layer {layer}'s keys cannot be shaped, as with MLA or a shared cache"
@@ -94,7 +93,7 @@ class _Fit:
             for layer, trial in self.trials.items()
         }
         whole = {layer: join.whole_shaping(one) for layer, one in join.shards(ranks, own).items()}
-        return {layer: shaping for layer, shaping in whole.items() if shaping.steps}
+        return {layer: shaping for layer, shaping in whole.items() if shaping.transforms}
 
 
 @torch.no_grad()
@@ -126,9 +125,9 @@ def calibrate(
 
     for sample in corpus.samples(held_out=False, on_progress=stage(0)):
         fit.survey(sample)
-    if settings.cache == kvq4.NAME:
-        for cause in filter(None, model.ranks.gather(fit.obstacle_to_kvq4())):
-            raise InputError(f"this model cannot have a {kvq4.NAME} cache: {cause}; use FP8")
+    if settings.format.needs_profile:
+        for cause in filter(None, model.ranks.gather(fit.unsupported_reason(settings.format))):
+            raise InputError(f"this model cannot have a {settings.cache} cache: {cause}; use FP8")
     for done, layer in enumerate(layers := sorted(fit.moments), start=1):
         fit.solve(layer, settings)
         stage(1)(done / len(layers))
@@ -140,7 +139,7 @@ def calibrate(
     recipe = absmax.recipe_of(model, settings, path, corpus.tokens, length).model_copy(
         update={
             "attention": None if settings.attention == "stock" else "kvq",
-            "cache": kvq4.NAME if settings.cache == kvq4.NAME else None,
+            "cache": None if settings.format.is_native else settings.cache,
             "rope": rope,
             "rope_pairs": pairs.pop() if len(pairs) == 1 else None,
         }

@@ -1,48 +1,30 @@
-"""The recipes by name. Each is a module whose `calibrate` is a `Calibrate`."""
+"""The recipes by name. Settings checks a name against the same ones."""
 
 from collections.abc import Callable
 from pathlib import Path
-from pkgutil import resolve_name
-from typing import TYPE_CHECKING, Protocol
 
+from kvq_plugin.fit import absmax, precise
 from kvq_plugin.fit.expected_error import with_expected_error
 from kvq_plugin.fit.probe import with_probe
+from kvq_plugin.fit.settings import Settings
 from kvq_plugin.profile.profile import Profile
 from kvq_plugin.sources.protocol import Source
 
-if TYPE_CHECKING:
-    from kvq_plugin.fit.settings import Settings
-
-# Named by path, because each imports the settings, which check a name against these.
-RECIPES = {"absmax": "kvq_plugin.fit.absmax", "precise": "kvq_plugin.fit.precise"}
+RECIPES = {"absmax": absmax.calibrate, "precise": precise.calibrate}
 # Part of the key of a stored `auto` profile. Raise it where old fits should be made again.
 REVISION = 2
 
 
-class Calibrate(Protocol):
-    def __call__(
-        self,
-        model: Source,
-        settings: "Settings",
-        path: Path,
-        *,
-        max_model_len: int | None,
-        on_progress: Callable[[float], None],
-        on_warning: Callable[[str], None],
-    ) -> Profile: ...
-
-
 def fit_profile(
     model: Source,
-    settings: "Settings",
+    settings: Settings,
     path: Path,
     *,
     max_model_len: int | None = None,
     on_progress: Callable[[float], None],
     on_warning: Callable[[str], None],
 ) -> Profile:
-    calibrate: Calibrate = resolve_name(f"{RECIPES[settings.recipe]}:calibrate")
-    profile = calibrate(
+    profile = RECIPES[settings.recipe](
         model,
         settings,
         path,

@@ -2,19 +2,16 @@
 
 import dataclasses
 from enum import IntEnum
-from functools import partial
 
 import torch
 from torch import Tensor
 
 from kvq_plugin.fit.candidates import by_head
 from kvq_plugin.fit.moments import Copies, no_copies
-from kvq_plugin.formats.fp8 import SHAPED_FORMAT
-from kvq_plugin.ops.attention.offset_channels import keep_offsets_rounded
+from kvq_plugin.formats.cache_format import CacheFormat
 from kvq_plugin.ops.attention.window import DEFAULT_TOKENS
 from kvq_plugin.profile.profile import scale_for
-from kvq_plugin.shaping.kvq4_round_trip import round_trip
-from kvq_plugin.shaping.op import shape_qk
+from kvq_plugin.shaping.round_trip import Storage, round_trip
 from kvq_plugin.shaping.tables import ShapingTables
 from kvq_plugin.shaping.transform import KEY, QUERY, Shaping
 from kvq_plugin.sources.protocol import Attend
@@ -38,14 +35,9 @@ class Trial:
     """
 
     def __init__(
-        self,
-        candidates: list[Shaping],
-        headroom: float,
-        *,
-        rounds_query: bool = True,
-        is_kvq4: bool = False,
+        self, candidates: list[Shaping], headroom: float, format: CacheFormat, *, rounds_query: bool
     ) -> None:
-        self._rounded = _in_kvq4 if is_kvq4 else partial(_in_fp8, rounds_query=rounds_query)
+        self._format, self._rounds_query = format, rounds_query
         self._recent_tokens = 0 if rounds_query else DEFAULT_TOKENS
         self._candidates, self._headroom = candidates, headroom * EXTRA_HEADROOM
         heads, device = candidates[0].heads, candidates[0].offset.device
@@ -57,9 +49,9 @@ class Trial:
         exact = attend(q, k, v).float()
         for index, shaping in enumerate(self._candidates):
             self._peaks[index] = self._peaks[index].maximum(_peaks(shaping, q, k))
-            rows = (x[0].transpose(0, 1).to(k.dtype) for x in (q, k))
-            shaped = self._rounded(self._in_range(shaping, self._peaks[index]), *rows)
-            query, key, recent_key = (x.transpose(0, 1)[None].to(q.dtype) for x in shaped)
+            query, key, recent_key = self._rounded(
+                self._in_range(shaping, self._peaks[index]), q, k
+            )
             if self._recent_tokens:
                 assert attend.with_recent
                 output = attend.with_recent(query, key, v, recent_key, v, self._recent_tokens)
@@ -78,6 +70,16 @@ class Trial:
         peaks = copies(self._peaks).amax(0)[choices, torch.arange(len(choices)).to(choices)]
         return self._in_range(by_head(self._candidates, choices), peaks)
 
+    def _rounded(self, shaping: Shaping, q: Tensor, k: Tensor) -> list[Tensor]:
+        """Q, cached K, and K as the recent window holds it."""
+        tables, scale = ShapingTables.of(shaping, k.device), shaping.key_scale
+        query, key = (x[0].transpose(0, 1) for x in (q, k))
+        storage = Storage(self._format, scale, scale, tables)
+        seen = round_trip(query, key, key, storage, round_query=self._rounds_query)
+        return [
+            x.transpose(0, 1)[None].to(q.dtype) for x in (seen.query, seen.key, seen.recent_key)
+        ]
+
     def _in_range(self, shaping: Shaping, peaks: Tensor) -> Shaping:
         """Q must fit at scale 1, because some engines cast it as it is. K takes up the excess."""
         excess = scale_for(peaks[:, QUERY], self._headroom).clamp_min(1)
@@ -86,21 +88,6 @@ class Trial:
             gain=shaping.gain * torch.stack([1 / excess, excess], dim=1)[..., None],
             key_scale=scale_for((peaks[:, KEY] * excess).amax(0, keepdim=True), self._headroom),
         )
-
-
-def _in_fp8(shaping: Shaping, q: Tensor, k: Tensor, *, rounds_query: bool) -> tuple[Tensor, ...]:
-    """Q, cached K, and K as the recent window holds it."""
-    tables, scale = ShapingTables.of(shaping, k.device), shaping.key_scale
-    unrounded = k.new_empty(k.shape)
-    query, key = shape_qk(q, k, scale, tables, round_query=rounds_query, key_copy=unrounded)
-    codes = SHAPED_FORMAT.encode(key, scale)
-    return query, key, keep_offsets_rounded(unrounded, key, codes, tables.has_feedback())
-
-
-def _in_kvq4(shaping: Shaping, q: Tensor, k: Tensor) -> tuple[Tensor, ...]:
-    scales = (shaping.key_scale, shaping.key_scale)
-    seen = round_trip(q, k, k, scales, ShapingTables.of(shaping, k.device))
-    return seen.query, seen.key, seen.recent_key
 
 
 def _peaks(shaping: Shaping, q: Tensor, k: Tensor) -> Tensor:

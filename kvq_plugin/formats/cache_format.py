@@ -6,26 +6,73 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+K, V = range(2)  # the sides of a cache
+VECTOR_SCALE_DTYPE = torch.float16
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, kw_only=True)
 class CacheFormat(ABC):
+    """A vector is one head's K or V of one token. A `scale` is the layer's, [heads or 1, 1]."""
+
+    name: str  # in the status, and as --kv-cache-dtype where kvq adds it to the engines
+    id: int  # its FormatId in csrc/formats/format.h
+    label: str  # in a sentence
     dtype: torch.dtype  # of a cache tensor
-    bits: int  # of one value's code
+    bits: int  # of one value's code. The recent window has twice as many.
     max: float  # the largest magnitude at a scale of 1
+    range_dtype: torch.dtype  # the FP8 dtype that has that range
+    scale_factor: float = 1.0  # turns a profile's scale, which is always E4M3's, into its own
+    input_dtypes: tuple[torch.dtype, ...]  # that its write takes
+
+    has_vector_scales: bool  # one for each vector, under the layer's scale
+    is_uniform: bool  # Its levels are evenly spaced, unlike a float's.
+    is_native: bool  # The engines' kernels read it. If not, only kvq's attention does.
+    needs_profile: bool  # one that was fitted for it
+    needs_window: bool  # for every request, where FP8 only gains from one
+    layout_version: int | None = None  # of a layout that kvq defines
 
     @property
     def min_scale(self) -> float:
         """The floor of a dynamic scale, which keeps it positive when the input is all zeros."""
         return 1 / (self.max * 512)
 
+    @property
+    def values_per_byte(self) -> int:
+        return 8 // self.bits
+
     def bytes_per_head(self, head_size: int) -> int:
-        """Of one token's K, or of its V."""
-        return head_size * self.bits // 8
+        """Of one vector."""
+        return head_size * self.bits // 8 + self.has_vector_scales * VECTOR_SCALE_DTYPE.itemsize
 
     @abstractmethod
-    def encode(self, x: Tensor, scale: Tensor) -> Tensor:
-        """The bytes that stand for `x`."""
+    def head_size_problem(self, head_size: int) -> str | None:
+        """Why it cannot hold such heads."""
 
     @abstractmethod
-    def decode(self, codes: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
-        """The values that `codes` stand for."""
+    def split_pages(self, pages: Tensor, head_size: int) -> tuple[Tensor, Tensor, Tensor | None]:
+        """K's codes, V's codes and the vector scales, each [pages, tokens, heads, ...].
+
+        `pages` is bytes, [pages, heads, tokens, bytes of K and V], as vLLM allocates them.
+        """
+
+    @abstractmethod
+    def normalize(self, rows: Tensor, scale: Tensor, side: int) -> Tensor:
+        """Rows as the format holds them before rounding, in fp32."""
+
+    @abstractmethod
+    def read(self, codes: Tensor, vector_scale: Tensor | None, scale: Tensor, side: int) -> Tensor:
+        """The cached rows, in fp32."""
+
+    @abstractmethod
+    def encode_recent(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Normalised rows as the recent window stores them: two planes, and any vector scales."""
+
+    @abstractmethod
+    def read_recent(
+        self, low: Tensor, high: Tensor, vector_scale: Tensor | None, scale: Tensor, side: int
+    ) -> Tensor:
+        """The window's rows, in fp32."""
+
+    def as_recent(self, rows: Tensor, scale: Tensor, side: int) -> Tensor:
+        """What the window keeps of the rows."""
+        return self.read_recent(*self.encode_recent(self.normalize(rows, scale, side)), scale, side)

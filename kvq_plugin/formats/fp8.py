@@ -8,14 +8,14 @@ from torch import Tensor
 from kvq_plugin.formats.cache_format import CacheFormat
 from kvq_plugin.formats.rounding import narrow, quotient
 
+_HALF_MAX = torch.finfo(torch.float16).max
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, kw_only=True)
 class Fp8Format(CacheFormat):
-    """One byte a value, under one fp32 scale for a tensor or a head."""
+    """One byte a value, under one fp32 scale for a tensor or a head. Its window is fp16."""
 
     nan_code: int
-    # What turns a profile's scale, which is always E4M3's, into one for this format.
-    scale_factor: float = 1.0
 
     def encode(self, x: Tensor, scale: Tensor) -> Tensor:
         """The bytes of `round_to_nearest_even(clamp(x / scale))`."""
@@ -28,11 +28,63 @@ class Fp8Format(CacheFormat):
         """`codes * scale` in fp32, rounded once to `dtype`."""
         return narrow(codes.view(self.dtype).float() * scale.float(), dtype)
 
+    def head_size_problem(self, head_size: int) -> None:
+        return None
 
-E4M3 = Fp8Format(torch.float8_e4m3fn, bits=8, max=448.0, nan_code=0x7F)
-E5M2 = Fp8Format(torch.float8_e5m2, bits=8, max=57344.0, nan_code=0x7F)
-# The same bits mean half as much as in E4M3.
-E4M3FNUZ = Fp8Format(torch.float8_e4m3fnuz, bits=8, max=240.0, nan_code=0x80, scale_factor=2.0)
+    def split_pages(self, pages: Tensor, head_size: int) -> tuple[Tensor, Tensor, None]:
+        key, value = pages.view(self.dtype).transpose(1, 2).split(head_size, dim=-1)
+        return key, value, None
+
+    def normalize(self, rows: Tensor, scale: Tensor, side: int) -> Tensor:
+        return quotient(rows, scale)
+
+    def read(self, codes: Tensor, vector_scale: Tensor | None, scale: Tensor, side: int) -> Tensor:
+        return self.decode(codes, scale, torch.float32)
+
+    def encode_recent(self, x: Tensor) -> tuple[Tensor, Tensor, None]:
+        halves = narrow(x.clamp(-_HALF_MAX, _HALF_MAX), torch.float16).contiguous()
+        low, high = halves[..., None].view(torch.uint8).unbind(-1)
+        return low, high, None
+
+    def read_recent(
+        self, low: Tensor, high: Tensor, vector_scale: Tensor | None, scale: Tensor, side: int
+    ) -> Tensor:
+        halves: Tensor = (low.int() | high.int() << 8).short().view(torch.float16)
+        return halves.float() * scale
+
+    def as_recent(self, rows: Tensor, scale: Tensor, side: int) -> Tensor:
+        """fp16 loses nothing that matters beside FP8."""
+        return rows.float()
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _fp8(id: int, dtype: torch.dtype, nan_code: int, scale_factor: float = 1.0) -> Fp8Format:
+    return Fp8Format(
+        name=dtype_name(dtype),
+        id=id,
+        label="FP8",
+        dtype=dtype,
+        bits=8,
+        max=torch.finfo(dtype).max,
+        range_dtype=dtype,
+        scale_factor=scale_factor,
+        input_dtypes=(torch.bfloat16, torch.float16, torch.float32),
+        has_vector_scales=False,
+        is_uniform=False,
+        is_native=True,
+        needs_profile=False,
+        needs_window=False,
+        nan_code=nan_code,
+    )
+
+
+E4M3 = _fp8(0, torch.float8_e4m3fn, nan_code=0x7F)
+E5M2 = _fp8(1, torch.float8_e5m2, nan_code=0x7F)
+# The same bits mean half as much as in E4M3. No kernel has it.
+E4M3FNUZ = _fp8(3, torch.float8_e4m3fnuz, nan_code=0x80, scale_factor=2.0)
 
 DEFAULT_FORMAT = E4M3  # what "fp8" and plain bytes mean
 KERNEL_FORMATS = (E4M3, E5M2)  # those that have a CUDA codec
@@ -52,7 +104,3 @@ def format_of(dtype: torch.dtype, name: str = "fp8_dtype") -> Fp8Format:
             f"not {dtype}"
         )
     return FORMATS[dtype]
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")

@@ -12,11 +12,21 @@ _LIBRARY = torch.library.Library("kvq", "DEF")
 kernels.load()
 
 
-def define_op(schema: str, *, check: Callable[..., None], reference: Callable[..., None]) -> None:
-    """Define an op whose fake is `check`, and which runs `reference` wherever it has no kernel."""
+def define_op(
+    schema: str,
+    *,
+    check: Callable[..., None],
+    reference: Callable[..., None],
+    unpack: Callable[..., tuple[Any, ...]] = lambda *args: args,
+) -> None:
+    """Define an op whose fake is `check`, and which runs `reference` wherever it has no kernel.
+
+    `unpack` turns the schema's flat arguments into theirs.
+    """
     name = _LIBRARY.define(schema)
 
     def run_reference(*args: Any) -> None:
+        args = unpack(*args)
         check(*args)
         if args[0].is_cuda:
             warnings.warn(
@@ -26,4 +36,4 @@ def define_op(schema: str, *, check: Callable[..., None], reference: Callable[..
             reference(*args)
 
     _LIBRARY.impl(name, run_reference, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"kvq::{name}", check, lib=_LIBRARY)
+    torch.library.register_fake(f"kvq::{name}", lambda *args: check(*unpack(*args)), lib=_LIBRARY)

@@ -3,7 +3,6 @@
 import hashlib
 import json
 
-from kvq_plugin.formats.kvq4 import LAYOUT_VERSION
 from kvq_plugin.profile.profile import Profile
 from kvq_plugin.profile.versions import v2
 
@@ -19,6 +18,6 @@ def digest(profile: Profile) -> str:
         checksum.update(f"layer {index}".encode())
         for table in v2.TABLES:
             checksum.update(getattr(shaping, table).cpu().numpy().tobytes())
-    if profile.recipe.cache:  # So peers agree on the layout too.
-        checksum.update(f"{profile.recipe.cache} layout {LAYOUT_VERSION}".encode())
+    if layout := profile.recipe.format.layout_version:  # So peers agree on the layout too.
+        checksum.update(f"{profile.recipe.cache} layout {layout}".encode())
     return checksum.hexdigest()

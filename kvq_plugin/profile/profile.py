@@ -9,7 +9,9 @@ from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor
 
 from kvq_plugin.errors import InputError
+from kvq_plugin.formats.cache_format import CacheFormat
 from kvq_plugin.formats.fp8 import PROFILE_FORMAT
+from kvq_plugin.formats.registry import FITTED
 from kvq_plugin.profile.identity import MAX_LAYERS, ModelIdentity
 from kvq_plugin.profile.probe import Probe
 from kvq_plugin.profile.rope import require_same_rope
@@ -37,6 +39,11 @@ class Recipe(BaseModel):
     attention: Literal["kvq"] | None = None  # set where a shaping was fitted for K alone
     engine: str | None = None  # set where an engine ran the model, and not transformers
     cache: Literal["kvq4"] | None = None  # set where the shaping is for that format, and not FP8
+
+    @property
+    def format(self) -> CacheFormat:
+        """The one that it was fitted for."""
+        return FITTED[self.cache or "fp8"]
 
 
 @dataclass(frozen=True)
@@ -79,7 +86,8 @@ class Profile:
         if self.shaping and not (self.recipe.max_model_len and self.recipe.rope):
             raise InputError("does not say which context and RoPE its shaping was fitted for")
         require_layers(set(self.layers), set(self.shaping) | self.latent_layers)
-        if self.recipe.cache and (unshaped := self.layers.keys() - self.shaping.keys()):
+        unshaped = self.layers.keys() - self.shaping.keys()
+        if unshaped and self.recipe.format.needs_profile:
             raise InputError(
                 f"is for {self.recipe.cache}, but does not shape layer {min(unshaped)}"
             )
@@ -106,7 +114,7 @@ class Profile:
         return LayerScales(shaping.key_scale, scales.v_scale, torch.ones(1)) if shaping else scales
 
     def steps(self, index: int) -> list[str]:
-        return self.shaping[index].steps if index in self.shaping else []
+        return self.shaping[index].transforms if index in self.shaping else []
 
     def shaping_of(self, index: int, kv_heads: int, head_size: int) -> Shaping:
         """One layer's shaping, checked against the layer that will use it."""

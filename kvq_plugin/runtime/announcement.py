@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from logging import Logger
 from pathlib import Path
 
-from kvq_plugin.formats import kvq4
 from kvq_plugin.profile.locate import BUNDLED, bundled_in
 from kvq_plugin.runtime.model_names import is_same_model
 from kvq_plugin.runtime.plan import STOCK_MODE
@@ -20,19 +19,21 @@ def announce(
     state: WorkerState,
     logger: Logger,
     *,
-    has_fp8: bool,
+    has_quantized_cache: bool,
     tested: Sequence[str],
     is_probed: bool = False,
 ) -> None:
     """Where the model `is_probed`, or found by its fingerprint, its name says nothing."""
-    for warning in _profile_warnings(state, has_fp8=has_fp8, is_probed=is_probed):
+    for warning in _profile_warnings(
+        state, has_quantized_cache=has_quantized_cache, is_probed=is_probed
+    ):
         warn(state, logger, warning)
-    if not has_fp8:
+    if not has_quantized_cache:
         return
     logger.info("%s", _takeover_line(state))
     if not state.profile and state.model.name and (found := bundled_in(Path(state.model.name))):
         logger.info("%s is not in use; set KVQ_PROFILE=%s to use it.", found, BUNDLED)
-    if any(layer.stock_attention != STOCK_MODE for layer in state.layers):
+    if any(layer.attention_fallback_reason != STOCK_MODE for layer in state.layers):
         logger.info("%s", _attention_line(state))
     if not is_among(version := state.versions[state.engine or ""], tested):
         warn(
@@ -65,7 +66,9 @@ def announce_draft(state: WorkerState, logger: Logger) -> None:
         layers = [layer for layer in state.layers if layer.index is None]
         line = "kvq gives %d layers of the draft model the scales of %s, and shapes Q and K in %d."
         scaled = sum(layer.source == "profile" for layer in layers)
-        logger.info(line, scaled, state.draft_profile.path, sum(bool(one.steps) for one in layers))
+        logger.info(
+            line, scaled, state.draft_profile.path, sum(bool(one.transforms) for one in layers)
+        )
 
 
 def warn(state: WorkerState, logger: Logger, warning: str) -> None:
@@ -86,7 +89,7 @@ def warn_while(state: WorkerState, logger: Logger, subject: str, warning: str | 
 
 def _takeover_line(state: WorkerState) -> str:
     taken = [layer for layer in state.layers if layer.reason is None]
-    kind = "4-bit" if any(layer.cache_format == kvq4.NAME for layer in taken) else "FP8"
+    kind = " and ".join(sorted({layer.format.label for layer in taken})) or "FP8"
     line = (
         f"kvq {state.versions['kvq']} writes the {kind} KV cache of "
         f"{len(taken)} of {len(state.layers)} layers"
@@ -96,7 +99,7 @@ def _takeover_line(state: WorkerState) -> str:
         line += f" ({'; '.join(kinds)})"
     if state.profile:
         line += f", with the scales of {state.profile.path}"
-    if shaped := sum(bool(layer.steps) for layer in state.layers):
+    if shaped := sum(bool(layer.transforms) for layer in state.layers):
         line += f", and shapes Q and K in {shaped}"
     left = Counter(layer.reason for layer in state.layers if layer.reason)
     parts = [f"{count} left to {state.engine}: {reason}" for reason, count in left.items()]
@@ -105,16 +108,18 @@ def _takeover_line(state: WorkerState) -> str:
 
 
 def _attention_line(state: WorkerState) -> str:
-    left = Counter(layer.stock_attention for layer in state.layers)
+    left = Counter(layer.attention_fallback_reason for layer in state.layers)
     line = f"kvq attends in {left.pop(None, 0)} of {len(state.layers)} layers"
     parts = [f"{count} keep {state.engine}'s kernel: {reason}" for reason, count in left.items()]
     return "; ".join([line, *parts]) + "."
 
 
-def _profile_warnings(state: WorkerState, *, has_fp8: bool, is_probed: bool) -> Iterator[str]:
+def _profile_warnings(
+    state: WorkerState, *, has_quantized_cache: bool, is_probed: bool
+) -> Iterator[str]:
     if state.profile is None:
         return
-    if not has_fp8:
+    if not has_quantized_cache:
         yield UNUSED_PROFILE
         return
     fitted, served = state.profile.model.name, state.model.name

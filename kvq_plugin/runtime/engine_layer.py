@@ -4,8 +4,8 @@ from abc import ABC, abstractmethod
 
 from kvq_plugin.ops.cache.stats import WriteStats
 from kvq_plugin.profile.profile import LayerScales
+from kvq_plugin.runtime.attention.layer import LayerAttention
 from kvq_plugin.runtime.facts import LayerFacts
-from kvq_plugin.runtime.reader import LayerReader
 from kvq_plugin.runtime.sampler import LayerSampler
 from kvq_plugin.shaping.tables import ShapingTables
 
@@ -38,8 +38,8 @@ class EngineLayer(ABC):
         """Whether the engine's Q and K have come to kvq."""
 
     @abstractmethod
-    def attend_with(self, reader: LayerReader) -> None:
-        """Use `reader` in place of the engine's attention. `facts.unread_because` is None."""
+    def attend_with(self, attention: LayerAttention) -> None:
+        """Use it in place of the engine's. It has the layer's statistics and shaping."""
 
     @abstractmethod
     def stop_attending(self) -> None:

@@ -4,8 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-import torch
-
+from kvq_plugin.formats.cache_format import CacheFormat
 from kvq_plugin.runtime.sharding import HeadShard
 from kvq_plugin.shaping.channel_order import EngineChannels
 
@@ -39,8 +38,7 @@ class LayerFacts:
     heads: HeadShard
     head_size: int
     backend: BackendFacts
-    fp8_dtype: torch.dtype | None  # None unless its cache is plain FP8, or has such scales
-    is_kvq4: bool = False  # then its scales and range are E4M3's
+    format: CacheFormat | None  # None for any other cache, such as a 16-bit one
     channels: EngineChannels = field(default_factory=EngineChannels)
     has_certain_index: bool = True
 
@@ -49,10 +47,10 @@ class LayerFacts:
     has_block_scales: bool = False
     shares_with: str | None = None  # the layer whose cache it reads
     has_several_modules: bool = False
-    kvq4_obstacle: str | None = None  # a setting of the engine that assumes its own layout
+    layout_unsupported_reason: str | None = None  # a setting that needs the engine's own layout
 
     # Who writes it
-    unhooked_because: str | None = None  # why the adapter's hook leaves the write to the engine
+    write_unsupported_reason: str | None = None  # why the adapter leaves it to the engine
     model_writes_cache: bool = False
     fusing_pass: str | None = None  # a compiler pass that writes the cache
 
@@ -61,7 +59,7 @@ class LayerFacts:
     model_rounds_query: bool = False
     shaping_unsupported_reason: str | None = None  # a change in the engine
     has_sinks_or_softcap: bool = False
-    unread_because: str | None = None  # why the adapter cannot put kvq's attention in its place
+    attention_unsupported_reason: str | None = None  # why the adapter cannot give it kvq's
     extra_mask: str | None = None  # a mask or bias beyond a causal, sliding window
     group: int = 1  # query heads for each KV head
     value_head_size: int | None = None  # None where it is K's
@@ -73,8 +71,8 @@ class WorkerFacts:
     engine: str = ""
     config: Mapping[str, Any]  # as in the model's config.json
     max_model_len: int
-    has_fp8: bool  # or kvq4
-    stage: Collection[int] | None = None  # under pipeline parallelism, its layers with FP8 caches
+    has_quantized_cache: bool  # in a format that kvq knows
+    stage: Collection[int] | None = None  # under pipeline parallelism, its layers with such caches
     profile_is_auto: bool = False  # then a layer that cannot be shaped keeps scales alone
 
     attention: AttentionMode = "stock"

@@ -5,9 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
-from kvq_plugin.formats.fp8 import format_of
+from kvq_plugin.formats.fp8 import dtype_name
 from kvq_plugin.ops.cache.stats import HeadCounts, WriteCounts
 from kvq_plugin.runtime import live_error
 from kvq_plugin.runtime.counters import counts_from_bytes
@@ -65,7 +63,7 @@ def merge(reports: Sequence[tuple[WorkerState, bytes]]) -> Snapshot:
         warnings=list(_warnings([worker for worker, _ in reports])),
         layers=[_status(layer) for layer in layers],
     )
-    scales = [_scales(layer) for layer in layers if layer[0].layer.fp8_dtype]
+    scales = [_scales(layer) for layer in layers if layer[0].layer.cache_format]
     return Snapshot(status=status, scales=Scales(layers=scales))
 
 
@@ -97,7 +95,7 @@ def _warnings(workers: list[WorkerState]) -> Iterable[str]:
 def _status(parts: list[_Part]) -> LayerStatus:
     layer = parts[0].layer
     reason = next((part.layer.reason for part in parts if part.layer.reason), None)
-    stock = next(filter(None, (part.layer.stock_attention for part in parts)), None)
+    stock = next(filter(None, (part.layer.attention_fallback_reason for part in parts)), None)
     return LayerStatus(
         name=layer.name,
         index=layer.index,
@@ -107,7 +105,7 @@ def _status(parts: list[_Part]) -> LayerStatus:
         reason=reason,
         attended_by_kvq=stock is None,
         attention_reason=stock,
-        steps=layer.steps,
+        steps=layer.transforms,
         notes=layer.notes,
         live_error=live_error.merge([part.layer for part in parts]),
     )
@@ -119,7 +117,7 @@ def _scales(parts: list[_Part]) -> LayerScalesReport:
     return LayerScalesReport(
         name=layer.name,
         index=layer.index,
-        fp8_dtype=layer.fp8_dtype or "",
+        fp8_dtype=dtype_name(layer.format.range_dtype),
         source=layer.source,
         shares_with=layer.shares_with,
         tokens=_total((replica, counts.tokens) for replica, counts in counted),
@@ -133,12 +131,14 @@ def _scales(parts: list[_Part]) -> LayerScalesReport:
 
 def _clipped_query(parts: list[_Part]) -> int | None:
     """Even ranks with copies of one KV head have different query heads, so all ranks add up."""
-    counts = [sum(part.counts.query_clipped) for part in parts if part.counts and part.layer.steps]
+    counts = [
+        sum(part.counts.query_clipped) for part in parts if part.counts and part.layer.transforms
+    ]
     return sum(counts) if counts else None
 
 
 def _heads(parts: list[_Part], *, is_key: bool) -> list[Head]:
-    largest = format_of(getattr(torch, parts[0].layer.fp8_dtype or "")).max
+    largest = parts[0].layer.format.max
     scales: dict[int, float] = {}
     seen: dict[int, list[tuple[str, HeadCounts, int]]] = defaultdict(list)
     for part in parts:

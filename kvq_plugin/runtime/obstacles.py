@@ -3,25 +3,22 @@
 from collections.abc import Iterable
 
 from kvq_plugin.errors import InputError
-from kvq_plugin.formats.fp8 import SHAPED_FORMAT, dtype_name
+from kvq_plugin.formats.cache_format import CacheFormat
+from kvq_plugin.formats.fp8 import SHAPED_FORMAT
 from kvq_plugin.ops.attention.checks import MAX_HEAD_SIZE, PACK
-from kvq_plugin.ops.cache import kvq4 as kvq4_cache
+from kvq_plugin.ops.attention.heuristics import most_query_rows
 from kvq_plugin.runtime.facts import LayerFacts, WorkerFacts
 from kvq_plugin.shaping.transform import Shaping
 
 SCALES_ONLY = "a profile made with --recipe absmax has no such limit"
-KVQ4_NEEDS_A_PROFILE = (
-    "a kvq4 cache needs a profile that was fitted for it: set KVQ_PROFILE=auto, or make one with "
-    "`kvq calibrate --cache kvq4`"
-)
 
 
 def to_writing(layer: LayerFacts) -> str | None:
     """The engine then keeps its own write, and the status gives this reason."""
-    if layer.shares_with and layer.fp8_dtype:
+    if layer.shares_with and layer.format:
         return "it reads another layer's cache"
-    if layer.unhooked_because:
-        return layer.unhooked_because
+    if layer.write_unsupported_reason:
+        return layer.write_unsupported_reason
     if layer.model_writes_cache:
         return "the model writes the cache in a fused kernel of its own"
     if layer.backend.own_writers == layer.backend.names:
@@ -63,7 +60,7 @@ def to_scales(layer: LayerFacts, *, are_for_latent: bool = False) -> str | None:
 
 
 def to_scaling_a_latent(layer: LayerFacts) -> str | None:
-    if layer.backend.reads_latent_scale and layer.fp8_dtype:
+    if layer.backend.reads_latent_scale and layer.format:
         return None
     return f"as it is set up here, {layer.backend.name} reads no scale for MLA's latent"
 
@@ -73,15 +70,15 @@ def to_shaping(layer: LayerFacts, shaping: Shaping, *, is_shared: bool) -> str |
     if is_shared or layer.shares_with or layer.has_several_modules:
         return "several layers attend to its cache"
     # A backend's own write is no obstacle: it is handed the shaped keys, and stores them.
-    if layer.unhooked_because:
-        return f"kvq does not write its cache ({layer.unhooked_because})"
-    if layer.fp8_dtype and layer.fp8_dtype != SHAPED_FORMAT.dtype:
-        return f"its cache is {dtype_name(layer.fp8_dtype)}; use --kv-cache-dtype fp8_e4m3"
+    if layer.write_unsupported_reason:
+        return f"kvq does not write its cache ({layer.write_unsupported_reason})"
+    if layer.format and layer.format.range_dtype != SHAPED_FORMAT.dtype:
+        return f"its cache is {layer.format.name}; use --kv-cache-dtype fp8_e4m3"
     if layer.has_sinks_or_softcap and shaping.offset.any():
         return "an offset changes attention with sinks or capped logits; calibrate on this model"
     if layer.backend.splits_context:
         return "context parallelism attends to keys that are not in the cache; turn it off"
-    return _own_way(layer)
+    return _hides_inputs(layer)
 
 
 def may_ever_shape(layer: LayerFacts) -> bool:
@@ -91,7 +88,7 @@ def may_ever_shape(layer: LayerFacts) -> bool:
 
 def may_sample(layer: LayerFacts) -> bool:
     """Whether kvq writes this layer of the served model, and sees its Q beside its K and V."""
-    is_plain = may_ever_shape(layer) and not _own_way(layer)
+    is_plain = may_ever_shape(layer) and not _hides_inputs(layer)
     return layer.index is not None and is_plain and not to_writing(layer)
 
 
@@ -103,12 +100,12 @@ def to_attending(layer: LayerFacts) -> str | None:
         return "kvq has no attention for MLA"
     if layer.has_several_modules:
         return "several layers attend to its cache"
-    if layer.unread_because:
-        return layer.unread_because
+    if layer.attention_unsupported_reason:
+        return layer.attention_unsupported_reason
     if layer.backend.splits_context:
         return "context parallelism splits its keys between ranks"
-    if own_way := _own_way(layer):
-        return own_way
+    if hidden := _hides_inputs(layer):
+        return hidden
     if layer.extra_mask:
         return f"it attends with {layer.extra_mask}"
     if layer.head_size > MAX_HEAD_SIZE or layer.head_size % PACK:
@@ -120,23 +117,34 @@ def to_attending(layer: LayerFacts) -> str | None:
     return None
 
 
-def to_kvq4(worker: WorkerFacts, layer: LayerFacts) -> str | None:
-    """The engine has no kernel for that format, so kvq must do everything in the layer."""
+def to_format(worker: WorkerFacts, layer: LayerFacts, format: CacheFormat) -> str | None:
+    """Where the engine has no kernel for the format, kvq must do everything in the layer."""
+    if format.is_native:
+        return None
     if layer.index is None:
         return "it is a draft model's, which needs a cache dtype of its own"
     if worker.attention == "stock":
         return "KVQ_ATTENTION is stock, and only kvq's attention reads this format"
-    return layer.kvq4_obstacle or to_attending(layer) or kvq4_cache.obstacle(layer.head_size)
+    return (
+        layer.layout_unsupported_reason
+        or to_attending(layer)
+        or format.head_size_problem(layer.head_size)
+    )
 
 
-def cannot_have_kvq4(layer_name: str, cause: str) -> str:
-    return f"{layer_name} cannot have a kvq4 cache: {cause}; use an FP8 cache"
+def cannot_have_format(layer_name: str, format: CacheFormat, cause: str) -> str:
+    return f"{layer_name} cannot have a {format.name} cache: {cause}; use an FP8 cache"
+
+
+def needs_profile(format: CacheFormat) -> str:
+    return (
+        f"a {format.name} cache needs a profile that was fitted for it: set KVQ_PROFILE=auto, or "
+        f"make one with `kvq calibrate --cache {format.name}`"
+    )
 
 
 def to_attending_fast(layer: LayerFacts, decode_tokens: int) -> str | None:
-    """A query row is one query head of one token. With many, arithmetic limits kvq's kernel."""
-    most = 32 if layer.head_size > 128 else 16
-    if (rows := layer.group * decode_tokens) > most:
+    if (rows := layer.group * decode_tokens) > (most := most_query_rows(layer.head_size)):
         return (
             f"with {rows} query rows for each KV head, more than {most}, the engine's kernel is "
             "faster; KVQ_ATTENTION=kvq puts accuracy first"
@@ -155,12 +163,12 @@ def to_shaping_a_call(
 
 
 def to_attending_a_call(
-    *, writes_cache: bool, rounds_query: bool, options: Iterable[str]
+    *, writes_cache: bool, rounds_query: bool, options: Iterable[str], has_offset: bool
 ) -> str | None:
     """The engine's kernel then takes this call."""
     if rounds_query:
         return "the model rounds Q itself"
-    return to_shaping_a_call(writes_cache=writes_cache, options=options, has_offset=False)
+    return to_shaping_a_call(writes_cache=writes_cache, options=options, has_offset=has_offset)
 
 
 def to_drafting(*, reads_served_cache: bool, has_profile_scales: bool) -> str | None:
@@ -185,7 +193,7 @@ def cannot_shape_a_call(layer_name: str, cause: str) -> RuntimeError:
     return RuntimeError(f"kvq {cannot_shape(layer_name, cause)}")
 
 
-def _own_way(layer: LayerFacts) -> str | None:
+def _hides_inputs(layer: LayerFacts) -> str | None:
     """Why Q, K and V might not reach kvq as the model made them."""
     if layer.shaping_unsupported_reason:
         return layer.shaping_unsupported_reason

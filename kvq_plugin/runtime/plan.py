@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from kvq_plugin.errors import InputError
-from kvq_plugin.formats.fp8 import PROFILE_FORMAT
 from kvq_plugin.profile.identity import text_config
 from kvq_plugin.profile.profile import LayerScales, Profile
 from kvq_plugin.profile.rope import NO_ROPE
@@ -28,9 +27,9 @@ class LayerPlan:
     left_to_engine: str | None  # why kvq does not write the cache
     scales: LayerScales | None = None  # this rank's; None keeps the engine's own
     shaping: Shaping | None = None  # this rank's heads, in the engine's channel order
-    steps: tuple[str, ...] = ()  # of the whole layer's shaping
+    transforms: tuple[str, ...] = ()  # of the whole layer's shaping
     notes: tuple[str, ...] = ()
-    stock_attention: str | None = None  # why the engine keeps its own attention kernel
+    attention_fallback_reason: str | None = None  # why the engine keeps its own attention kernel
     is_sampled: bool = False  # for the live error
     expected_error: CacheError | None = None
 
@@ -49,27 +48,29 @@ def plan(
     worker: WorkerFacts, layers: Sequence[LayerFacts], profile: Profile | None
 ) -> dict[str, LayerPlan] | Refusal:
     """A plan for each layer's name, or why the engine must not start."""
-    if cause := kvq4_refusal(worker, layers):
+    if cause := format_refusal(worker, layers):
         return Refusal(cause, is_about_profile=False)
     try:
-        _require_same_format(layers, profile)
+        _require_fitted_format(layers, profile)
         plans = {layer.name: _plan_layer(worker, layer, layers, profile) for layer in layers}
-        if profile and worker.has_fp8:
+        if profile and worker.has_quantized_cache:
             _require_taken(worker, layers, profile)
         if profile and any(one.shaping for one in plans.values()):
             profile.require_fit_for(worker.config, worker.max_model_len)
     except InputError as error:
         return Refusal(str(error))
     for layer in layers:
-        reason = stock_attention(worker, layer)
-        if reason and worker.attention == "kvq" and layer.fp8_dtype and layer.index is not None:
+        reason = attention_fallback_reason(worker, layer)
+        if reason and worker.attention == "kvq" and layer.format and layer.index is not None:
             cause = f"KVQ_ATTENTION=kvq, but kvq cannot attend in {layer.name}: {reason}"
             return Refusal(f"{cause}; set KVQ_ATTENTION=auto", is_about_profile=False)
         own = plans[layer.name]
         is_misfit = reason and own.shaping and profile and profile.recipe.attention == "kvq"
         notes = (*own.notes, FITTED_FOR_KVQ) if is_misfit else own.notes
         is_sampled = bool(worker.sampling_percent) and obstacles.may_sample(layer)
-        plans[layer.name] = replace(own, stock_attention=reason, notes=notes, is_sampled=is_sampled)
+        plans[layer.name] = replace(
+            own, attention_fallback_reason=reason, notes=notes, is_sampled=is_sampled
+        )
     return plans
 
 
@@ -83,18 +84,18 @@ def plan_draft(
     plans = plan(replace(draft, attention="stock", sampling_percent=0), numbered, profile)
     if isinstance(plans, Refusal):
         return Refusal(plans.cause.replace("KVQ_PROFILE", "KVQ_DRAFT_PROFILE"))
-    return {name: replace(one, stock_attention=_DRAFT) for name, one in plans.items()}
+    return {name: replace(one, attention_fallback_reason=_DRAFT) for name, one in plans.items()}
 
 
-def kvq4_refusal(worker: WorkerFacts, layers: Sequence[LayerFacts]) -> str | None:
-    """What no profile would mend."""
+def format_refusal(worker: WorkerFacts, layers: Sequence[LayerFacts]) -> str | None:
+    """Why these layers cannot use their format with any profile."""
     for layer in layers:
-        if layer.is_kvq4 and (cause := obstacles.to_kvq4(worker, layer)):
-            return obstacles.cannot_have_kvq4(layer.name, cause)
+        if layer.format and (cause := obstacles.to_format(worker, layer, layer.format)):
+            return obstacles.cannot_have_format(layer.name, layer.format, cause)
     return None
 
 
-def stock_attention(worker: WorkerFacts, layer: LayerFacts) -> str | None:
+def attention_fallback_reason(worker: WorkerFacts, layer: LayerFacts) -> str | None:
     """Why the layer keeps the engine's attention kernel. No profile changes that."""
     if worker.attention == "stock":
         return STOCK_MODE
@@ -102,11 +103,9 @@ def stock_attention(worker: WorkerFacts, layer: LayerFacts) -> str | None:
         return _DRAFT
     if cause := obstacles.to_attending(layer):
         return cause
-    return (
-        obstacles.to_attending_fast(layer, worker.decode_tokens)
-        if worker.attention == "auto" and not layer.is_kvq4
-        else None
-    )
+    if worker.attention == "auto" and layer.format and layer.format.is_native:
+        return obstacles.to_attending_fast(layer, worker.decode_tokens)
+    return None
 
 
 def _plan_layer(
@@ -115,37 +114,40 @@ def _plan_layer(
     left_to_engine, notes = obstacles.to_writing(layer), _notes(layer)
     # A cache has its writer's K and V scales, in a form that all of its readers can use.
     writer = next((one for one in layers if one.name == layer.shares_with), layer)
-    if profile is None or layer.fp8_dtype is None or writer.index is None:
+    if profile is None or layer.format is None or writer.index is None:
         return LayerPlan(left_to_engine, notes=tuple(notes))
     if cause := obstacles.to_scales(layer, are_for_latent=writer.index in profile.latent_layers):
         raise InputError(f"cannot be used for {layer.name}: {cause}")
     users = [one for one in layers if writer.name in (one.name, one.shares_with)]
 
     stored = profile.layer(writer.index, writer.heads.total)
-    shaping, steps = None, []
+    shaping, transforms = None, []
     if layer.index is not None and layer.index in profile.shaping:
         try:
             shaping, note = _shaping(worker, layer, layer.index, profile, is_shared=len(users) > 1)
         except _CannotShape as error:
-            if layer.is_kvq4:
-                raise InputError(obstacles.cannot_have_kvq4(layer.name, str(error))) from None
+            if layer.format.needs_profile:
+                cause = obstacles.cannot_have_format(layer.name, layer.format, str(error))
+                raise InputError(cause) from None
             if not worker.profile_is_auto:
                 raise obstacles.cannot_shape(layer.name, str(error)) from None
             note = f"scales alone, because {error}"
         notes += [note] if note else []
     if shaping and layer.index is not None:
-        wanted, steps = profile.scales_in_force(layer.index), profile.steps(layer.index)
+        wanted, transforms = profile.scales_in_force(layer.index), profile.steps(layer.index)
     else:
         own = None if layer.index is None else profile.layers.get(layer.index)
         wanted = LayerScales(stored.k_scale, stored.v_scale, own.q_scale if own else None)
 
     per_head = all(one.backend.reads_per_head_scales for one in users)
     notes += collapse_notes(wanted, layer.backend.name, per_head=per_head)
-    scales = scales_for_rank(wanted, layer.heads, per_head=per_head, dtype=layer.fp8_dtype)
-    is_as_fitted = layer.fp8_dtype == PROFILE_FORMAT.dtype and steps == profile.steps(writer.index)
+    scales = scales_for_rank(wanted, layer.heads, per_head=per_head, format=layer.format)
+    is_as_fitted = layer.format == profile.recipe.format and transforms == profile.steps(
+        writer.index
+    )
     expected = profile.expected_error.get(writer.index) if is_as_fitted else None
     return LayerPlan(
-        left_to_engine, scales, shaping, tuple(steps), tuple(notes), expected_error=expected
+        left_to_engine, scales, shaping, tuple(transforms), tuple(notes), expected_error=expected
     )
 
 
@@ -179,21 +181,23 @@ def _shaping(
     return shaping, channels.note
 
 
-def _require_same_format(layers: Sequence[LayerFacts], profile: Profile | None) -> None:
-    is_for_kvq4 = bool(profile and profile.recipe.cache)
-    for layer in (one for one in layers if one.fp8_dtype and one.index is not None):
-        if layer.is_kvq4 and not is_for_kvq4:
-            raise InputError(obstacles.KVQ4_NEEDS_A_PROFILE)
-        if is_for_kvq4 and not layer.is_kvq4:
-            raise InputError(
-                "was fitted for a kvq4 cache, not FP8; use --kv-cache-dtype kvq4, "
-                "or calibrate without --cache"
-            )
+def _require_fitted_format(layers: Sequence[LayerFacts], profile: Profile | None) -> None:
+    """A profile for fewer bits also serves the FP8 layers of a model that has both formats."""
+    formats = {one.format for one in layers if one.format and one.index is not None}
+    fitted = profile.recipe.format if profile else None
+    for format in formats:
+        if format.needs_profile and format != fitted:
+            raise InputError(obstacles.needs_profile(format))
+    if fitted and fitted.needs_profile and formats and fitted not in formats:
+        raise InputError(
+            f"was fitted for a {fitted.name} cache, not FP8; use --kv-cache-dtype {fitted.name}, "
+            "or calibrate without --cache"
+        )
 
 
 def _require_taken(worker: WorkerFacts, layers: Sequence[LayerFacts], profile: Profile) -> None:
     is_expected = worker.stage is None or any(index in worker.stage for index in profile.layers)
-    if is_expected and not any(one.fp8_dtype and one.index is not None for one in layers):
+    if is_expected and not any(one.format and one.index is not None for one in layers):
         raise InputError(
             "no layer takes this profile, since kvq finds no attention layer with a plain "
             "FP8 cache in the model; use --kv-cache-dtype fp8_e4m3, or unset KVQ_PROFILE"

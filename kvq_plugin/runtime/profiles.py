@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kvq_plugin.errors import InputError, about_file
-from kvq_plugin.formats.fp8 import PROFILE_FORMAT, dtype_name, format_of
+from kvq_plugin.formats.registry import BY_NAME
 from kvq_plugin.profile.digest import digest
 from kvq_plugin.profile.profile import DEFAULT_HEADROOM, LayerScales, Profile, Recipe, scale_for
 from kvq_plugin.runtime.merge import merge
@@ -63,11 +63,10 @@ def snapshot_of(profile: Profile, path: Path) -> Snapshot:
             backend=None,
             heads=HeadShard(0, heads, heads),
             reason="no engine is attached",
-            stock_attention="no engine is attached",
-            fp8_dtype=dtype_name(PROFILE_FORMAT.dtype),
-            cache_format=profile.recipe.cache or dtype_name(PROFILE_FORMAT.dtype),
+            attention_fallback_reason="no engine is attached",
+            cache_format=profile.recipe.format.name,
             source="profile",
-            steps=profile.steps(index),
+            transforms=profile.steps(index),
         )
         layer.record(scales)
         layers.append(layer)
@@ -102,7 +101,7 @@ def live_profile(snapshot: Snapshot) -> Profile:
         if not writer.tokens:
             cause = "kvq does not write it" if writer.tokens is None else "send some requests first"
             raise InputError(f"layer {layer.index} ({layer.name}) has not been observed: {cause}")
-        factor = format_of(getattr(torch, layer.fp8_dtype)).scale_factor
+        factor = BY_NAME[layer.fp8_dtype].scale_factor
         q_scale = torch.tensor([layer.q_scale / factor]) if layer.q_scale else None
         layers[layer.index] = LayerScales(_covering(writer.k), _covering(writer.v), q_scale)
         tokens = max(tokens, writer.tokens)

@@ -12,9 +12,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from kvq_plugin.formats.cache_format import CacheFormat
 from kvq_plugin.runtime.counters import Tally
 from kvq_plugin.runtime.worker_report import SampledError
-from kvq_plugin.shaping.cache_error import TOKENS, Storage, one_page, squared_error
+from kvq_plugin.shaping.cache_error import TOKENS, one_page, squared_error
+from kvq_plugin.shaping.round_trip import Storage
 from kvq_plugin.shaping.tables import ShapingTables
 
 DEFAULT_PERCENT = 0.25
@@ -72,7 +74,7 @@ class Sampler(Tally):
 class LayerSampler:
     sampler: Sampler
     position: int
-    dtype: torch.dtype
+    format: CacheFormat
     tables: ShapingTables | None
 
     def rows_due(self, tokens: int) -> slice | None:
@@ -91,6 +93,6 @@ class LayerSampler:
         softmax_scale: float,
     ) -> None:
         """Of those rows, as the model made them. In both engines, padding has no slot above 0."""
-        began, storage = time.monotonic(), Storage(self.dtype, *scales, self.tables)
+        began, storage = time.monotonic(), Storage(self.format, *scales, self.tables)
         squares = squared_error(query, key, value, storage, softmax_scale)
         self.sampler.add(self.position, squares, slots.amin() > 0, began=began)

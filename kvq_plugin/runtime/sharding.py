@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
-from kvq_plugin.formats.fp8 import format_of
+from kvq_plugin.formats.cache_format import CacheFormat
 from kvq_plugin.profile.profile import LayerScales
 
 
@@ -24,14 +23,14 @@ class HeadShard:
 
 
 def scales_for_rank(
-    layer: LayerScales, shard: HeadShard, *, per_head: bool, dtype: torch.dtype
+    layer: LayerScales, shard: HeadShard, *, per_head: bool, format: CacheFormat
 ) -> LayerScales:
     """Where attention reads one scale, every rank gets the largest, so that their caches agree."""
 
     def local(scale: Tensor, by_head: bool) -> Tensor:
         if by_head and len(scale) > 1:
-            return scale[shard.first : shard.first + shard.count] * format_of(dtype).scale_factor
-        return scale.max().reshape(1) * format_of(dtype).scale_factor
+            return scale[shard.first : shard.first + shard.count] * format.scale_factor
+        return scale.max().reshape(1) * format.scale_factor
 
     q_scale = None if layer.q_scale is None else local(layer.q_scale, by_head=False)
     return LayerScales(local(layer.k_scale, per_head), local(layer.v_scale, per_head), q_scale)

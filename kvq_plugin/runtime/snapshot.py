@@ -2,11 +2,11 @@
 
 import math
 from statistics import fmean
-from typing import Literal
+from typing import Literal, cast
 
 from pydantic import BaseModel, Field, computed_field
 
-from kvq_plugin.formats import kvq4
+from kvq_plugin.formats.registry import ADDED
 from kvq_plugin.profile.identity import ModelIdentity
 from kvq_plugin.runtime.worker_report import ProfileInfo, ScaleSource, WindowState
 
@@ -35,7 +35,7 @@ class LayerStatus(BaseModel):
     reason: str | None = Field(description="Why kvq does not write this layer.")
     attended_by_kvq: bool = False
     attention_reason: str | None = Field(
-        default=None, description="Why kvq does not attend in this layer."
+        default=None, description="Why this layer keeps the engine's attention kernel."
     )
     steps: list[str] = Field(description="How Q and K are shaped before they are rounded.")
     notes: list[str]
@@ -55,7 +55,9 @@ class Status(BaseModel):
         "after the last weight update. Null if these weights were not probed.",
     )
     workers: int
-    recent_window: WindowState | None = Field(default=None, description="Null unless kvq attends.")
+    recent_window: WindowState | None = Field(
+        default=None, description="Null unless kvq's attention is used."
+    )
     warnings: list[str]
     layers: list[LayerStatus]
 
@@ -63,8 +65,8 @@ class Status(BaseModel):
     @property
     def mode(self) -> Mode:
         if any(layer.attended_by_kvq for layer in self.layers):
-            is_kvq4 = any(layer.cache_format == kvq4.NAME for layer in self.layers)
-            return "kvq4" if is_kvq4 else "attention"
+            added = (layer.cache_format for layer in self.layers if layer.cache_format in ADDED)
+            return cast(Mode, next(added, "attention"))
         is_active = any(layer.written_by_kvq or layer.steps for layer in self.layers)
         return "write" if is_active and self.engine else "inactive"
 

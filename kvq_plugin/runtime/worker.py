@@ -10,23 +10,21 @@ from typing import Any
 import torch
 
 from kvq_plugin.errors import InputError, about_file
-from kvq_plugin.formats import kvq4
-from kvq_plugin.formats.fp8 import dtype_name
 from kvq_plugin.ops import kernels
-from kvq_plugin.ops.cache.stats import WriteCounts
+from kvq_plugin.ops.cache.stats import WriteCounts, WriteStats
 from kvq_plugin.profile.identity import ModelIdentity
 from kvq_plugin.profile.load import load_profile
 from kvq_plugin.profile.locate import locate
 from kvq_plugin.profile.profile import LayerScales, Profile
 from kvq_plugin.runtime.announcement import warn, warn_while
+from kvq_plugin.runtime.attention.memory import AttentionMemory
 from kvq_plugin.runtime.clipping import ClippingWatch
 from kvq_plugin.runtime.counters import Counters
 from kvq_plugin.runtime.engine_layer import EngineLayer
 from kvq_plugin.runtime.facts import LayerFacts, WorkerFacts
-from kvq_plugin.runtime.obstacles import cannot_have_kvq4, cannot_shape, to_drafting
+from kvq_plugin.runtime.obstacles import cannot_have_format, cannot_shape, to_drafting
 from kvq_plugin.runtime.plan import FITTED_FOR_KVQ, LayerPlan, Refusal, plan, plan_draft
 from kvq_plugin.runtime.profiles import describe
-from kvq_plugin.runtime.readers import Readers
 from kvq_plugin.runtime.sampler import LayerSampler, Sampler
 from kvq_plugin.runtime.worker_report import LayerState, WorkerState
 from kvq_plugin.shaping.tables import ShapingTables
@@ -41,6 +39,7 @@ class _Served:
     plan: LayerPlan
     state: LayerState
     scales: LayerScales | None = None  # those in force
+    stats: WriteStats | None = None
     tables: ShapingTables | None = None
 
 
@@ -60,7 +59,7 @@ class WorkerRuntime:
         model = ModelIdentity.from_config(model_config, model_name)
         self.model_config, self.logger = model_config, logger
         self.harm: str | None = None  # why the profile must not serve the present weights
-        self.readers: Readers | None = None  # of the layers that kvq attends in
+        self.attention: AttentionMemory | None = None  # of the layers that use kvq's attention
         self.profile: Profile | None = None
         self._layers: list[_Served] = []
         self._has_run = self._has_quantized_cache = False
@@ -114,39 +113,42 @@ class WorkerRuntime:
             with about_file(Path(about.path)) if about else nullcontext():
                 raise InputError(plans.cause)
         self.state.workers, self.state.replica = workers, replica
-        self._has_quantized_cache = worker.has_fp8
+        self._has_quantized_cache = worker.has_quantized_cache
         self._carry_out(plans, layers, device)
-        if attended := [one for one in self._layers if not one.plan.stock_attention]:
-            self.readers = Readers(worker, [one.layer.facts for one in attended], device)
+        if attended := [one for one in self._layers if not one.plan.attention_fallback_reason]:
+            facts = [served.layer.facts for served in attended]
+            self.attention = AttentionMemory(worker, facts, device, self._warn_of_fallback)
             for served in attended:
-                reader = self.readers.by_name[served.layer.facts.name]
-                reader.has_feedback = served.tables.has_feedback() if served.tables else None
-                served.layer.attend_with(reader)
+                attention = self.attention.by_name[served.state.name]
+                attention.stats, attention.tables = served.stats, served.tables
+                attention.has_offset = "offset" in served.plan.transforms
+                attention.has_feedback = served.tables.has_feedback() if served.tables else None
+                served.layer.attend_with(attention)
         if sampled := self._sampled():
             self._sampler = Sampler(len(sampled), worker.sampling_percent, device)
             for position, served in enumerate(sampled):
-                facts = served.layer.facts
-                dtype = kvq4.KVQ4.dtype if facts.is_kvq4 else facts.fp8_dtype
-                assert dtype is not None
                 served.layer.sample_with(
-                    LayerSampler(self._sampler, position, dtype, served.tables)
+                    LayerSampler(self._sampler, position, served.state.format, served.tables)
                 )
+
+    def _warn_of_fallback(self, cause: str) -> None:
+        self.warn(f"kvq leaves some steps to {self.state.engine}'s kernel: {cause}.")
 
     def stop_attending(self, worker: WorkerFacts, cause: str) -> None:
         """Leave every layer to the engine's kernel, or refuse where that is not allowed."""
-        attended = [one for one in self._layers if not one.plan.stock_attention]
+        attended = [one for one in self._layers if not one.plan.attention_fallback_reason]
         for served in attended:
-            if served.layer.facts.is_kvq4:
-                raise InputError(cannot_have_kvq4(served.state.name, cause))
+            if not served.state.format.is_native:
+                raise InputError(cannot_have_format(served.state.name, served.state.format, cause))
         if worker.attention == "kvq":
             raise InputError(f"KVQ_ATTENTION=kvq, but {cause}; set KVQ_ATTENTION=auto")
         for served in attended:
             served.layer.stop_attending()
-            served.plan = replace(served.plan, stock_attention=cause)
-            served.state.stock_attention = cause
+            served.plan = replace(served.plan, attention_fallback_reason=cause)
+            served.state.attention_fallback_reason = cause
             if served.tables and self.profile and self.profile.recipe.attention == "kvq":
                 served.state.notes.append(FITTED_FOR_KVQ)
-        self.readers = None
+        self.attention = None
         self.warn(f"{self.state.engine}'s attention kernel is used, because {cause}.")
 
     def warn(self, warning: str) -> None:
@@ -177,11 +179,14 @@ class WorkerRuntime:
         counted = [served for served in added if served.state.has_counters]
         self._counters.append(Counters([served.state.heads.count for served in counted], device))
         for served, stats in zip(counted, self._counters[-1].layers, strict=True):
+            served.stats = stats
             served.layer.count_into(stats)
             # Only once, because captured graphs hold the tables' addresses.
             if shaping := served.plan.shaping:
                 served.tables = ShapingTables.of(shaping, device)
-                served.layer.shape_with(served.tables, has_offset="offset" in served.plan.steps)
+                served.layer.shape_with(
+                    served.tables, has_offset="offset" in served.plan.transforms
+                )
         if counted:
             on_gpu = device.type == "cuda" and kernels.load() is None
             self.state.kernels = "CUDA" if on_gpu else "PyTorch reference"
@@ -200,7 +205,7 @@ class WorkerRuntime:
         self._adopt_scales(self._layers)
 
     def _adopt_scales(self, layers: Sequence[_Served]) -> None:
-        for served in (one for one in layers if one.state.fp8_dtype):
+        for served in (one for one in layers if one.state.cache_format):
             planned, state = served.plan.scales, served.state
             if planned:
                 served.layer.set_scales(planned)
@@ -221,8 +226,8 @@ class WorkerRuntime:
         self.watch_clipping()
         if self._sampler:
             self._sampler.reset()
-        if self.readers:
-            self.readers.reset_counts()
+        if self.attention:
+            self.attention.reset_counts()
 
     def start_counting(self) -> None:
         """After the engine's warm-up, which must count for nothing. It has run every layer."""
@@ -259,33 +264,31 @@ class WorkerRuntime:
             # Warm-up need not reach a draft model.
             if self._has_run and not served.plan.left_to_engine and served.state.index is not None:
                 served.state.reason = None if served.layer.was_written() else BYPASSED
-            if reader := self.readers and self.readers.by_name.get(served.state.name):
-                served.state.stock_attention = (
-                    None if reader.has_attended else reader.fallback_reason
+            if attention := self.attention and self.attention.by_name.get(served.state.name):
+                served.state.attention_fallback_reason = (
+                    None if attention.has_attended else attention.fallback_reason
                 )
         self._warn_of_clipping()
         if self._sampler:
             for served, error in zip(self._sampled(), self._sampler.errors(), strict=True):
                 served.state.sampled_error = error
-        self.state.recent_window = self.readers.state() if self.readers else None
+        self.state.recent_window = self.attention.state() if self.attention else None
         return self.state.model_dump_json(), b"".join(one.to_bytes() for one in self._counters)
 
 
 def _served(layer: EngineLayer, plan: LayerPlan) -> _Served:
     facts = layer.facts
-    fp8_dtype = dtype_name(facts.fp8_dtype) if facts.fp8_dtype else None
     state = LayerState(
         name=facts.name,
         index=facts.index,
         backend=facts.backend.name,
         heads=facts.heads,
         reason=plan.left_to_engine,
-        stock_attention=plan.stock_attention,
+        attention_fallback_reason=plan.attention_fallback_reason,
         has_counters=plan.left_to_engine is None or plan.shaping is not None,
         shares_with=facts.shares_with,
-        fp8_dtype=fp8_dtype,
-        cache_format=kvq4.NAME if facts.is_kvq4 else fp8_dtype,
-        steps=list(plan.steps),
+        cache_format=facts.format.name if facts.format else None,
+        transforms=list(plan.transforms),
         notes=list(plan.notes),
         expected_error=plan.expected_error,
     )

@@ -4,6 +4,8 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field, computed_field
 
+from kvq_plugin.formats.cache_format import CacheFormat
+from kvq_plugin.formats.registry import BY_NAME
 from kvq_plugin.profile.identity import ModelIdentity
 from kvq_plugin.profile.profile import LayerScales, Recipe
 from kvq_plugin.runtime.sharding import HeadShard
@@ -26,7 +28,7 @@ class SampledError(BaseModel):
 
 
 class LayerState(BaseModel):
-    """A layer whose cache is FP8 has scales. One that kvq writes has counters as well."""
+    """A layer with a cache format has scales. One that kvq writes has counters as well."""
 
     model_config = ConfigDict(ser_json_inf_nan="constants")
 
@@ -35,19 +37,23 @@ class LayerState(BaseModel):
     backend: str | None
     heads: HeadShard
     reason: str | None  # why kvq does not write it
-    stock_attention: str | None = None  # why kvq does not attend in it
+    attention_fallback_reason: str | None = None  # why it keeps the engine's kernel
     has_counters: bool = False
     shares_with: str | None = None
-    fp8_dtype: str | None = None
-    cache_format: str | None = None  # that dtype, or kvq4
+    cache_format: str | None = None  # its name
     source: ScaleSource = "default"
     k_scale: list[float] = []
     v_scale: list[float] = []
     q_scale: float | None = None
-    steps: list[str] = []  # of its shaping
+    transforms: list[str] = []  # of its shaping
     notes: list[str] = []
     sampled_error: SampledError | None = None
     expected_error: CacheError | None = None
+
+    @property
+    def format(self) -> CacheFormat:
+        """Of a layer that has one."""
+        return BY_NAME[self.cache_format or ""]
 
     def record(self, scales: LayerScales) -> None:
         self.k_scale, self.v_scale = scales.k_scale.tolist(), scales.v_scale.tolist()
@@ -79,6 +85,6 @@ class WorkerState(BaseModel):
     workers: int  # in the whole deployment
     replica: str  # workers of one replica see the same tokens
     layers: list[LayerState]
-    recent_window: WindowState | None = None  # None unless kvq attends
+    recent_window: WindowState | None = None  # None unless kvq's attention is used
     warnings: list[str] = []
     conditions: dict[str, str] = {}  # warnings that can end, by their subject

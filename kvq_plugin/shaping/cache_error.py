@@ -9,12 +9,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kvq_plugin.formats.kvq4 import KVQ4
+from kvq_plugin.formats.fp8 import Fp8Format
 from kvq_plugin.ops.attention import prefill  # noqa: F401  It defines gather_context.
-from kvq_plugin.ops.cache import kvq4 as kvq4_cache
-from kvq_plugin.ops.cache.op import read_kv, write_kv
-from kvq_plugin.shaping.op import write_shaped_kv
-from kvq_plugin.shaping.tables import ShapingTables
+from kvq_plugin.ops.cache.op import read_kv
+from kvq_plugin.shaping.op import shape_and_write
+from kvq_plugin.shaping.round_trip import Storage
 
 TOKENS = 32
 
@@ -24,15 +23,6 @@ class CacheError(NamedTuple):
 
     key: float  # of the logits, in nats
     value: float  # of the output, relative to that output
-
-
-class Storage(NamedTuple):
-    """How a layer writes its cache."""
-
-    dtype: torch.dtype  # kvq4's, or an FP8 one
-    k_scale: Tensor
-    v_scale: Tensor
-    tables: ShapingTables | None
 
 
 def squared_error(
@@ -61,28 +51,16 @@ def squared_error(
 def _stored(
     query: Tensor, key: Tensor, value: Tensor, storage: Storage
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Through the ops that serve, into one page of its own."""
-    dtype, k_scale, v_scale, tables = storage
-    slots, block_table, pieces, starts = one_page(key.device)
-    (_, heads, head_size), steps = key.shape, None
-    if dtype == KVQ4.dtype:
-        key_cache, value_cache, steps = kvq4_cache.empty((1, TOKENS), heads, head_size, key.device)
-    else:
-        key_cache, value_cache = (torch.empty_like(x, dtype=dtype) for x in (key, value))
-    write = (key, value, key_cache, value_cache, slots, k_scale, v_scale)
-    if tables:
-        query = write_shaped_kv(
-            query, *write, tables, query_dtype=query.dtype, round_query=False, steps=steps
+    """Through one page of its own, in two launches."""
+    slots, *sequence = one_page(key.device)
+    cache = storage.empty_cache((1, TOKENS), key, value)
+    query, _ = shape_and_write(query, key, value, cache, slots, storage.tables)
+    if isinstance(cache.format, Fp8Format):  # This op takes heads of any size.
+        return query, *read_kv(
+            cache.key, cache.value, slots, cache.k_scale, cache.v_scale, key.dtype
         )
-    else:
-        write_kv(*write)
-    if steps is None:
-        return query, *read_kv(key_cache, value_cache, slots, k_scale, v_scale, key.dtype)
     found = torch.empty_like(key), torch.empty_like(value)
-    torch.ops.kvq.gather_context.default(
-        key, value, key_cache, value_cache, block_table, k_scale, v_scale, pieces, starts, *found,
-        steps,
-    )  # fmt: skip
+    torch.ops.kvq.gather_context.default(key, value, *cache.arguments(), *sequence, *found, None)
     return query, *found
 
 

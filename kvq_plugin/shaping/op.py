@@ -1,17 +1,17 @@
 """Shaping Q and K and rounding them with feedback, with or without the cache write."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from kvq_plugin.formats.fp8 import SHAPED_FORMAT, format_of
+from kvq_plugin.formats.fp8 import SHAPED_FORMAT
 from kvq_plugin.ops.attention.checks import PACK, has_aligned_rows
 from kvq_plugin.ops.cache import checks as kv_checks
-from kvq_plugin.ops.cache import kvq4 as kvq4_cache
+from kvq_plugin.ops.cache.op import write_kv
 from kvq_plugin.ops.cache.reference import NO_SKIP
 from kvq_plugin.ops.cache.stats import WriteStats, check_buffer
+from kvq_plugin.ops.cache.view import SCHEMA, PagedCache
 from kvq_plugin.ops.checks import require_no_overlap, require_one_device, require_same_shape
 from kvq_plugin.ops.registry import define_op
 from kvq_plugin.shaping import reference
@@ -24,35 +24,58 @@ _SHARED_ARGUMENTS = (
 )
 
 
+def shape_and_write(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    cache: PagedCache,
+    slots: Tensor,
+    tables: ShapingTables | None,
+    *,
+    round_query: bool = False,
+    stats: WriteStats | None = None,
+    skip_slot: int = NO_SKIP,
+) -> tuple[Tensor, Tensor]:
+    """One launch, with or without a shaping. Returns Q and unrounded K, as attention takes them."""
+    if tables is None:
+        write_kv(
+            key, value, cache.key, cache.value, slots, cache.k_scale, cache.v_scale,
+            skip_slot=skip_slot, stats=stats,
+        )  # fmt: skip
+        return query, key
+    unrounded = key.new_empty(key.shape)
+    query = write_shaped_kv(
+        query, key, value, cache, slots, tables, query_dtype=query.dtype, round_query=round_query,
+        stats=stats, key_copy=unrounded, skip_slot=skip_slot,
+    )  # fmt: skip
+    return query, unrounded
+
+
 def write_shaped_kv(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    key_cache: Tensor,
-    value_cache: Tensor,
+    cache: PagedCache,
     slots: Tensor,
-    k_scale: Tensor,
-    v_scale: Tensor,
     tables: ShapingTables,
     *,
     query_dtype: torch.dtype = SHAPED_FORMAT.dtype,
     round_query: bool = True,
     stats: WriteStats | None = None,
     key_copy: Tensor | None = None,
-    steps: Tensor | None = None,
     skip_slot: int = NO_SKIP,
 ) -> Tensor:
     """`write_kv` of shaped K, in the same launch as the shaped Q that it returns.
 
     Q has scale 1. Its rows past the last slot are not written. The statistics are of shaped values,
     and count Q's clipped values for the tokens that are stored. `key_copy` is filled with shaped K
-    that is not rounded. With `steps`, the cache is kvq4, and Q must stay unrounded.
+    that is not rounded. Q is rounded only beside an FP8 cache.
     """
     query_out = query.new_empty(query.shape, dtype=query_dtype)
     torch.ops.kvq.write_shaped_kv.default(
         query, query_out, round_query, *tables,
-        key, value, key_cache, value_cache, slots, k_scale, v_scale,
-        skip_slot, None if stats is None else stats.buffer, key_copy, steps,
+        key, value, *cache.arguments(), slots,
+        skip_slot, None if stats is None else stats.buffer, key_copy,
     )  # fmt: skip
     return query_out
 
@@ -80,30 +103,35 @@ def shape_qk(
 
 
 def _check_write(
-    query: Tensor, query_out: Tensor, round_query: bool, tables: ShapingTables, *write: Any
+    query: Tensor,
+    query_out: Tensor,
+    round_query: bool,
+    tables: ShapingTables,
+    key: Tensor,
+    value: Tensor,
+    cache: PagedCache,
+    slots: Tensor,
+    skip_slot: int,
+    stats: Tensor | None,
+    key_copy: Tensor | None,
 ) -> None:
-    key, _, key_cache, _, slots, *_ = write
-    if len(write) > 10 and write[10] is not None:
-        _check_kvq4_write(query, round_query, *write)
-    else:
-        kv_checks.check_write(*write[:9])
-    _check_copy(key, *write[9:10])
-    if format_of(key_cache.dtype) != SHAPED_FORMAT:
+    cache.check()
+    if cache.format.range_dtype != SHAPED_FORMAT.dtype:
         raise ValueError("key_cache must be float8_e4m3fn to hold shaped keys")
+    kv_checks.check_write(
+        key, value, cache.key, cache.value, slots, cache.k_scale, cache.v_scale, skip_slot, stats,
+        values_per_byte=cache.format.values_per_byte,
+    )  # fmt: skip
+    if cache.vector_scales is not None:
+        require_no_overlap(cache.vector_scales, "steps")
+        is_packed = all(has_aligned_rows(x, PACK) for x in (query, key, value))
+        if round_query or key.dtype not in cache.format.input_dtypes or not is_packed:
+            raise ValueError(
+                f"{cache.format.name} takes 16-bit Q, K and V whose heads are contiguous and start "
+                "at multiples of 8 elements, and does not round Q"
+            )
+    _check_copy(key, key_copy)
     _check_query(query, query_out, round_query, tables, key, tokens=slots.shape[0])
-
-
-def _check_kvq4_write(query: Tensor, round_query: bool, *write: Any) -> None:
-    key, value, key_cache, value_cache, *place, _, steps = write
-    kvq4_cache.check(key_cache, value_cache, steps)
-    kv_checks.check_write(key, value, key_cache, value_cache, *place, values_per_byte=2)
-    require_no_overlap(steps, "steps")
-    rows = (query, key, value)
-    if round_query or key.itemsize != 2 or not all(has_aligned_rows(x, PACK) for x in rows):
-        raise ValueError(
-            "kvq4 takes 16-bit Q, K and V whose heads are contiguous and start at multiples of 8 "
-            "elements, and does not round Q"
-        )
 
 
 def _check_shape(
@@ -167,21 +195,26 @@ def _check_output(output: Tensor, name: str, rows: Tensor, rows_name: str) -> No
     require_no_overlap(output, name)
 
 
-def _with_tables(function: Callable[..., None]) -> Callable[..., None]:
-    """An op takes the four tables as arguments of their own."""
-    return lambda *args: function(*args[:3], ShapingTables(*args[3:7]), *args[7:])
+def _unpack_tables(*args: Any) -> tuple[Any, ...]:
+    return *args[:3], ShapingTables(*args[3:7]), *args[7:]
+
+
+def _unpack_write(*args: Any) -> tuple[Any, ...]:
+    return _unpack_tables(*args[:9], PagedCache.from_arguments(*args[9:15]), *args[15:])
 
 
 define_op(
-    f"write_shaped_kv({_SHARED_ARGUMENTS}, Tensor value, Tensor(b!) key_cache, "
-    "Tensor(c!) value_cache, Tensor slots, Tensor k_scale, Tensor v_scale, int skip_slot, "
-    "Tensor(d!)? stats, Tensor(e!)? key_copy=None, Tensor(f!)? steps=None) -> ()",
-    check=_with_tables(_check_write),
-    reference=_with_tables(reference.write_shaped_kv),
+    f"write_shaped_kv({_SHARED_ARGUMENTS}, Tensor value, "
+    f"{SCHEMA.format(k='(b!)', v='(c!)', s='(d!)')}, Tensor slots, int skip_slot, "
+    "Tensor(e!)? stats, Tensor(f!)? key_copy) -> ()",
+    check=_check_write,
+    reference=reference.write_shaped_kv,
+    unpack=_unpack_write,
 )
 define_op(
     f"shape_qk({_SHARED_ARGUMENTS}, Tensor(b!) key_out, Tensor k_scale, "
     "Tensor(c!)? stats=None, Tensor(d!)? key_copy=None) -> ()",
-    check=_with_tables(_check_shape),
-    reference=_with_tables(reference.shape_qk),
+    check=_check_shape,
+    reference=reference.shape_qk,
+    unpack=_unpack_tables,
 )

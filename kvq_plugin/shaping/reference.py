@@ -7,11 +7,12 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from kvq_plugin.formats import kvq4
+from kvq_plugin.formats.cache_format import K, V
 from kvq_plugin.formats.fp8 import SHAPED_FORMAT
 from kvq_plugin.formats.kvq4 import KVQ4
-from kvq_plugin.ops.cache import kvq4 as kvq4_cache
 from kvq_plugin.ops.cache import reference as kv_reference
 from kvq_plugin.ops.cache.stats import count_clipped_query, count_values
+from kvq_plugin.ops.cache.view import PagedCache
 from kvq_plugin.shaping.tables import ShapingTables
 from kvq_plugin.shaping.transform import KEY, PANEL, QUERY
 
@@ -25,28 +26,20 @@ def write_shaped_kv(
     tables: ShapingTables,
     key: Tensor,
     value: Tensor,
-    key_cache: Tensor,
-    value_cache: Tensor,
+    cache: PagedCache,
     slots: Tensor,
-    k_scale: Tensor,
-    v_scale: Tensor,
     skip_slot: int,
     stats: Tensor | None,
-    key_copy: Tensor | None = None,
-    steps: Tensor | None = None,
+    key_copy: Tensor | None,
 ) -> None:
-    tokens, scale = len(slots), k_scale.reshape(-1, 1)
-    _copy_key(key[:tokens], key_copy, tables, scale)
-    place = (slots, k_scale, v_scale, skip_slot, stats)
-    if steps is None:
-        key = _adjusted(key[:tokens], tables, KEY, scale, feeds_back=True)
-        kv_reference.write_kv(key * scale, value, key_cache, value_cache, *place)
-    else:
-        _write_kvq4(tables, key[:tokens], value[:tokens], (key_cache, value_cache, steps), *place)
+    tokens = len(slots)
+    _copy_key(key[:tokens], key_copy, tables, cache.scale(K))
+    write = _write_kvq4 if cache.format == KVQ4 else _write_fp8
+    write(tables, key[:tokens], value[:tokens], cache, slots, skip_slot, stats)
     query = _shape_query(query[:tokens], query_out[:tokens], round_query, tables)
     if stats is not None:
         # A padding token's Q may hold anything, and its output is never used.
-        stored = kv_reference.is_stored(slots, key_cache, skip_slot)
+        stored = kv_reference.is_stored(slots, cache.key, skip_slot)
         count_clipped_query(stats, _is_clipped(query, round_query) & stored[:, None, None])
 
 
@@ -71,30 +64,44 @@ def shape_qk(
         count_clipped_query(stats, _is_clipped(query, round_query))
 
 
+def _write_fp8(
+    tables: ShapingTables,
+    key: Tensor,
+    value: Tensor,
+    cache: PagedCache,
+    slots: Tensor,
+    skip_slot: int,
+    stats: Tensor | None,
+) -> None:
+    key = _adjusted(key, tables, KEY, cache.scale(K), feeds_back=True) * cache.scale(K)
+    scales = (cache.k_scale, cache.v_scale)
+    kv_reference.write_kv(key, value, cache.key, cache.value, slots, *scales, skip_slot, stats)
+
+
 def _write_kvq4(
     tables: ShapingTables,
     key: Tensor,
     value: Tensor,
-    caches: tuple[Tensor, Tensor, Tensor],
+    cache: PagedCache,
     slots: Tensor,
-    k_scale: Tensor,
-    v_scale: Tensor,
     skip_slot: int,
     stats: Tensor | None,
 ) -> None:
-    k_scale, v_scale = k_scale.reshape(-1, 1), v_scale.reshape(-1, 1)
+    assert cache.vector_scales is not None
+    k_scale, v_scale = cache.scale(K), cache.scale(V)
     keys = _mixed(key, tables, KEY, k_scale)
-    key_step = kvq4.step_of(keys, largest=KVQ4.max / kvq4.TOP_LEVEL)
-    keys = _fed_back(kvq4.in_steps(keys, key_step), tables, KEY, kvq4.rounding_error)
-    keys, key_step = _as_half(keys).transpose(0, 1), key_step.transpose(0, 1)
-    values = kvq4_cache.prepared(value, v_scale, kvq4_cache.V)
-    value_step = kvq4.step_of(values)
-    steps = torch.cat([key_step, value_step], dim=-1)
-    encoded = (kvq4.pack(keys), KVQ4.encode(values, value_step), steps)
-    stored = kv_reference.write_encoded(encoded, caches, slots, skip_slot, stats)
+    key_scales = kvq4.vector_scale_of(keys, largest=KVQ4.max / kvq4.TOP_LEVEL)
+    keys = _fed_back(kvq4.in_levels(keys, key_scales), tables, KEY, kvq4.rounding_error)
+    keys, key_scales = _as_half(keys).transpose(0, 1), key_scales.transpose(0, 1)
+    values = KVQ4.normalize(value, v_scale, V)
+    value_scales = kvq4.vector_scale_of(values)
+    pairs = torch.cat([key_scales, value_scales], dim=-1)
+    encoded = (kvq4.pack(keys), KVQ4.encode(values, value_scales), pairs)
+    parts = (cache.key, cache.value, cache.vector_scales)
+    stored = kv_reference.write_encoded(encoded, parts, slots, skip_slot, stats)
     if stats is not None and len(slots):
-        count_values(stats, kvq4_cache.K, keys * (key_step * k_scale), k_scale, stored, KVQ4)
-        count_values(stats, kvq4_cache.V, value, v_scale, stored, KVQ4)
+        count_values(stats, K, keys * (key_scales * k_scale), k_scale, stored, KVQ4)
+        count_values(stats, V, value, v_scale, stored, KVQ4)
 
 
 def _copy_key(key: Tensor, copy: Tensor | None, tables: ShapingTables, scale: Tensor) -> None:

@@ -37,7 +37,7 @@ class Shaping:
         return self.offset.shape[-1]
 
     @property
-    def steps(self) -> list[str]:
+    def transforms(self) -> list[str]:
         identity = torch.eye(self.head_size, device=self.mixing.device)
         changes = {
             "offset": self.offset,
@@ -45,7 +45,7 @@ class Shaping:
             "rotation": self.mixing != identity,
             "feedback": self.feedback,
         }
-        return [step for step, change in changes.items() if change.any()]
+        return [name for name, change in changes.items() if change.any()]
 
     def of_heads(self, first: int, count: int) -> "Shaping":
         by_head = (self.offset, self.gain, self.mixing, self.feedback)
@@ -89,7 +89,7 @@ class Shaping:
                 raise InputError(f"{name} holds NaN or infinity")
         if not self.key_scale > 0:
             raise InputError("key_scale must be positive")
-        if not self.steps:
+        if not self.transforms:
             raise InputError("its shaping has no step")
         if not self.is_invertible().all():
             raise InputError("Q's transform does not undo K's")

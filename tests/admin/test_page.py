@@ -300,7 +300,7 @@ def test_no_figure_is_rounded_across_its_limit(page, watch):
     ids=["16 bits", "inactive", "partly written", "no traffic"],
 )
 def test_a_download_that_must_fail_is_not_offered(page, watch, keys, left_to_engine, dtype):
-    state, counters = worker_report({0: [1, 1], 1: keys}, fp8_dtype=dtype)
+    state, counters = worker_report({0: [1, 1], 1: keys}, cache_format=dtype)
     for index in left_to_engine:
         state.layers[index].reason = "a reason"
     watch(merge([(state, counters)]))

@@ -12,8 +12,9 @@ from kvq_plugin.fit.candidates import candidates
 from kvq_plugin.fit.moments import MomentSums
 from kvq_plugin.fit.samples import Corpus
 from kvq_plugin.fit.trial import Placement, Trial
+from kvq_plugin.formats.fp8 import E4M3
+from kvq_plugin.ops.attention.softmax import Softmax
 from kvq_plugin.ops.attention.window import DEFAULT_TOKENS
-from kvq_plugin.runtime.reader import Softmax
 from kvq_plugin.sources import text
 from kvq_plugin.sources.huggingface.model import load_model
 from kvq_plugin.sources.protocol import Attend
@@ -129,7 +130,7 @@ def fitted(q, k, v):
 
 
 def chosen(found, near, far):
-    trial = Trial(found, headroom=2)
+    trial = Trial(found, 2, E4M3, rounds_query=True)
     trial.add(*near, ATTEND, Placement.START)
     trial.add(*far, ATTEND, Placement.END)
     return trial.best()
@@ -148,7 +149,7 @@ def test_a_fit_for_kvqs_attention_scores_its_candidates_with_the_window():
     attend, layer = Attend(near, None, DEFAULT_TOKENS, True, with_recent=near), random_layer(0)
     errors = {}
     for rounds_query in (True, False):
-        trial = Trial(fitted(*layer)[-1:], headroom=2, rounds_query=rounds_query)
+        trial = Trial(fitted(*layer)[-1:], 2, E4M3, rounds_query=rounds_query)
         trial.add(*layer, attend, Placement.START)
         errors[rounds_query] = trial._errors.sum()
     assert errors[False] < errors[True] / 1000

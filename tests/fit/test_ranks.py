@@ -10,7 +10,7 @@ from kvq_plugin.engines.live.attention import attend
 from kvq_plugin.fit import absmax
 from kvq_plugin.fit.moments import MomentSums
 from kvq_plugin.fit.settings import Settings
-from kvq_plugin.runtime.reader import Softmax
+from kvq_plugin.ops.attention.softmax import Softmax
 from kvq_plugin.sources.protocol import Attend, Ranks
 from support.attention import exact_attention
 

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvq_plugin.ops.attention.prefill import Chunk, plan_calls
-from kvq_plugin.ops.attention.window import RecentWindow
+from kvq_plugin.ops.attention.window import RecentWindow, WindowShape
 from support.attention import assert_close, random_batch
 from support.kvq4 import LAYOUTS, empty_cache
 from support.serving import Layer
@@ -107,13 +107,16 @@ def test_the_windows_write_equals_its_reference(heads, size):
     results = []
     for device in ("cpu", "cuda"):
         starts, lengths, leases = (torch.tensor(one, device=device).int() for one in numbers)
-        (window,) = RecentWindow.for_layers(3, 32, [(heads, size)], device, has_steps=True)
+        (window,) = RecentWindow.for_layers(
+            3, 32, [WindowShape(cache.cache.format, heads, size)], device
+        )
         on, outputs = cache.to(device), (window.ring.zero_(), window.contents, leases * 0)
         torch.ops.kvq.write_recent(
-            *rows.to(device), *on.caches, on.table, *on.scales, torch.arange(50, device=device),
-            -1, starts, lengths, 44, leases, *outputs, on.steps, window.steps.zero_(),
+            *rows.to(device), *on.cache.arguments(), *outputs[:2], window.vector_scales.zero_(),
+            outputs[2], leases, on.table, lengths, starts, 44, torch.arange(50, device=device), -1,
+            None,
         )  # fmt: skip
-        results.append((*outputs, window.steps))
+        results.append((*outputs, window.vector_scales))
     for expected, actual in zip(*results, strict=True):
         assert_same_bytes(actual, expected)
 
@@ -132,8 +135,8 @@ def test_the_gather_equals_its_reference(layout, heads, size):
     for device in ("cpu", "cuda"):
         on, outputs = batch.to(device), new.new_ones((2, call.keys, heads, size), device=device)
         torch.ops.kvq.gather_context(
-            *new.to(device).unbind(1)[1:], *on.caches, on.table, *on.scales,
-            call.pieces.to(device), call.key_starts.to(device), *outputs, on.steps,
+            *new.to(device).unbind(1)[1:], *on.cache.arguments(), on.table,
+            call.pieces.to(device), call.key_starts.to(device), *outputs, None,
         )  # fmt: skip
         results.append(outputs)
     assert_same_bytes(*results)

@@ -7,7 +7,7 @@ from support.kvq4 import levels_of, rotation
 
 
 def round_trip(x):
-    step = kvq4.step_of(x)
+    step = kvq4.vector_scale_of(x)
     return KVQ4.decode(KVQ4.encode(x, step), step, torch.float32)
 
 

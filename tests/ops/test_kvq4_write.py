@@ -6,7 +6,7 @@ from kvq_plugin.bench.shape import random_shaping
 from kvq_plugin.shaping.op import write_shaped_kv
 from kvq_plugin.shaping.tables import ShapingTables
 from support import kvq4
-from support.tensors import assert_same_bytes, memory_of
+from support.tensors import assert_same_bytes, memory_of, paged
 
 HEADS, PAGE = 2, 16
 SCALES = (torch.tensor([0.125, 0.25]), torch.tensor([0.03]))
@@ -21,9 +21,10 @@ class Written:
         *caches, steps = kvq4.empty_cache(tokens // PAGE + 1, PAGE, HEADS, size, layout, device)
         rows, stats = [x.to(device) for x in rows], kvq.WriteStats(HEADS, device)
         unrounded = torch.empty_like(rows[1])
-        arguments = {"query_dtype": rows[0].dtype, "round_query": False, "steps": steps} | options
+        arguments = {"query_dtype": rows[0].dtype, "round_query": False} | options
+        cache = paged(caches, [x.to(device) for x in SCALES], arguments.pop("steps", steps))
         self.query = write_shaped_kv(
-            *rows, *caches, *(x.to(device) for x in (slots, *SCALES)),
+            *rows, cache, slots.to(device),
             ShapingTables.of(shaping, device), stats=stats, key_copy=unrounded, **arguments,
         ).cpu()  # fmt: skip
         self.caches, self.steps = [one.cpu() for one in caches], steps.cpu()

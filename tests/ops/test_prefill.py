@@ -69,7 +69,7 @@ def test_the_gather_equals_its_reference(layout, heads, size, fp8):
     for device in ("cpu", "cuda"):
         on, outputs = batch.to(device), new.new_ones((2, call.keys, heads, size), device=device)
         tables = (call.pieces.to(device), call.key_starts.to(device))
-        inputs = (*new.to(device).unbind(1)[1:], *on.caches, on.table, *on.scales, *tables)
+        inputs = (*new.to(device).unbind(1)[1:], *on.cache.arguments(), on.table, *tables)
         has_feedback = torch.arange(heads, device=device).int() % 2
         torch.ops.kvq.gather_context(*inputs, *outputs, has_feedback=has_feedback)
         results.append(outputs)

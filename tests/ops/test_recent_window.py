@@ -6,8 +6,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvq_plugin.ops.attention.window import RecentWindow
-from kvq_plugin.runtime.leases import Leases
+from kvq_plugin.ops.attention.window import RecentWindow, WindowShape
+from kvq_plugin.runtime.attention.leases import Leases
 from support.attention import plant_offset_channels, random_batch
 from support.serving import Layer
 from support.tensors import FLOATS, GPU_FORMATS, assert_same_bytes, spiky
@@ -106,7 +106,7 @@ def test_a_step_that_kvq_does_not_see_can_rewrite_a_position(device):
     layer.step(a=20)
     layer.rewind("a", 4)
     layer.load("a", 1)
-    layer.reader.forget()
+    layer.attention.clear_window()
     assert layer.step(a=1) == {"a": 1}
 
 
@@ -182,15 +182,16 @@ def test_the_write_equals_its_reference(dtype, heads, size, fp8):
         starts, lengths, leases = (
             torch.tensor(one, dtype=torch.int32, device=device) for one in numbers
         )
-        (window,) = RecentWindow.for_layers(3, 32, [(heads, size)], device)
+        (window,) = RecentWindow.for_layers(
+            3, 32, [WindowShape(cache.cache.format, heads, size)], device
+        )
         outputs = (window.ring.zero_(), window.contents, torch.zeros_like(leases))
         on = cache.to(device)
-        inputs = (*rows.to(device), *on.caches, on.table, *on.scales)
-        inputs += (torch.arange(50, device=device), -1)
         has_feedback = torch.arange(heads, device=device).int() % 2
         torch.ops.kvq.write_recent(
-            *inputs, starts, lengths, 44, leases, *outputs, has_feedback=has_feedback
-        )
+            *rows.to(device), *on.cache.arguments(), *outputs[:2], None, outputs[2], leases,
+            on.table, lengths, starts, 44, torch.arange(50, device=device), -1, has_feedback,
+        )  # fmt: skip
         results.append(outputs)
     assert results[0][2].tolist() == [[2, 8], [-1, 0], [0, 268], [-1, 0], [1, 0]]
     for expected, actual in zip(*results, strict=True):

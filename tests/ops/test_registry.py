@@ -11,10 +11,10 @@ import kvq_plugin.ops.attention.prefill  # Defines gather_context.
 import kvq_plugin.training  # Defines the FP4 ops.
 from kvq_plugin.bench.shape import random_shaping
 from kvq_plugin.ops import kernels
-from kvq_plugin.ops.attention.window import RecentWindow
+from kvq_plugin.ops.attention.window import RecentWindow, WindowShape
 from kvq_plugin.shaping.op import shape_qk, write_shaped_kv
 from kvq_plugin.shaping.tables import ShapingTables
-from support.tensors import E4M3, E5M2, assert_same_bytes
+from support.tensors import E4M3, E5M2, assert_same_bytes, paged
 
 OPS = [
     "write_kv",
@@ -55,11 +55,10 @@ def kvq4_write_arguments(device, tokens):
     )
     codes = [torch.zeros(tokens, 2, 32, dtype=torch.uint8, device=device) for _ in range(2)]
     tables, scale = ShapingTables.of(random_shaping(2, 64), device), key.new_ones(1).float()
+    cache = paged(codes, (scale, scale / 2), key.new_zeros(tokens, 2, 2).half())
     return (
-        query, outputs[0], False, *tables, key, value, *codes,
-        torch.randperm(tokens, device=device), scale, scale / 2, -1,
-        kvq.WriteStats(2, device).buffer, outputs[1],
-        torch.zeros(tokens, 2, 2, dtype=torch.float16, device=device),
+        query, outputs[0], False, *tables, key, value, *cache.arguments(),
+        torch.randperm(tokens, device=device), -1, kvq.WriteStats(2, device).buffer, outputs[1],
     )  # fmt: skip
 
 
@@ -92,17 +91,31 @@ def op_arguments(name, device, tokens=4):
     )
     write = (key, value, k_codes, v_codes, slots, k_scale, v_scale, -1, stats)
     integers = slots.int().new_tensor
-    paged = (*pages, torch.arange(tokens // 2, device=device).int()[None])
+    cache, block_table = (
+        paged(pages, (k_scale, v_scale)),
+        torch.arange(tokens // 2, device=device).int()[None],
+    )
     lengths, starts = integers([tokens]), integers([0, tokens])
-    (window,) = RecentWindow.for_layers(1, 2, [(2, 16)], device)
-    recent = (integers([[0, 1]]), window.ring.zero_(), window.contents, integers([[0, 0]]))
-    fresh = (key, value, *paged, k_scale, v_scale)
+    (window,) = RecentWindow.for_layers(1, 2, [WindowShape(cache.format, 2, 16)], device)
+    recent = (window.ring.zero_(), window.contents, None, integers([[0, 0]]), integers([[0, 1]]))
+    fresh = (key, value, *cache.arguments())
     gathered = (integers([[0, 0, 2, 0]]), starts, query, torch.zeros_like(query))
     return {
-        "write_recent": (*fresh, slots, -1, starts, lengths, tokens, *recent),
-        "gather_context": (*fresh, *gathered),
-        ATTENTION: (key, value, *paged, lengths, k_scale, v_scale, tokens, 0.3, *[None] * 6),
-        "write_shaped_kv": (*shaped, *write),
+        "write_recent": (*fresh, *recent, block_table, lengths, starts, tokens, slots, -1, None),
+        "gather_context": (*fresh, block_table, *gathered, None),
+        ATTENTION: (
+            key,
+            value,
+            *pages,
+            block_table,
+            lengths,
+            k_scale,
+            v_scale,
+            tokens,
+            0.3,
+            *[None] * 6,
+        ),
+        "write_shaped_kv": (*shaped, *fresh, slots, -1, stats, None),
         "shape_qk": (*shaped, key, value, k_scale, stats),
         "quantize per channel": (x, by_channel, q),
         "quantize_dynamic per token": (x, q, by_token),
@@ -180,7 +193,7 @@ def test_compiles_into_one_graph(device, cache_dtype, fp8_dtype):
 def test_shaping_compiles_into_one_graph(device):
     def both(qkv, caches, slots, scale, stats):
         query, key, value = (qkv * 200).split(2, dim=1)
-        write = (key, value, *caches, slots, scale, scale, tables)
+        write = (key, value, paged(caches, (scale, scale)), slots, tables)
         return write_shaped_kv(query, *write, stats=stats), *shape_qk(query, key, scale, tables)
 
     tables, scale = ShapingTables.of(random_shaping(2, 16), device), torch.ones(1, device=device)

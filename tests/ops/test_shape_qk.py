@@ -20,6 +20,7 @@ from support.tensors import (
     guarded,
     memory_of,
     oracle_codes,
+    paged,
     spiky,
 )
 
@@ -33,8 +34,8 @@ def write(shaping, query, key, value, device, *, slots=None, k_scale=ONE, **opti
     stats = kvq.WriteStats(shaping.heads, device)
     shaped = write_shaped_kv(
         *(one.to(device) for one in (query, key, value)),
-        *caches,
-        *(one.to(device) for one in (slots, k_scale, ONE / 2)),
+        paged(caches, (k_scale.to(device), ONE.to(device) / 2)),
+        slots.to(device),
         ShapingTables.of(shaping, device),
         stats=stats,
         **options,
@@ -205,8 +206,8 @@ def test_the_kernel_equals_the_reference_in_any_layout_where_no_sum_rounds(data)
         stats, tables = kvq.WriteStats(heads, device), ShapingTables.of(shaping, device)
         caches = pages.transpose(1, 2).split(size, dim=-1)
         torch.ops.kvq.write_shaped_kv(
-            query, output, rounds, *tables, key, value, *caches, slots, scales, scales, 7,
-            stats.buffer,
+            query, output, rounds, *tables, key, value,
+            *paged(caches, (scales, scales)).arguments(), slots, 7, stats.buffer, None,
         )  # fmt: skip
         rows = shape_qk(query, key, scales, tables, round_query=rounds, stats=stats)
         return memory_of(output), memory_of(pages), [one.cpu() for one in rows], stats.read()
@@ -240,7 +241,7 @@ def test_offsets_past_2_to_the_31_and_slots_past_the_cache():
     caches = torch.zeros(2, 2**21 + 1, 8, 128, dtype=E4M3, device="cuda")
     slots, stats = torch.tensor([2**21, 2**21 + 1]).int().cuda(), kvq.WriteStats(8, "cuda")
     tables, scales = ShapingTables.of(shaping, "cuda"), (ONE.cuda(), ONE.cuda() / 2)
-    write_shaped_kv(*qkv, *caches, slots, *scales, tables, stats=stats)
+    write_shaped_kv(*qkv, paged(caches, scales), slots, tables, stats=stats)
     _, keys, values, _ = write(shaping, *qkv, "cuda")
     assert_same_bytes(caches[:, -1], torch.stack([keys[0], values[0]]))
     assert (stats.read().tokens, stats.read().out_of_range) == (1, 1)
@@ -277,8 +278,8 @@ def test_bad_arguments_change_nothing(device, change, message):
     tables = ShapingTables.of(change.get("shaping", random_shaping(2, 16)), device)
     with pytest.raises(ValueError, match=message):
         write_shaped_kv(
-            change.get("query", rows).to(device), rows, rows, *caches,
-            torch.arange(4, device=device), scale, scale, tables,
+            change.get("query", rows).to(device), rows, rows, paged(caches, (scale, scale)),
+            torch.arange(4, device=device), tables,
             round_query=change.get("round_query", True),
         )  # fmt: skip
     assert not caches.float().any()

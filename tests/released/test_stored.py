@@ -18,7 +18,7 @@ from kvq_plugin.profile.store import StoredProfile
 from kvq_plugin.shaping.op import write_shaped_kv
 from kvq_plugin.shaping.tables import ShapingTables
 from support.attention import assert_close
-from support.tensors import assert_same_bytes
+from support.tensors import assert_same_bytes, paged
 
 HERE = Path(__file__).parent
 
@@ -48,9 +48,9 @@ def test_a_kvq4_page_has_the_same_bytes_and_meaning():
     written = torch.zeros_like(stored["page"])
     *codes, steps = split_pages(written, 64)
     query = write_shaped_kv(
-        stored["query"], stored["key"], stored["value"], *codes, torch.arange(16), *scales,
-        ShapingTables.of(profile.shaping[0], "cpu"),
-        query_dtype=torch.bfloat16, round_query=False, steps=steps,
+        stored["query"], stored["key"], stored["value"], paged(codes, scales, steps),
+        torch.arange(16), ShapingTables.of(profile.shaping[0], "cpu"),
+        query_dtype=torch.bfloat16, round_query=False,
     )  # fmt: skip
     assert_same_bytes(written, stored["page"])
 

@@ -10,14 +10,15 @@ import torch
 import kvq_plugin as kvq
 from kvq_plugin.bench.shape import random_shaping
 from kvq_plugin.engines.settings import sampling_percent
+from kvq_plugin.formats.fp8 import format_of
 from kvq_plugin.formats.kvq4 import KVQ4
 from kvq_plugin.runtime import sampler as sampling
 from kvq_plugin.runtime.merge import merge
 from kvq_plugin.runtime.sampler import LayerSampler, Sampler
 from kvq_plugin.runtime.sharding import HeadShard
 from kvq_plugin.runtime.worker_report import SampledError
-from kvq_plugin.shaping.cache_error import TOKENS, Storage, squared_error
-from kvq_plugin.shaping.kvq4_round_trip import round_trip
+from kvq_plugin.shaping.cache_error import TOKENS, squared_error
+from kvq_plugin.shaping.round_trip import Storage, round_trip
 from kvq_plugin.shaping.tables import ShapingTables
 from support.commands import succeed
 from support.deployments import worker_report
@@ -49,21 +50,21 @@ def test_the_error_of_fp8_is_as_defined(device, dtype):
     q, k, v = rows(device, value_size=32)
     k = k + 20  # It costs precision, but is itself no error.
     one = torch.ones(1, device=device)
-    found = squared_error(q, k, v, Storage(dtype, one, one, None), SCALE).tolist()
+    found = squared_error(q, k, v, Storage(format_of(dtype), one, one, None), SCALE).tolist()
     assert found == pytest.approx(by_definition((q, k, v), (q, k.to(dtype), v.to(dtype))))
 
 
 def test_the_error_of_kvq4_is_as_defined(device):
     given, scales = rows(device), (torch.ones(1, device=device),) * 2
     tables = ShapingTables.of(random_shaping(2, 64), device)
-    found = squared_error(*given, Storage(KVQ4.dtype, *scales, tables), SCALE).tolist()
-    stored = round_trip(*given, scales, tables)[:3]
+    found = squared_error(*given, Storage(KVQ4, *scales, tables), SCALE).tolist()
+    stored = round_trip(*given, Storage(KVQ4, *scales, tables))[:3]
     assert found == pytest.approx(by_definition(given, stored), rel=0.02)
 
 
 def offer(sampler, layer, given=None, slot=1):
     """Whether it took a sample."""
-    own, device = LayerSampler(sampler, layer, E4M3, None), sampler.totals.device
+    own, device = LayerSampler(sampler, layer, format_of(E4M3), None), sampler.totals.device
     if is_due := bool(own.rows_due(100)):
         slots, one = torch.full((TOKENS,), slot, device=device), torch.ones(1, device=device)
         own.take(*(given or rows(device)), slots, (one, one), SCALE)

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from kvq_plugin.admin import metrics
+from kvq_plugin.formats.fp8 import format_of
 from kvq_plugin.profile.profile import LayerScales
 from kvq_plugin.runtime.merge import merge
 from kvq_plugin.runtime.profiles import live_profile
@@ -24,24 +25,26 @@ def test_each_rank_takes_its_own_heads(ranks, local, total, firsts):
     scales = LayerScales(torch.arange(total) + 1.0, torch.tensor([0.5]))
     for rank, first in enumerate(firsts):
         shard = HeadShard.of_rank(rank, ranks, local, total)
-        mine = scales_for_rank(scales, shard, per_head=True, dtype=E4M3)
+        mine = scales_for_rank(scales, shard, per_head=True, format=format_of(E4M3))
         assert mine.k_scale.tolist() == list(range(first + 1, first + 1 + local))
         assert mine.v_scale.tolist() == [0.5]
-        assert scales_for_rank(scales, shard, per_head=False, dtype=E4M3).k_scale.tolist() == [
-            total
-        ]
+        assert scales_for_rank(
+            scales, shard, per_head=False, format=format_of(E4M3)
+        ).k_scale.tolist() == [total]
 
 
 @pytest.mark.parametrize(("dtype", "factor"), [(E4M3, 1), (E5M2, 1), (FNUZ, 2)], ids=str)
 def test_a_scale_is_doubled_once_for_fnuz(dtype, factor):
     stored = LayerScales(*(torch.tensor([0.25]) for _ in "kvq"))
     for _ in range(2):
-        applied = scales_for_rank(stored, HeadShard(0, 1, 1), per_head=True, dtype=dtype)
+        applied = scales_for_rank(
+            stored, HeadShard(0, 1, 1), per_head=True, format=format_of(dtype)
+        )
         assert [scale.item() for _, scale in applied.items()] == [0.25 * factor] * 3
 
 
 def test_a_live_profile_from_fnuz_is_in_e4m3s_terms():
-    assert live_profile(snapshot(fp8_dtype="float8_e4m3fnuz")).layers[0].q_scale.item() == 1.0
+    assert live_profile(snapshot(cache_format="float8_e4m3fnuz")).layers[0].q_scale.item() == 1.0
 
 
 def test_replicas_add_up_and_copies_of_a_head_do_not():

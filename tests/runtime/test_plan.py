@@ -3,18 +3,18 @@
 from dataclasses import replace
 
 import pytest
-import torch
 
+from kvq_plugin.formats.fp8 import E4M3, E4M3FNUZ, E5M2
+from kvq_plugin.formats.kvq4 import KVQ4
 from kvq_plugin.runtime import obstacles
 from kvq_plugin.runtime.facts import BackendFacts, LayerFacts, WorkerFacts
 from kvq_plugin.runtime.plan import Refusal, plan, plan_draft
 from kvq_plugin.runtime.sharding import HeadShard
 from kvq_plugin.shaping.channel_order import EngineChannels
 from support.models import make_kvq4_profile, make_profile, make_shaped_profile
-from support.tensors import E4M3, E5M2
 
 SCALES, SHAPED, FOR_KVQ4 = make_profile(), make_shaped_profile(), make_kvq4_profile()
-WORKER = WorkerFacts(config={"rope_theta": 1e4}, max_model_len=1024, has_fp8=True)
+WORKER = WorkerFacts(config={"rope_theta": 1e4}, max_model_len=1024, has_quantized_cache=True)
 BACKEND = BackendFacts(names=("a",), scaling_backends=("a", "b"), reads_per_head_scales=True)
 LAYER = LayerFacts(
     name="first",
@@ -22,7 +22,7 @@ LAYER = LayerFacts(
     heads=HeadShard(0, 2, 2),
     head_size=64,
     backend=BACKEND,
-    fp8_dtype=E4M3,
+    format=E4M3,
     channels=EngineChannels("halves"),
 )
 
@@ -42,7 +42,7 @@ def test_a_rank_gets_its_own_heads_scales_and_shaping():
     found = planned(SHAPED, heads=heads)
     assert found.shaping.mixing.equal(SHAPED.shaping[0].mixing[1:])
     assert found.scales.k_scale == SHAPED.shaping[0].key_scale
-    assert (found.left_to_engine, len(found.steps), found.notes) == (None, 4, ())
+    assert (found.left_to_engine, len(found.transforms), found.notes) == (None, 4, ())
 
 
 def test_a_shared_cache_has_scales_that_all_its_readers_can_use():
@@ -56,14 +56,14 @@ def test_a_shared_cache_has_scales_that_all_its_readers_can_use():
 
 
 def test_a_fnuz_cache_has_doubled_scales():
-    assert planned(SCALES, fp8_dtype=torch.float8_e4m3fnuz).scales.k_scale[0] == 0.25
+    assert planned(SCALES, format=E4M3FNUZ).scales.k_scale[0] == 0.25
 
 
 @pytest.mark.parametrize(
     ("facts", "reason"),
     [
         ({"shares_with": "other"}, "it reads another layer's cache"),
-        ({"unhooked_because": "no kernels"}, "no kernels"),
+        ({"write_unsupported_reason": "no kernels"}, "no kernels"),
         ({"model_writes_cache": True}, "in a fused kernel of its own"),
         (backend(own_writers=("a",)), "a writes the cache without calling kvq"),
     ],
@@ -94,7 +94,7 @@ def test_a_backends_own_write_is_noted_and_may_be_shaped():
         ({"index": 7}, "no scales for layer 7"),
         ({"heads": HeadShard(0, 4, 4)}, "for 2 heads, not 4"),
         ({"index": None}, "no layer takes this profile"),
-        ({"fp8_dtype": None}, "no layer takes this profile"),
+        ({"format": None}, "no layer takes this profile"),
     ],
 )
 def test_what_refuses_any_profile(facts, cause):
@@ -107,8 +107,8 @@ def test_what_refuses_any_profile(facts, cause):
     ("facts", "cause"),
     [
         ({"has_several_modules": True}, "several layers attend"),
-        ({"unhooked_because": "no kernels"}, "kvq does not write its cache (no kernels)"),
-        ({"fp8_dtype": E5M2}, "its cache is float8_e5m2"),
+        ({"write_unsupported_reason": "no kernels"}, "kvq does not write its cache (no kernels)"),
+        ({"format": E5M2}, "its cache is float8_e5m2"),
         ({"has_sinks_or_softcap": True}, "sinks or capped logits"),
         (backend(splits_context=True), "context parallelism"),
         ({"fusing_pass": "fuse"}, "the fuse pass"),
@@ -167,20 +167,22 @@ def attention(mode, profile=None, worker=WORKER, **facts):
 
 
 @pytest.mark.parametrize(
-    "facts", [{}, {"fp8_dtype": E5M2}, {"head_size": 80, "group": 16, "has_sinks_or_softcap": True}]
+    "facts", [{}, {"format": E5M2}, {"head_size": 80, "group": 16, "has_sinks_or_softcap": True}]
 )
 def test_kvq_attends_unless_told_not_to(facts):
-    reasons = [attention(mode, **facts).stock_attention for mode in ("auto", "kvq", "stock")]
+    reasons = [
+        attention(mode, **facts).attention_fallback_reason for mode in ("auto", "kvq", "stock")
+    ]
     assert reasons == [None, None, "KVQ_ATTENTION is stock"]
 
 
 @pytest.mark.parametrize(
     ("facts", "reason"),
     [
-        ({"unhooked_because": "no kernels"}, "no kernels"),
+        ({"write_unsupported_reason": "no kernels"}, "no kernels"),
         ({"shares_with": "other"}, "another layer's cache"),
         ({"is_mla": True}, "MLA"),
-        ({"unread_because": "another backend"}, "another backend"),
+        ({"attention_unsupported_reason": "another backend"}, "another backend"),
         (backend(splits_context=True), "context parallelism"),
         ({"fusing_pass": "fuse"}, "the fuse pass"),
         ({"custom_attention": "Own"}, "Own attends in a way of its own"),
@@ -192,7 +194,7 @@ def test_kvq_attends_unless_told_not_to(facts):
     ],
 )
 def test_what_auto_leaves_to_the_engine_kvq_mode_refuses(facts, reason):
-    assert reason in attention("auto", **facts).stock_attention
+    assert reason in attention("auto", **facts).attention_fallback_reason
     refusal = attention("kvq", **facts)
     assert reason in refusal.cause
     assert refusal.cause.endswith("set KVQ_ATTENTION=auto")
@@ -200,17 +202,19 @@ def test_what_auto_leaves_to_the_engine_kvq_mode_refuses(facts, reason):
 
 
 @pytest.mark.parametrize(
-    "facts", [{"index": None}, {"fp8_dtype": None, "unhooked_because": "bf16"}]
+    "facts", [{"index": None}, {"format": None, "write_unsupported_reason": "bf16"}]
 )
 def test_kvq_mode_lets_a_draft_and_a_16_bit_layer_be(facts):
-    assert attention("kvq", **facts).stock_attention
+    assert attention("kvq", **facts).attention_fallback_reason
 
 
 @pytest.mark.parametrize(("head_size", "most"), [(128, 4), (256, 8)])
 def test_auto_leaves_many_query_rows_to_the_engine_and_kvq_mode_serves_them(head_size, most):
     def reason(mode, tokens):
         worker = replace(WORKER, decode_tokens=tokens)
-        return attention(mode, worker=worker, head_size=head_size, group=4).stock_attention
+        return attention(
+            mode, worker=worker, head_size=head_size, group=4
+        ).attention_fallback_reason
 
     assert reason("auto", most) is reason("kvq", most + 1) is None
     assert "the engine's kernel is faster" in reason("auto", most + 1)
@@ -233,10 +237,10 @@ def test_a_latents_scale_is_used_only_where_the_backend_reads_one():
 
 
 def test_auto_keeps_scales_alone_where_a_named_profile_is_refused():
-    layer = replace(LAYER, fp8_dtype=E5M2)
+    layer = replace(LAYER, format=E5M2)
     assert "its cache is float8_e5m2" in plan(WORKER, [layer], SHAPED).cause
     found = plan(replace(WORKER, profile_is_auto=True), [layer], SHAPED)["first"]
-    assert (found.shaping, found.steps) == (None, ())
+    assert (found.shaping, found.transforms) == (None, ())
     assert found.scales.k_scale.equal(plan(WORKER, [layer], SCALES)["first"].scales.k_scale)
     assert found.notes[0].startswith("scales alone, because its cache is float8_e5m2")
 
@@ -257,20 +261,24 @@ def test_a_drafts_layers_take_its_profile_in_order_and_keep_the_engines_attentio
     plans = list(plan_draft(worker, layers, SHAPED).values())
     assert plans[1].shaping.mixing.equal(SHAPED.shaping[1].mixing)
     assert plans[2].scales.k_scale.equal(SHAPED.layers[2].k_scale)
-    assert all("draft model's" in one.stock_attention for one in plans)
+    assert all("draft model's" in one.attention_fallback_reason for one in plans)
     unscaled = [replace(layer, has_block_scales=True) for layer in layers]
     assert plan_draft(worker, unscaled, SHAPED).cause.endswith("unset KVQ_DRAFT_PROFILE")
 
 
 def test_kvq4_is_served_even_with_many_query_rows():
     worker = replace(WORKER, decode_tokens=8)
-    found = attention("auto", FOR_KVQ4, worker, is_kvq4=True, group=8)
-    assert (found.stock_attention, found.left_to_engine, len(found.steps)) == (None, None, 4)
+    found = attention("auto", FOR_KVQ4, worker, format=KVQ4, group=8)
+    assert (found.attention_fallback_reason, found.left_to_engine, len(found.transforms)) == (
+        None,
+        None,
+        4,
+    )
 
 
 def test_a_cache_takes_only_a_profile_of_its_own_format():
     for profile in (None, SCALES, SHAPED):
-        assert "kvq calibrate --cache kvq4" in attention("auto", profile, is_kvq4=True).cause
+        assert "kvq calibrate --cache kvq4" in attention("auto", profile, format=KVQ4).cause
     assert "use --kv-cache-dtype kvq4" in attention("auto", FOR_KVQ4).cause
 
 
@@ -279,17 +287,17 @@ def test_a_cache_takes_only_a_profile_of_its_own_format():
     [
         ("stock", {}, "KVQ_ATTENTION is stock"),
         ("auto", {"index": None}, "a draft model's"),
-        ("auto", {"kvq4_obstacle": "a host cache"}, "a host cache"),
+        ("auto", {"layout_unsupported_reason": "a host cache"}, "a host cache"),
         ("auto", {"is_mla": True}, "no attention for MLA"),
         ("auto", {"shares_with": "other"}, "another layer's cache"),
-        ("auto", {"unread_because": "another backend"}, "another backend"),
+        ("auto", {"attention_unsupported_reason": "another backend"}, "another backend"),
         ("auto", {"head_size": 32}, "from 64 to 256, not 32"),
         ("auto", {"has_sinks_or_softcap": True}, "sinks or capped logits"),
     ],
 )
 def test_kvq4_is_refused_and_never_left_to_the_engine(mode, facts, cause):
     worker = replace(WORKER, profile_is_auto=True)
-    found = attention(mode, FOR_KVQ4, worker, is_kvq4=True, **facts).cause
+    found = attention(mode, FOR_KVQ4, worker, format=KVQ4, **facts).cause
     assert cause in found
     assert found.startswith("first cannot have a kvq4 cache")
     assert found.endswith("use an FP8 cache")
@@ -299,7 +307,7 @@ def test_the_fit_s_error_is_expected_only_where_the_cache_is_as_it_was_fitted():
     profile = replace(SHAPED, expected_error={0: (0.1, 0.2), 2: (0.3, 0.4)})
     assert planned(profile).expected_error == (0.1, 0.2)
     assert planned(profile, index=2).expected_error == (0.3, 0.4)
-    assert planned(profile, index=2, fp8_dtype=E5M2).expected_error is None
+    assert planned(profile, index=2, format=E5M2).expected_error is None
     unshaped = plan(
         replace(WORKER, profile_is_auto=True), [replace(LAYER, fusing_pass="x")], profile
     )
@@ -307,7 +315,7 @@ def test_the_fit_s_error_is_expected_only_where_the_cache_is_as_it_was_fitted():
 
 
 def test_only_plain_layers_that_kvq_writes_are_sampled():
-    changes = ({}, {"is_mla": True}, {"index": None}, {"unhooked_because": "x"})
+    changes = ({}, {"is_mla": True}, {"index": None}, {"write_unsupported_reason": "x"})
     layers = [replace(LAYER, name=str(at), **facts) for at, facts in enumerate(changes)]
     plans = plan(replace(WORKER, sampling_percent=1), layers, None).values()
     assert [one.is_sampled for one in plans] == [True, False, False, False]

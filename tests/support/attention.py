@@ -7,7 +7,7 @@ import torch
 
 import kvq_plugin as kvq
 from support import kvq4
-from support.tensors import E4M3, KVQ4, clone_to
+from support.tensors import E4M3, KVQ4, clone_to, paged
 
 LAYOUTS = ("vllm", "vllm by token", "nhd", "hnd")
 NAN_CODE = 0x7F
@@ -36,6 +36,10 @@ class Batch:
     lengths: torch.Tensor
     scales: list
     steps: torch.Tensor | None = None  # of a kvq4 cache
+
+    @property
+    def cache(self):
+        return paged(self.caches, self.scales, self.steps)
 
     def slots(self, index, positions):
         size = self.caches[0].shape[1]

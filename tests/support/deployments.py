@@ -25,7 +25,7 @@ def worker_report(keys_by_layer, *, shard=BOTH_HEADS, replica="0", model="a-mode
             kvq.write_kv(
                 key, torch.ones_like(key), *caches, torch.tensor([0]), scale, scale, stats=stats
             )
-        fields = {"name": f"layers.{index}.attn", "fp8_dtype": "float8_e4m3fn", **layer_fields}
+        fields = {"name": f"layers.{index}.attn", "cache_format": "float8_e4m3fn", **layer_fields}
         layers.append(
             LayerState(
                 index=index,

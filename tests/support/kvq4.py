@@ -4,7 +4,6 @@ import torch
 
 from kvq_plugin.formats import kvq4
 from kvq_plugin.formats.kvq4 import KVQ4
-from kvq_plugin.ops.cache import kvq4 as kvq4_cache
 
 LAYOUTS = ("vllm", "nhd")
 
@@ -14,15 +13,15 @@ def empty_cache(pages, page_size, heads, size, layout="vllm", device="cpu"):
     if layout == "vllm":
         shape = (pages, heads, page_size * (size + 4))
         return kvq4.split_pages(torch.full(shape, 0xFF, dtype=torch.uint8, device=device), size)
-    keys, values, steps = kvq4_cache.empty((pages, page_size), heads, size, device)
-    return keys.fill_(0xFF), values.fill_(0xFF), steps.fill_(torch.nan)
+    codes = torch.full((pages, page_size, heads, size), 0xFF, dtype=torch.uint8, device=device)
+    return *codes.chunk(2, dim=-1), codes.new_zeros(*codes.shape[:3], 2).half().fill_(torch.nan)
 
 
 def write_unshaped(rows, caches, steps, slots, scales):
     places = (slots // steps.shape[1], slots % steps.shape[1])
     for side in range(2):
-        x = kvq4_cache.prepared(rows[side], scales[side], side)
-        step = kvq4.step_of(x)
+        x = KVQ4.normalize(rows[side], scales[side].reshape(-1, 1), side)
+        step = kvq4.vector_scale_of(x)
         caches[side][places], steps[..., side][places] = KVQ4.encode(x, step), step[..., 0]
 
 
@@ -50,4 +49,6 @@ def read(caches, steps, slots, scales):
 
 
 def as_in_the_window(rows, scales):
-    return torch.stack([kvq4_cache.as_in_window(rows[side], scales[side], side) for side in (0, 1)])
+    return torch.stack(
+        [KVQ4.as_recent(rows[side], scales[side].reshape(-1, 1), side) for side in (0, 1)]
+    )

@@ -1,4 +1,4 @@
-"""Steps requests through one layer's reader, and keeps what each step should have computed."""
+"""Steps requests through one layer's attention, and keeps what each step should have computed."""
 
 from dataclasses import dataclass, field
 
@@ -6,44 +6,41 @@ import torch
 
 import kvq_plugin as kvq
 from kvq_plugin.ops.attention.prefill import Call
-from kvq_plugin.ops.attention.window import RecentWindow
-from kvq_plugin.runtime.batch import Batch, chunks_beside
-from kvq_plugin.runtime.leases import Leases
-from kvq_plugin.runtime.reader import LayerReader, Softmax
+from kvq_plugin.ops.attention.softmax import Softmax
+from kvq_plugin.ops.attention.window import RecentWindow, WindowShape
+from kvq_plugin.runtime.attention.batch import Batch, chunks_beside
+from kvq_plugin.runtime.attention.layer import LayerAttention
+from kvq_plugin.runtime.attention.leases import Leases
 from support import kvq4
 from support.attention import assert_close, empty_caches, exact_attention, write
-from support.tensors import E4M3, KVQ4
+from support.tensors import E4M3, KVQ4, paged
 
 PAGE, PAGES_A_REQUEST, MOST_REQUESTS, LONGEST_DECODE = 4, 100, 6, 8
 
 
-def plain_kernel(softmax):
+def plain_kernel(query, key, value, output, call, softmax):
     """What an engine's prefill kernel computes."""
-
-    def run(query, key, value, output, call):
-        totals, ends = [], (call.query_starts.tolist(), call.key_starts.tolist())
-        assert call.most_keys == max(call.key_starts.diff())
-        assert call.most_queries == max(call.query_starts.diff())
-        for index in range(len(ends[0]) - 1):
-            rows, columns = (slice(*one[index : index + 2]) for one in ends)
-            q = query[rows].float().transpose(0, 1)
-            k, v = (
-                x[columns].float().transpose(0, 1).repeat_interleave(len(q) // x.shape[1], 0)
-                for x in (key, value)
-            )
-            logits = q @ k.mT * softmax.scale
-            logits = softmax.cap * (logits / softmax.cap).tanh() if softmax.cap else logits
-            if call.is_causal:
-                positions = torch.arange(k.shape[1], device=q.device)
-                back = positions[-q.shape[1] :, None] - positions
-                logits[:, (back < 0) | (back >= (softmax.sliding_window or 10**9))] = -torch.inf
-            totals.append(logits.logsumexp(-1))
-            if call.is_causal and softmax.sinks is not None:
-                totals[-1] = totals[-1].logaddexp(softmax.sinks[:, None])
-            output[rows] = ((logits - totals[-1][..., None]).exp() @ v).transpose(0, 1)
-        return torch.cat(totals, dim=1)
-
-    return run
+    totals, ends = [], (call.query_starts.tolist(), call.key_starts.tolist())
+    assert call.most_keys == max(call.key_starts.diff())
+    assert call.most_queries == max(call.query_starts.diff())
+    for index in range(len(ends[0]) - 1):
+        rows, columns = (slice(*one[index : index + 2]) for one in ends)
+        q = query[rows].float().transpose(0, 1)
+        k, v = (
+            x[columns].float().transpose(0, 1).repeat_interleave(len(q) // x.shape[1], 0)
+            for x in (key, value)
+        )
+        logits = q @ k.mT * softmax.scale
+        logits = softmax.cap * (logits / softmax.cap).tanh() if softmax.cap else logits
+        if call.is_causal:
+            positions = torch.arange(k.shape[1], device=q.device)
+            back = positions[-q.shape[1] :, None] - positions
+            logits[:, (back < 0) | (back >= (softmax.sliding_window or 10**9))] = -torch.inf
+        totals.append(logits.logsumexp(-1))
+        if call.is_causal and softmax.sinks is not None:
+            totals[-1] = totals[-1].logaddexp(softmax.sinks[:, None])
+        output[rows] = ((logits - totals[-1][..., None]).exp() @ v).transpose(0, 1)
+    return torch.cat(totals, dim=1)
 
 
 def plain_varlen_attention(query, key, value, query_starts, key_starts, *, out, **options):
@@ -52,7 +49,7 @@ def plain_varlen_attention(query, key, value, query_starts, key_starts, *, out, 
     softmax = Softmax(options["softmax_scale"], keys_seen, options["softcap"], options["sinks"])
     most = (options["max_seqlen_q"], options["max_seqlen_k"])
     call = Call(None, options["causal"], len(key), *most, query_starts, key_starts, None)
-    return out, plain_kernel(softmax)(query, key, value, out, call)
+    return out, plain_kernel(query, key, value, out, call, softmax)
 
 
 def plain_paged_attention(q, k_cache, v_cache, page_table, cache_seqlens, cu_seqlens_q, **options):
@@ -108,7 +105,7 @@ class Layer:
             **{"scale": 0.2, "sliding_window": None, "cap": None, "sinks": None} | softmax
         )
         self.padding_slot, self.decodes_last = padding_slot, decodes_last
-        self.kernel, self.key_offset = kernel(self.softmax), key_offset
+        self.kernel, self.key_offset = kernel, key_offset
         pages, self.steps = (MOST_REQUESTS * PAGES_A_REQUEST, PAGE, heads), None
         if fp8 == KVQ4:
             *self.caches, self.steps = kvq4.empty_cache(*pages, size, device=device)
@@ -118,14 +115,23 @@ class Layer:
             2.0 ** -torch.arange(first, first + heads, device=device) for first in (0, 2)
         ]
         self.leases = Leases(rows, MOST_REQUESTS, self.device)
-        (recent,) = RecentWindow.for_layers(
-            rows, window, [self.shape], device, has_steps=fp8 == KVQ4
-        )
+        self.cache = paged(self.caches, self.scales, self.steps)
+        shape = WindowShape(self.cache.format, heads, size)
+        (recent,) = RecentWindow.for_layers(rows, window, [shape], device)
         recent.ring.fill_(0xFF)  # NaN
         if fp8 == KVQ4:
-            recent.steps.fill_(torch.nan)
+            recent.vector_scales.fill_(torch.nan)
         workspace = torch.empty(2, capacity * heads * size * 2, dtype=torch.uint8, device=device)
-        self.reader = LayerReader(workspace, capacity, recent, self.leases.table, has_feedback)
+        self.attention = LayerAttention(
+            name="",
+            format=shape.format,
+            workspace=workspace,
+            workspace_tokens=capacity,
+            on_fallback=print,
+            window=recent,
+            leases=self.leases.table,
+            has_feedback=has_feedback,
+        )
         self.requests = {}
 
     def start(self, name, place=0, cached=0):
@@ -176,17 +182,7 @@ class Layer:
         )
         query = self._random(3, starts[-1]).transpose(0, 1).flatten(1, 2) * 2
         output = torch.full_like(query, torch.nan)
-        self.reader.attend(
-            query,
-            *new,
-            output,
-            self.caches,
-            self.scales,
-            self.softmax,
-            batch,
-            self.kernel,
-            self.steps,
-        )
+        self.attention.attend(query, *new, output, self.cache, self.softmax, batch, self.kernel)
 
         unrounded = {}
         for index, (request, length, count) in enumerate(
@@ -248,6 +244,6 @@ class Layer:
         for position in range(first, len(slots)):
             low, high = codes[max(position - 15, 0) :][:16].aminmax(dim=0)
             is_kept = high - low <= 1
-            if self.reader.has_feedback is not None:
-                is_kept[self.reader.has_feedback.bool()] = False
+            if self.attention.has_feedback is not None:
+                is_kept[self.attention.has_feedback.bool()] = False
             request.rows[0, position][is_kept] = cached[position][is_kept]

@@ -46,15 +46,15 @@ def register():
 
 def shorten_lengths():
     """A fault for the self-test to catch."""
-    from kvq_plugin.engines.sglang import flash_attn
+    from kvq_plugin.engines.sglang import attention
 
-    describe = flash_attn._batch
+    describe = attention._batch
 
     def shortened(*args, **options):
         batch = describe(*args, **options)
         return replace(batch, seq_lens=batch.seq_lens - 1) if batch.decodes else batch
 
-    flash_attn._batch = shortened
+    attention._batch = shortened
 
 
 def _audited(stock, runner, step, *args, **kwargs):
@@ -73,15 +73,15 @@ def _audited(stock, runner, step, *args, **kwargs):
 
 def _check(runner, step, *, is_sabotaged):
     layer = [one for one in runner.model.modules() if hasattr(one, "kvq_attention")][-1]
-    reader, pool = layer.kvq_attention.reader, runner.token_to_kv_pool
-    ring = reader.window.ring
+    attention, pool = layer.kvq_attention, runner.token_to_kv_pool
+    ring = attention.window.ring
     if is_sabotaged:
         ring.copy_(ring.roll(1, dims=2))
     drafted = step.forward_mode.is_target_verify() * len(step.input_ids) // step.batch_size
-    rows = reader.leases[: step.batch_size, 0].long()
+    rows = attention.leases[: step.batch_size, 0].long()
     back = torch.arange(1, ring.shape[2] + 1, device=rows.device)
     positions = (step.seq_lens + drafted)[:, None] - back
-    is_readable = (positions >= reader.window.contents[rows, 1:2]) & (rows >= 0)[:, None]
+    is_readable = (positions >= attention.window.contents[rows, 1:2]) & (rows >= 0)[:, None]
     sequence, position = is_readable.nonzero()[:, 0], positions[is_readable]
 
     slots = runner.req_to_token_pool.req_to_token[step.req_pool_indices[sequence], position].long()

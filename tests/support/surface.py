@@ -13,7 +13,7 @@ import typer
 from fastapi.testclient import TestClient
 
 import kvq_plugin
-import kvq_plugin.runtime.reader  # Defines the ops of the window and of prefill.
+import kvq_plugin.runtime.attention.layer  # Defines the ops of the window and of prefill.
 import kvq_plugin.training
 from kvq_plugin.admin.standalone import profile_app
 from kvq_plugin.cli import app

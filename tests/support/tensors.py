@@ -4,6 +4,10 @@ import ml_dtypes
 import numpy as np
 import torch
 
+from kvq_plugin.formats.fp8 import format_of
+from kvq_plugin.formats.registry import BY_NAME
+from kvq_plugin.ops.cache.view import PagedCache
+
 E4M3, E5M2, FNUZ = torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz
 FLOATS = [torch.bfloat16, torch.float16, torch.float32]
 GPU_FORMATS = [E4M3, E5M2]
@@ -14,6 +18,11 @@ ORACLE_TYPES = {
     FNUZ: ml_dtypes.float8_e4m3fnuz,
 }
 GUARD_BYTE, GUARD_BYTES = 0xA5, 64
+
+
+def paged(caches, scales, steps=None):
+    format = format_of(caches[0].dtype) if steps is None else BY_NAME[KVQ4]
+    return PagedCache(format, *caches, *scales, steps)
 
 
 def every_value(dtype):

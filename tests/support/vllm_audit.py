@@ -6,8 +6,8 @@ and position. A stale entry does not.
 
 import torch
 
-from kvq_plugin.engines.vllm.hooks import after
-from kvq_plugin.engines.vllm.metadata import KvqMetadataBuilder
+from kvq_plugin.engines.patch import wrapped
+from kvq_plugin.engines.vllm.metadata import BatchBuilder
 from support.attention import window_entries
 
 
@@ -16,30 +16,36 @@ class Audit:
 
     def __init__(self, worker, layer):
         self.layer, self.batch, self.counts = layer, None, {"entries": 0, "stale": 0}
-        describe = KvqMetadataBuilder._batch
+        describe = BatchBuilder._batch
 
         def keep(builder, step):
             self.batch = describe(builder, step)
             return self.batch
 
-        KvqMetadataBuilder._batch = keep
-        after(worker.model_runner, "execute_model", lambda *_, **__: self.check())
+        BatchBuilder._batch = keep
+        runner = worker.model_runner
+        runner.execute_model = wrapped(runner.execute_model, self.execute)
+
+    def execute(self, stock, *args, **options):
+        output = stock(*args, **options)
+        self.check()
+        return output
 
     def check(self):
-        batch, self.batch, reader = self.batch, None, self.layer.impl.kvq_reader
+        batch, self.batch, attention = self.batch, None, self.layer.impl.kvq_attention
         if batch is None:
             return
         if self.is_sabotaged:
-            reader.window.ring.copy_(reader.window.ring.roll(1, dims=2))
-        rows = reader.leases[: len(batch.seq_lens), 0].long()
-        starts, tokens = reader.window.contents[rows, 1:2], reader.window.ring.shape[2]
+            attention.window.ring.copy_(attention.window.ring.roll(1, dims=2))
+        rows = attention.leases[: len(batch.seq_lens), 0].long()
+        starts, tokens = attention.window.contents[rows, 1:2], attention.window.ring.shape[2]
         positions = batch.seq_lens[:, None] - torch.arange(1, tokens + 1, device=rows.device)
         is_live = (rows >= 0) & (batch.query_starts.diff() > 0)
         sequence, back = ((positions >= starts) & is_live[:, None]).nonzero().T
         position, page_size = positions[sequence, back], self.layer.kv_cache.shape[2]
         pages = batch.block_table[sequence, position // page_size].long()
         cached = self.layer.kv_cache.view(torch.uint8)[pages, :, position % page_size]
-        values = window_entries(reader.window.ring, rows[sequence], position).flatten(2)
+        values = window_entries(attention.window.ring, rows[sequence], position).flatten(2)
         codes = values.clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8)
         self.counts["entries"] += len(position)
         self.counts["stale"] += int((codes != cached).flatten(1).any(1).sum())

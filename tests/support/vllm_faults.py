@@ -6,12 +6,12 @@ from unittest import mock
 
 
 def plant(fault):
-    from kvq_plugin.engines.vllm import flash_attn, metadata
-    from kvq_plugin.runtime.leases import Leases
+    from kvq_plugin.engines.vllm import kernels, metadata
+    from kvq_plugin.runtime.attention.leases import Leases
 
-    describe = metadata.KvqMetadataBuilder._batch
-    prefill = flash_attn.KvqFlashAttentionImpl._prefill
-    patch_batch = functools.partial(mock.patch.object, metadata.KvqMetadataBuilder, "_batch")
+    describe = metadata.BatchBuilder._batch
+    prefill = kernels.flash_attention
+    patch_batch = functools.partial(mock.patch.object, metadata.BatchBuilder, "_batch")
 
     def changed(**changes):
         def batch(builder, step):
@@ -21,13 +21,13 @@ def plant(fault):
 
         return patch_batch(batch)
 
-    def unmasked(impl, query, key, value, output, call):
-        return prefill(impl, query, key, value, output, replace(call, is_causal=False))
+    def unmasked(version, query, key, value, output, call, softmax):
+        return prefill(version, query, key, value, output, replace(call, is_causal=False), softmax)
 
     return {
         "pages": changed(block_table=lambda batch: (batch.block_table - 1).clamp_min(0)),
         "lengths": changed(seq_lens=lambda batch: batch.seq_lens - 1),
-        "mask": mock.patch.object(flash_attn.KvqFlashAttentionImpl, "_prefill", unmasked),
+        "mask": mock.patch.object(kernels, "flash_attention", unmasked),
         "requests": mock.patch.object(Leases, "release"),
         "metadata": patch_batch(return_value=None),
     }[fault]

@@ -37,8 +37,8 @@ __device__ float direction(float m, float v, const Rule& rule, const Job& job) {
   }
 }
 
-// Steps the warp's groups, from `group` on. The fast path refuses extreme moments: it then writes
-// nothing and returns false.
+// VectorScales the warp's groups, from `group` on. The fast path refuses extreme moments: it then
+// writes nothing and returns false.
 template <typename T, typename FirstCodec, typename SecondCodec, bool kFast>
 __device__ bool step_groups(const Rule& rule, const Job& job, int64_t group) {
   constexpr int kWidth = kFast ? kVectorWidth<T> : 4;

@@ -17,8 +17,8 @@ namespace kvq {
 constexpr int kAttentionWarps = 4, kAttentionThreads = kAttentionWarps * kWarpSize;
 constexpr int kTileTokens = 16;  // that a warp attends to at once
 
-// A stage has two to this power of cached tokens.
-constexpr __host__ __device__ int stage_bits(bool has_steps) { return has_steps ? 7 : 6; }
+// A stage has two to this power of cached tokens, and so the same bytes in every format.
+constexpr __host__ __device__ int stage_bits(int values_per_byte) { return 5 + values_per_byte; }
 
 // A query row is one query head of one token. A warp serves one or two sets of rows, and rows
 // beyond what a block serves take further passes over the cache.
@@ -34,8 +34,9 @@ constexpr int attention_width(int64_t head_size) {
 
 constexpr __host__ __device__ int tile_bytes(int width) { return kTileTokens * 2 * width; }
 
-constexpr __host__ __device__ int stage_bytes(int width, bool has_steps) {
-  return kAttentionWarps * tile_bytes(width) + (has_steps * kStepPairBytes << stage_bits(true));
+constexpr __host__ __device__ int stage_bytes(int width, bool has_vector_scales) {
+  return kAttentionWarps * tile_bytes(width) +
+         (has_vector_scales * kVectorScalePairBytes << stage_bits(2));
 }
 
 constexpr int kPipelineDepth = 3;  // in stages
@@ -77,7 +78,7 @@ inline bool has_whole_vectors(const AttentionParams& params) {
   int64_t counts = reinterpret_cast<intptr_t>(params.recent.data);
   for (const auto& [cache, scale, scale_stride, head_size] : params.kv.sides) {
     counts |= reinterpret_cast<intptr_t>(cache.data) | cache.head_stride | cache.slot_stride |
-              cache.page_gap | head_size / (params.kv.steps.data ? 2 : 1);
+              cache.page_gap | head_size / traits_of(params.kv.format).values_per_byte;
   }
   return counts % kVectorBytes == 0;
 }
@@ -90,8 +91,8 @@ inline AttentionLaunch plan_attention(const AttentionParams& params, int first_s
   const PagedSequences& kv = params.kv;
   AttentionPlan plan{params, first_sequence};
   plan.width = attention_width(std::max(kv.sides[0].head_size, kv.sides[1].head_size));
-  const bool has_steps = kv.steps.data;
-  plan.stage_bits = stage_bits(has_steps);
+  const FormatTraits format = traits_of(kv.format);
+  plan.stage_bits = stage_bits(format.values_per_byte);
   plan.by_group = FastDivisor<>(params.group);
   plan.has_whole_vectors = has_whole_vectors(params);
   const int rows = params.query_tokens * params.group;
@@ -100,7 +101,7 @@ inline AttentionLaunch plan_attention(const AttentionParams& params, int first_s
   plan.passes = ceil_div(rows, plan.block_rows);
 
   // Each block lists where the sequences start, in shared memory and in 32 bits.
-  const int pipeline_bytes = kPipelineDepth * stage_bytes(plan.width, has_steps);
+  const int pipeline_bytes = kPipelineDepth * stage_bytes(plan.width, format.has_vector_scales);
   const int room = device.shared_bytes_per_block - kOtherSharedBytes;
   const int most_stages = (kv.max_length >> (plan.stage_bits - 1)) + 2;
   plan.sequences =
@@ -113,7 +114,7 @@ inline AttentionLaunch plan_attention(const AttentionParams& params, int first_s
   // the next, or the work of kvq4, which has twice the values in a stage.
   const int columns = kv.heads * plan.passes;
   const bool has_many_turns = int64_t{columns} * plan.sequences >= 4 * device.multiprocessors;
-  const int wanted = std::min(256 / plan.width + (has_many_turns || has_steps),
+  const int wanted = std::min(256 / plan.width + (has_many_turns || format.values_per_byte > 1),
                               attention_residency(plan.width, plan.sets));
   const int residency = std::clamp(room / (shared_bytes + 2 * kOtherSharedBytes), 1, wanted);
   plan.ranges =

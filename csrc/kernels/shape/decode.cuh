@@ -90,7 +90,7 @@ class DecodeShaper : ShapeJob<kWidth, Codec, kRoundsAll> {
   __device__ void shape(const Tile<kWidth>& centred, Weights& weights,
                         Tile<kWidth>& settled) const {
     __shared__ uint4 errors[kWarps][kWarpSize];
-    Sums sums[2] = {};
+    Accumulator sums[2] = {};
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) {
       const ChunkOperands operands = load_chunk<kWidth>(centred, chunk);
@@ -102,7 +102,7 @@ class DecodeShaper : ShapeJob<kWidth, Codec, kRoundsAll> {
       return __syncthreads();
     }
     if (!kHoldsAllWeights) load_feedback(weights);
-    if constexpr (Codec::kHasSteps) divide_by_steps(sums, settled);
+    if constexpr (Codec::kHasVectorScales) divide_by_vector_scales(sums, settled);
 
     // Every warp passes kWarps barriers. Warp w's errors are ready once w + 1 have been passed.
 #pragma unroll
@@ -120,7 +120,7 @@ class DecodeShaper : ShapeJob<kWidth, Codec, kRoundsAll> {
     for (int passed = warp(); passed < kWarps; ++passed) pass_barrier();
   }
 
-  __device__ void divide_by_steps(Sums (&sums)[2], Tile<kWidth>& settled) const {
+  __device__ void divide_by_vector_scales(Accumulator (&sums)[2], Tile<kWidth>& settled) const {
     __shared__ float4 parts[kWarps][kWarpSize];
     const RowSizes own = RowSizes::of(sums[0], sums[1]);
     parts[warp()][lane()] = {own.rows[0].squares, own.rows[0].peak, own.rows[1].squares,

@@ -54,7 +54,7 @@ inline int key_passes(const ShapeParams& params) {
 
 // Shares out the rows, and returns the grid.
 inline dim3 divide(ShapePlan& plan, uint32_t rows_per_block) {
-  const auto& [kv, sides, tables, steps] = plan.work;
+  const auto& [kv, sides, tables, vector_scales] = plan.work;
   plan.rows_per_block = rows_per_block;
   plan.query_blocks = ceil_div(kv.tokens * sides[0].group, rows_per_block);
   plan.key_blocks = ceil_div(kv.tokens, rows_per_block);
@@ -77,7 +77,7 @@ inline ShapeLaunch plan_shaping(const ShapeParams& params, const DeviceTraits& d
   const int64_t rows = kv.tokens * (params.sides[0].group + key_passes(params));
   ShapePlan plan{params};
   plan.by_group = FastDivisor<>(params.sides[0].group);
-  plan.is_packed = params.steps.data || is_packed(params);
+  plan.is_packed = traits_of(kv.format).has_vector_scales || is_packed(params);
 
   // The decode kernel fetches its tables for each tile, which pays only while the tiles are few.
   constexpr int kDecodeBlocksPerMultiprocessor = 2;

@@ -90,9 +90,9 @@ class ShapeJob {
                        const HeadStats& stats) const {
     if (place < 0 || channels() <= 0) return;
     const Half8& x = packs[column() / 8];
-    if constexpr (Codec::kHasSteps) {
+    if constexpr (Codec::kHasVectorScales) {
       if (is_cached_)
-        return emit_in_steps(x, packs[kPacksPerRow].get(0), row, place, to.scale, stats);
+        return emit_levels(x, packs[kPacksPerRow].get(0), row, place, to.scale, stats);
     }
     to.store(place + column() * to.stride, channels(), x);
     if (!kv_.stats) return;
@@ -104,12 +104,12 @@ class ShapeJob {
     }
   }
 
-  __device__ void emit_in_steps(const Half8& x, __half step, uint32_t row, int64_t place,
-                                float scale, const HeadStats& stats) const {
+  __device__ void emit_levels(const Half8& x, __half vector_scale, uint32_t row, int64_t place,
+                              float scale, const HeadStats& stats) const {
     reinterpret_cast<uint32_t*>(kv_.sides[0].cache.data + place)[column() / 8] =
         Kvq4Codec::encode(x);
-    if (column() == 0) step_pair(plan_.work, entry_of(row))[0] = step;
-    if (kv_.stats) stats.observe<Codec>(Kvq4Codec::times(x, float(step) * scale), scale);
+    if (column() == 0) vector_scale_pair(plan_.work, entry_of(row))[0] = vector_scale;
+    if (kv_.stats) stats.observe<Codec>(Kvq4Codec::times(x, float(vector_scale) * scale), scale);
   }
 
   __device__ void observe_query(const Half8& x, uint32_t row) const {

@@ -103,7 +103,7 @@ class PrefillShaper : ShapeJob<kWidth, Codec, kRoundsAll> {
         pack(row_of(pass)) = centre(rows[pass]);
       }
     };
-    if (__builtin_expect(Codec::kHasSteps || plan_.is_packed, true)) {
+    if (__builtin_expect(Codec::kHasVectorScales || plan_.is_packed, true)) {
       return kv_.float_type == FloatType::kBFloat16 ? fill_packed(__nv_bfloat16{})
                                                     : fill_packed(__half{});
     }

@@ -45,10 +45,11 @@ __device__ inline Floats gather(const void* data, FloatType type, int64_t first,
   return x;
 }
 
-// K's and V's steps of the block's head, for a token that is stored.
-__device__ inline __half* step_pair(const ShapeParams& work, int64_t slot) {
-  const int64_t offset = work.steps.offset(slot, work.kv.slots.page_size.divide(slot), blockIdx.x);
-  return reinterpret_cast<__half*>(work.steps.data + offset);
+// K's and V's vector scales of the block's head, for a token that is stored.
+__device__ inline __half* vector_scale_pair(const ShapeParams& work, int64_t slot) {
+  const int64_t offset =
+      work.vector_scales.offset(slot, work.kv.slots.page_size.divide(slot), blockIdx.x);
+  return reinterpret_cast<__half*>(work.vector_scales.data + offset);
 }
 
 // Where a side's results go.

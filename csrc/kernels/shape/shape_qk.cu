@@ -27,7 +27,7 @@ __global__ void __launch_bounds__(PrefillShaper<kWidth, Codec, kRoundsAll>::kThr
   extern __shared__ uint4 shared_memory[];
   if (blockIdx.y >= plan.shaping_blocks) {
     const uint32_t block = blockIdx.y - plan.shaping_blocks;
-    if constexpr (!Codec::kHasSteps) {
+    if constexpr (!Codec::kHasVectorScales) {
       return write_values(plan, block);
     } else if (plan.work.kv.float_type == FloatType::kFloat16) {
       return write_kvq4_values<kWidth, __half>(plan, block);
@@ -45,7 +45,7 @@ __global__ void __launch_bounds__(DecodeShaper<kWidth, Codec, T, kRoundsAll>::kT
   if (blockIdx.y < plan.shaping_blocks) {
     const auto [rows, index] = job_of_block<kRoundsAll>(plan);
     DecodeShaper<kWidth, Codec, T, kRoundsAll>(plan, rows).run(index);
-  } else if constexpr (Codec::kHasSteps) {
+  } else if constexpr (Codec::kHasVectorScales) {
     write_kvq4_values<kWidth, T>(plan, blockIdx.y - plan.shaping_blocks);
   } else {
     write_values<T, kKvPackWidth>(plan, blockIdx.y - plan.shaping_blocks);
@@ -76,7 +76,7 @@ cudaError_t launch_shape(const ShapeParams& params, DeviceStream stream) {
 
 cudaError_t shape_qk(const ShapeParams& params, DeviceStream stream) {
   if (params.kv.tokens == 0) return cudaSuccess;
-  if (params.steps.data) return launch_shape<Kvq4Codec, false>(params, stream);
+  if (params.kv.format == FormatId::kKvq4) return launch_shape<Kvq4Codec, false>(params, stream);
   const bool rounds_all =
       params.sides[kQuery].form != ShapedForm::kUnrounded && key_passes(params) == 1;
   return dispatch(rounds_all,

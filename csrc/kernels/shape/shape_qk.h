@@ -59,7 +59,7 @@ struct ShapeParams {
   KvCacheParams kv;
   ShapeSide sides[kShapedRowKinds];
   ShapeTables tables;
-  PagedCache<int64_t> steps;  // of a kvq4 cache, which needs packed rows; null for E4M3
+  PagedCache<int64_t> vector_scales;  // if the format has them; it then needs packed rows
 };
 
 cudaError_t shape_qk(const ShapeParams& params, DeviceStream stream);

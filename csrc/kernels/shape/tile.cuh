@@ -17,7 +17,7 @@ namespace kvq {
 using Half8 = Pack<__half, 8>;
 
 // A warp's vectors in shared memory. The spare pack puts the rows in different banks, and
-// holds a row's step where the format has one.
+// holds a row's vector scale where the format has one.
 template <int kWidth>
 using Tile = Half8[kTileRows][kWidth / 8 + 1];
 
@@ -25,7 +25,7 @@ using Tile = Half8[kTileRows][kWidth / 8 + 1];
 struct ChunkOperands {
   uint4 first, second;
 
-  __device__ void add_to(Sums& sums, uint4 weights) const {
+  __device__ void add_to(Accumulator& sums, uint4 weights) const {
     add_product(sums, first, {weights.x, weights.y});
     add_product(sums, second, {weights.z, weights.w});
   }
@@ -39,12 +39,12 @@ __device__ ChunkOperands load_chunk(const Tile<kWidth>& tile, int chunk) {
   return {load_matrices<false>(row), load_matrices<false>(row + 2 * sizeof(Half8))};
 }
 
-// Finds the steps of a lane's two rows, between mixing and feedback.
+// Finds the vector scales of a lane's two rows, between mixing and feedback.
 struct RowSizes {
   using Size = Kvq4Codec::Size;
   Size rows[2];
 
-  __device__ static RowSizes of(const Sums& first, const Sums& second) {
+  __device__ static RowSizes of(const Accumulator& first, const Accumulator& second) {
     const auto pair = [](const float (&sums)[2]) { return Size::of(sums[0]) + Size::of(sums[1]); };
     const auto row = [&](int i) { return pair(first.values[i]) + pair(second.values[i]); };
     return {{row(0), row(1)}};
@@ -55,17 +55,17 @@ struct RowSizes {
     rows[1] = rows[1] + other.rows[1];
   }
 
-  // Once all panels are added. A warp that `keeps_steps` also leaves them in the tile.
+  // Once all panels are added. A warp that `keeps_scales` also leaves them in the tile.
   template <int kWidth, int kPanels>
-  __device__ void divide(Sums (&sums)[kPanels], int head_size, Tile<kWidth>& tile,
-                         bool keeps_steps) const {
+  __device__ void divide(Accumulator (&sums)[kPanels], int head_size, Tile<kWidth>& tile,
+                         bool keeps_scales) const {
     const uint32_t lane = threadIdx.x % kWarpSize;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const __half step =
-          rows[row].over_lanes(4).step(head_size, Kvq4Codec::kMax / Kvq4Codec::kTopLevel);
-      if (keeps_steps && lane % 4 == 0) tile[lane / 4 + 8 * row][kWidth / 8].set(0, step);
-      const float inverse = Kvq4Codec::inverse(step);
+      const __half vector_scale =
+          rows[row].over_lanes(4).vector_scale(head_size, Kvq4Codec::kMax / Kvq4Codec::kTopLevel);
+      if (keeps_scales && lane % 4 == 0) tile[lane / 4 + 8 * row][kWidth / 8].set(0, vector_scale);
+      const float inverse = Kvq4Codec::inverse(vector_scale);
 #pragma unroll
       for (int i = 0; i < 2 * kPanels; ++i) sums[i / 2].values[row][i % 2] *= inverse;
     }
@@ -80,8 +80,8 @@ struct RoundedPanels {
 
   RoundedPanels() = default;
 
-  __device__ RoundedPanels(const Sums& first, Sums second, uint32_t weights) {
-    const auto settle = [&](const Sums& sums, int panel, int row) {
+  __device__ RoundedPanels(const Accumulator& first, Accumulator second, uint32_t weights) {
+    const auto settle = [&](const Accumulator& sums, int panel, int row) {
       values[panel][row] = saturated_pair(sums.values[row][0], sums.values[row][1]);
       return bits_of(Codec::rounding_error(values[panel][row]));
     };
@@ -91,7 +91,7 @@ struct RoundedPanels {
   }
 
   // For rows that stay in 16 bits, which have no error to feed back.
-  __device__ static RoundedPanels unrounded(const Sums& first, const Sums& second) {
+  __device__ static RoundedPanels unrounded(const Accumulator& first, const Accumulator& second) {
     const auto pair = [](const float (&sums)[2]) { return saturated_pair(sums[0], sums[1]); };
     RoundedPanels panels;
 #pragma unroll
@@ -119,7 +119,7 @@ __device__ void shape_tile(Tile<kWidth>& tile, const uint4* mixing, const uint4*
                            bool is_rounded, int head_size) {
   constexpr int kPanels = kWidth / kPanelWidth;
   const uint32_t lane = threadIdx.x % kWarpSize;
-  Sums sums[kPanels] = {};
+  Accumulator sums[kPanels] = {};
 #pragma unroll 1
   for (int chunk = 0; chunk < kWidth / kShapeChunk; ++chunk) {
     const ChunkOperands operands = load_chunk<kWidth>(tile, chunk);
@@ -139,7 +139,7 @@ __device__ void shape_tile(Tile<kWidth>& tile, const uint4* mixing, const uint4*
     return;
   }
 
-  if constexpr (Codec::kHasSteps) {
+  if constexpr (Codec::kHasVectorScales) {
     RowSizes sizes;
 #pragma unroll
     for (int panel = 0; panel < kPanels; panel += 2)

@@ -80,11 +80,11 @@ __device__ void write_kvq4_values(const ShapePlan& plan, uint32_t block) {
                               : Pack<T, kKvPackWidth>{};
     const int64_t entry = exists ? load_listed_entry(kv.slots, token) : -1;
     const auto x = Codec::rotated(Codec::in_range(given, scale), side.head_size);
-    const __half step = Codec::size_of(x).over_lanes(kLanes).step(side.head_size);
+    const __half vector_scale = Codec::size_of(x).over_lanes(kLanes).vector_scale(side.head_size);
     if (exists && is_stored(kv.slots, entry)) {
       cache_address<uint32_t>(side, kv.slots, entry, head)[pack] =
-          Codec::encode(Codec::times(x, Codec::inverse(step)));
-      if (pack == 0) step_pair(plan.work, entry)[1] = step;
+          Codec::encode(Codec::times(x, Codec::inverse(vector_scale)));
+      if (pack == 0) vector_scale_pair(plan.work, entry)[1] = vector_scale;
       if (kv.stats) stats.observe<Codec>(given, scale);
     } else if (exists && kv.stats && (head | pack) == 0) {
       uncount_token(kv.stats, is_padding(kv.slots, entry));

@@ -57,21 +57,23 @@ template <typename T>
 __device__ void copy_cached(Kvq4Codec, T* output, const PagedSequences& kv, TokenPlace place) {
   struct Encoded {
     uint32_t codes;
-    __half step;
+    __half vector_scale;
   };
   const CachedSide& side = kv.sides[blockIdx.y];
-  const char *codes = codes_at(kv, side.cache, place, 0), *steps = codes_at(kv, kv.steps, place, 0);
+  const char *codes = codes_at(kv, side.cache, place, 0),
+             *vector_scales = codes_at(kv, kv.vector_scales, place, 0);
   const auto load = [&](int head) {
     if (!codes) return Encoded{};
     const auto* words = reinterpret_cast<const uint32_t*>(codes + head * side.cache.head_stride);
-    const auto* pair = reinterpret_cast<const __half*>(steps + head * kv.steps.head_stride);
+    const auto* pair =
+        reinterpret_cast<const __half*>(vector_scales + head * kv.vector_scales.head_stride);
     return Encoded{__ldcs(words + threadIdx.x), __ldg(pair + blockIdx.y)};
   };
   // Other tokens' lanes may be on another path, so only those of one rotation meet.
   const uint32_t lanes = Kvq4Codec::rotated_channels(side.head_size) / kKvPackWidth;
   const uint32_t peers = ((1 << lanes) - 1) << (cuda::ptx::get_sreg_laneid() & -lanes);
   copy_heads(output, kv.heads, side.head_size, load, [&](Encoded found, int head) {
-    auto x = Kvq4Codec::decode(found.codes, found.step);
+    auto x = Kvq4Codec::decode(found.codes, found.vector_scale);
     if (blockIdx.y == 1) x = Kvq4Codec::rotated(x, side.head_size, peers);
     return Dequantizer<T>(__ldg(side.scale + head * side.scale_stride))(x);
   });
@@ -96,7 +98,7 @@ __global__ void gather_context_kernel(const __grid_constant__ GatherParams param
       const T* address = row_address<T>(params.fresh[blockIdx.y], row, head) + column;
       return row < params.fresh_tokens ? load_pack<kKvPackWidth>(address) : Pack<T, kKvPackWidth>{};
     };
-    if constexpr (!Codec::kHasSteps) {
+    if constexpr (!Codec::kHasVectorScales) {
       if (blockIdx.y == 0 && piece.first + piece.cached > 0) {
         const int length = piece.first + __ldg(params.starts + index + 1) - (token - offset);
 #pragma unroll 1
@@ -129,7 +131,7 @@ cudaError_t gather_context(const GatherParams& params, DeviceStream stream) {
   const PagedSequences& kv = params.kv;
   const int head_size = std::max(kv.sides[0].head_size, kv.sides[1].head_size);
   const LaunchConfig config = gather_launch_config(params.tokens, kv.heads, head_size);
-  return dispatch_codec(kv.fp8_type, kv.steps.data, [&](auto codec) {
+  return dispatch_codec(kv.format, [&](auto codec) {
     return dispatch(params.float_type, [&](auto real) {
       return launch(gather_context_kernel<decltype(real), decltype(codec)>, config, params, stream);
     });

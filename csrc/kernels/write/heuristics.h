@@ -27,10 +27,12 @@ inline LaunchConfig kv_launch_config(const KvCacheParams& params, int width) {
 }
 
 // The block is (pack, head, K or V), and the grid (sequence, token, group of heads).
-inline LaunchConfig recent_launch_config(int sequences, int query_tokens, const RecentRing& ring) {
+inline LaunchConfig recent_launch_config(FormatId format, int sequences, int query_tokens,
+                                         const RecentRing& ring) {
   int packs = ring.width / kKvPackWidth;
-  // In kvq4, a vector's lanes agree on its step, so they are a power of two.
-  if (ring.steps) packs = ring.width <= 32 ? 8 : ring.width <= 64 ? 16 : 32;
+  // A vector's lanes reduce to find its scale, so they are a power of two.
+  if (traits_of(format).has_vector_scales)
+    packs = ring.width <= 32 ? 8 : ring.width <= 64 ? 16 : 32;
   const int heads = std::min(ring.heads, kKvThreads / (2 * packs));
   return {dim3(sequences, std::min(query_tokens, ring.tokens), ceil_div(ring.heads, heads)),
           dim3(packs, heads, 2)};

@@ -32,7 +32,7 @@ __global__ void read_kv_kernel(const __grid_constant__ KvCacheParams params) {
 
 cudaError_t read_kv(const KvCacheParams& params, DeviceStream stream) {
   if (params.tokens == 0) return cudaSuccess;
-  return dispatch_codec(params.fp8_type, [&](auto codec) {
+  return dispatch_fp8_codec(params.format, [&](auto codec) {
     return dispatch(params.float_type, splits_into_packs(params), [&](auto real, auto packed) {
       constexpr int kWidth = packed ? kKvPackWidth : 1;
       return launch(read_kv_kernel<decltype(real), decltype(codec), kWidth>,

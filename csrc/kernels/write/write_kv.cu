@@ -126,7 +126,7 @@ cudaError_t launch_write(const KvCacheParams& params, DeviceStream stream) {
 
 cudaError_t write_kv(const KvCacheParams& params, DeviceStream stream) {
   if (params.tokens == 0) return cudaSuccess;
-  return dispatch_codec(params.fp8_type, [&](auto codec) {
+  return dispatch_fp8_codec(params.format, [&](auto codec) {
     return dispatch(params.float_type, params.stats != nullptr, [&](auto real, auto stats) {
       return launch_write<decltype(real), decltype(codec), stats>(params, stream);
     });

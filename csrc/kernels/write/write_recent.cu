@@ -66,8 +66,8 @@ struct Entry {
     const auto plain = Codec::in_range(given, scale);
     const auto rotated = Codec::rotated(plain, ring.width * Codec::kValuesPerByte);
     const auto x = threadIdx.z ? rotated : plain;
-    const __half step = Codec::size_of(x).over_lanes(blockDim.x).fine_step();
-    Pack<float, kKvPackWidth> low = Codec::times(x, Codec::inverse(step)), high;
+    const __half vector_scale = Codec::size_of(x).over_lanes(blockDim.x).fine_vector_scale();
+    Pack<float, kKvPackWidth> low = Codec::times(x, Codec::inverse(vector_scale)), high;
 #pragma unroll
     for (int i = 0; i < kKvPackWidth; ++i) {
       high.set(i, Codec::nearest_level(low.get(i) / 16.0f));
@@ -76,8 +76,8 @@ struct Entry {
     store(0, Codec::encode(low));
     store(1, Codec::encode(high));
     if (is_stored && threadIdx.x == 0)
-      reinterpret_cast<__half*>(ring.steps)[2 * ring.entry(row, head, position) + threadIdx.z] =
-          step;
+      reinterpret_cast<__half*>(
+          ring.vector_scales)[2 * ring.entry(row, head, position) + threadIdx.z] = vector_scale;
   }
 };
 
@@ -109,7 +109,7 @@ __global__ void write_recent_kernel(const __grid_constant__ RecentWriteParams pa
                : Pack<T, kKvPackWidth>{};
     const float scale = exists ? __ldg(cached.scale + head * cached.scale_stride) : 1.0f;
     const Entry entry{ring, lease.row, head, length - 1 - back, exists && is_written};
-    if constexpr (Codec::kHasSteps) {
+    if constexpr (Codec::kHasVectorScales) {
       entry.store_nibbles(x, scale);
     } else if (exists && threadIdx.z == 0) {
       entry.store_bytes(keep_offsets_rounded(over_scale(x, scale), params.kv, params.has_feedback,
@@ -134,8 +134,9 @@ __global__ void write_recent_kernel(const __grid_constant__ RecentWriteParams pa
 cudaError_t write_recent(const RecentWriteParams& params, DeviceStream stream) {
   const PagedSequences& kv = params.kv;
   if (kv.sequences == 0) return cudaSuccess;
-  const LaunchConfig config = recent_launch_config(kv.sequences, params.query_tokens, params.ring);
-  return dispatch_codec(kv.fp8_type, kv.steps.data, [&](auto codec) {
+  const LaunchConfig config =
+      recent_launch_config(kv.format, kv.sequences, params.query_tokens, params.ring);
+  return dispatch_codec(kv.format, [&](auto codec) {
     return dispatch(params.float_type, [&](auto real) {
       return launch(write_recent_kernel<decltype(real), decltype(codec)>, config, params, stream);
     });

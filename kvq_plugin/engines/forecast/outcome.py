@@ -57,7 +57,7 @@ def forecast(setup: Setup, profile: Profile | None, *, is_auto: bool) -> Outcome
         layers = [setup.facts_of(shape) for shape in setup.model.layers]
         if profile:
             profile.model.require_same_as(setup.model.identity)
-        elif is_auto and worker.has_fp8:
+        elif is_auto and worker.has_quantized_cache:
             profile = _as_auto_would_fit(setup, worker, layers, outcome.warnings)
         plans = plan(worker, layers, profile)
         if isinstance(plans, Refusal):
@@ -81,9 +81,9 @@ def forecast(setup: Setup, profile: Profile | None, *, is_auto: bool) -> Outcome
 def _warnings(
     setup: Setup, worker: WorkerFacts, profile: Profile | None, *, is_auto: bool
 ) -> Iterator[str]:
-    if not worker.has_fp8 and (profile or is_auto):
+    if not worker.has_quantized_cache and (profile or is_auto):
         yield UNUSED_PROFILE
-    used = profile if worker.has_fp8 else None
+    used = profile if worker.has_quantized_cache else None
     if setup.has_peers and is_auto and used:
         yield "Peers need KVQ_PEERS_PROFILE, whose value only the fit will give."
     elif setup.has_peers:
@@ -95,8 +95,8 @@ def _as_auto_would_fit(
     setup: Setup, worker: WorkerFacts, layers: list[LayerFacts], warnings: list[str]
 ) -> Profile | None:
     """One with the structure of the fit's result. No decision depends on its numbers."""
-    if setup.unrun_because:
-        raise cannot_fit_auto(setup.unrun_because)
+    if setup.fit_unsupported_reason:
+        raise cannot_fit_auto(setup.fit_unsupported_reason)
     settings = auto.settings_for(worker, layers)
     if cause := fitting.obstacle(layers):
         warnings.append(auto.fits_nothing(cause))
@@ -105,13 +105,15 @@ def _as_auto_would_fit(
         name=settings.recipe,
         max_model_len=worker.max_model_len,
         rope=describe_rope(worker.config, worker.max_model_len),
-        cache="kvq4" if layers[0].is_kvq4 else None,
+        cache="kvq4" if settings.format.needs_profile else None,
     )
     by_index = {layer.index or 0: layer for layer in layers}
     shaping = {at: _halving(one) for at, one in by_index.items() if _would_be_shaped(one, layers)}
     if recipe.cache and (unshaped := by_index.keys() - shaping.keys()):
         cause = "its keys cannot be shaped"
-        raise InputError(obstacles.cannot_have_kvq4(by_index[min(unshaped)].name, cause))
+        raise InputError(
+            obstacles.cannot_have_format(by_index[min(unshaped)].name, recipe.format, cause)
+        )
     return Profile(
         dict.fromkeys(by_index, LayerScales(torch.ones(1), torch.ones(1))),
         recipe,
@@ -140,8 +142,8 @@ def _outcome_of(layer: LayerFacts, planned: LayerPlan) -> LayerOutcome:
         backend=layer.backend.name,
         written_by_kvq=planned.left_to_engine is None,
         reason=planned.left_to_engine,
-        attended_by_kvq=planned.stock_attention is None,
-        attention_reason=planned.stock_attention,
+        attended_by_kvq=planned.attention_fallback_reason is None,
+        attention_reason=planned.attention_fallback_reason,
         has_profile_scales=planned.scales is not None,
         is_shaped=planned.shaping is not None,
         notes=list(planned.notes),

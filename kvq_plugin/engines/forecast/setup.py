@@ -11,13 +11,14 @@ from kvq_plugin.engines.forecast.flags import Flags
 from kvq_plugin.engines.forecast.model import LayerShape, Model
 from kvq_plugin.errors import InputError
 from kvq_plugin.formats import kvq4
-from kvq_plugin.formats.fp8 import E4M3, E5M2
+from kvq_plugin.formats.fp8 import E4M3, E5M2, FORMATS
+from kvq_plugin.formats.registry import ADDED
 from kvq_plugin.runtime.facts import BackendFacts, LayerFacts, WorkerFacts
 from kvq_plugin.runtime.sharding import HeadShard
 from kvq_plugin.shaping.channel_order import EngineChannels
 
 GIB = 2**30
-_FP8_DTYPES = {"fp8_e4m3": E4M3.dtype, "fp8_e5m2": E5M2.dtype, kvq4.NAME: E4M3.dtype}
+_FP8_DTYPES = {"fp8_e4m3": E4M3.dtype, "fp8_e5m2": E5M2.dtype, kvq4.KVQ4.name: E4M3.dtype}
 
 
 class Setup(ABC):
@@ -33,7 +34,7 @@ class Setup(ABC):
     batch_tokens: int
     decode_tokens: int
     has_peers: bool
-    unrun_because: str | None = None  # why kvq could not fit inside it
+    fit_unsupported_reason: str | None = None  # why kvq could not fit inside it
     cache_bytes: int | None = None  # of one GPU, where a flag gives them
     most_tokens: int | None = None
 
@@ -58,7 +59,7 @@ class Setup(ABC):
             engine=self.engine,
             config=self.model.config,
             max_model_len=self.max_model_len,
-            has_fp8=self.cache in self.cache_dtypes,
+            has_quantized_cache=self.cache in self.cache_dtypes,
             profile_is_auto=profile_is_auto,
             attention=settings.attention_mode(),
             recent_tokens=settings.recent_tokens(),
@@ -88,13 +89,12 @@ class Setup(ABC):
             heads=heads,
             head_size=shape.head_size,
             backend=backend,
-            fp8_dtype=fp8_dtype,
-            is_kvq4=self.cache == kvq4.NAME,
+            format=ADDED.get(self.cache) or (FORMATS[fp8_dtype] if fp8_dtype else None),
             # Only the loaded model shows the order of its channels.
             channels=EngineChannels(origin="transformers"),
             is_mla=shape.is_mla,
             shares_with=None if shape.shares_with is None else f"layer {shape.shares_with}",
-            unhooked_because=None if fp8_dtype else f"its cache dtype is {self.cache}",
+            write_unsupported_reason=None if fp8_dtype else f"its cache dtype is {self.cache}",
             has_sinks_or_softcap=shape.has_sinks or shape.has_softcap,
             group=shape.query_heads // ranks // heads.count,
             value_head_size=shape.value_head_size,

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from kvq_plugin.ops.attention.reference import masked_attention
-from kvq_plugin.runtime.reader import Softmax
+from kvq_plugin.ops.attention.softmax import Softmax
 
 _QUERIES_AT_ONCE = 512
 

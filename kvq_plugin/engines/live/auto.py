@@ -13,12 +13,11 @@ from kvq_plugin.errors import InputError
 from kvq_plugin.fit.absmax import SEQUENCE_TOKENS
 from kvq_plugin.fit.recipes import REVISION
 from kvq_plugin.fit.settings import Settings
-from kvq_plugin.formats import kvq4
 from kvq_plugin.profile.fingerprint import fingerprint
 from kvq_plugin.profile.profile import Profile
 from kvq_plugin.profile.store import StoredProfile
 from kvq_plugin.runtime.facts import LayerFacts, WorkerFacts
-from kvq_plugin.runtime.plan import kvq4_refusal, stock_attention
+from kvq_plugin.runtime.plan import attention_fallback_reason, format_refusal
 from kvq_plugin.runtime.worker import WorkerRuntime
 from kvq_plugin.sources import text
 
@@ -52,13 +51,14 @@ def fits_nothing(cause: str) -> str:
 
 
 def settings_for(worker: WorkerFacts, layers: list[LayerFacts]) -> Settings:
-    if cause := kvq4_refusal(worker, layers):
+    if cause := format_refusal(worker, layers):
         raise InputError(cause)
-    if any(layer.is_kvq4 for layer in layers):
-        return Settings(cache=kvq4.NAME)
+    for layer in layers:
+        if layer.format and layer.format.needs_profile:
+            return Settings(cache=layer.format.name)
     if all(layer.is_mla for layer in layers):
         return Settings(recipe="absmax")
-    rounds_query = any(stock_attention(worker, one) for one in layers if one.fp8_dtype)
+    rounds_query = any(attention_fallback_reason(worker, one) for one in layers if one.format)
     return Settings(recipe="precise", attention="stock" if rounds_query else "kvq")
 
 

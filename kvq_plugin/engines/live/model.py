@@ -14,10 +14,10 @@ from kvq_plugin.engines.live import attention
 from kvq_plugin.engines.live.checkpoint import Checkpoint
 from kvq_plugin.engines.live.ranks import EngineRanks
 from kvq_plugin.errors import InputError
+from kvq_plugin.ops.attention.softmax import Softmax
 from kvq_plugin.profile.identity import ModelIdentity
 from kvq_plugin.runtime import obstacles
 from kvq_plugin.runtime.facts import BIDIRECTIONAL_SPANS, LOCAL_CHUNKS, LayerFacts, WorkerFacts
-from kvq_plugin.runtime.reader import Softmax
 from kvq_plugin.shaping.channel_order import conversion
 from kvq_plugin.sources.protocol import Attend, Tap, unchanged
 

@@ -13,9 +13,9 @@ def register() -> None:
         is_off = is_disabled()
     except InputError as error:
         raise SystemExit(f"kvq: {error}") from None  # SGLang would only log an Exception.
-    from kvq_plugin.engines.sglang import hooks
+    from kvq_plugin.engines.sglang import patches
 
     if not is_off:
-        hooks.install()
+        patches.install()
     elif peers_profile():
-        hooks.install_peer_check()
+        patches.install_peer_check()

@@ -13,7 +13,7 @@ from sglang.srt.runtime_context import get_serving
 from kvq_plugin.admin import page
 from kvq_plugin.admin.router import create_router
 from kvq_plugin.admin.source import UnavailableError
-from kvq_plugin.engines.sglang import REPORT_REQUEST, RESET_REQUEST, hooks
+from kvq_plugin.engines.sglang import REPORT_REQUEST, RESET_REQUEST, patches
 from kvq_plugin.runtime.merge import merge_reports
 from kvq_plugin.runtime.snapshot import Snapshot
 
@@ -50,7 +50,7 @@ def warm_up(
     line = page.whereabouts(
         flags.host, flags.port, has_tls=bool(flags.ssl_certfile), is_guarded=bool(flags.api_key)
     )
-    hooks.logger.info("%s", line)
+    patches.logger.info("%s", line)
     stock(server_args, launch_callback, warm_up_and_reset, post_warmup_callback)
 
 

@@ -29,7 +29,7 @@ class EngineSetup(Setup):
         self.tensor_ranks = flags.count("tp-size", "tensor-parallel-size", "tp") or 1
         self.stages = flags.count("pp-size", "pipeline-parallel-size") or 1
         self.max_model_len = self.context_from(flags, "context-length")
-        most = limits.MOST_KVQ4_REQUESTS if self.cache == kvq4.NAME else limits.MOST_REQUESTS
+        most = limits.MOST_KVQ4_REQUESTS if self.cache == kvq4.KVQ4.name else limits.MOST_REQUESTS
         self.max_requests = flags.count("max-running-requests") or most
         sizes = (flags.count("max-prefill-tokens") or 16384, flags.count("chunked-prefill-size"))
         self.batch_tokens = max(filter(None, sizes))
@@ -46,7 +46,7 @@ class EngineSetup(Setup):
         self._splits_context = (
             max(flags.count(f"{one}-size") or 1 for one in ("dcp", "attn-cp")) > 1
         )
-        self.unrun_because = limits.CONTEXT_PARALLELISM if self._splits_context else None
+        self.fit_unsupported_reason = limits.CONTEXT_PARALLELISM if self._splits_context else None
         is_tree = (flags.count("speculative-eagle-topk") or 1) > 1
         both = flags.text("attention-backend") or self._default_backend(is_tree=is_tree)
         phases = (flags.text(f"{one}-attention-backend") or both for one in ("prefill", "decode"))
@@ -61,7 +61,9 @@ class EngineSetup(Setup):
             limits.COMPILED: flags.switch("enable-torch-compile"),
             limits.UNIFIED_MEMORY: flags.switch("enable-unified-memory"),
         }
-        self._unread_because = next((cause for cause, holds in causes.items() if holds), None)
+        self._attention_unsupported_reason = next(
+            (cause for cause, holds in causes.items() if holds), None
+        )
 
     def facts_of(self, shape: LayerShape) -> LayerFacts:
         backend = limits.backend_facts(
@@ -70,8 +72,8 @@ class EngineSetup(Setup):
         leaves_the_gpu = self.has_peers or self._has_host_cache
         return replace(
             self.plain_facts(shape, backend),
-            kvq4_obstacle=limits.KVQ4_STAYS_ON_THE_GPU if leaves_the_gpu else None,
-            unread_because=self._unread_because,
+            layout_unsupported_reason=limits.KVQ4_STAYS_ON_THE_GPU if leaves_the_gpu else None,
+            attention_unsupported_reason=self._attention_unsupported_reason,
             extra_mask=LOCAL_CHUNKS if shape.is_chunked else None,
         )
 

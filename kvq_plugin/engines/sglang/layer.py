@@ -5,13 +5,12 @@ from typing import Any
 import torch
 
 from kvq_plugin.engines.sglang import writer
-from kvq_plugin.engines.sglang.flash_attn import LayerAttention
 from kvq_plugin.engines.sglang.shaping import LayerShaping
 from kvq_plugin.ops.cache.stats import WriteStats
 from kvq_plugin.profile.profile import LayerScales
+from kvq_plugin.runtime.attention.layer import LayerAttention
 from kvq_plugin.runtime.engine_layer import EngineLayer
 from kvq_plugin.runtime.facts import LayerFacts
-from kvq_plugin.runtime.reader import LayerReader
 from kvq_plugin.runtime.sampler import LayerSampler
 from kvq_plugin.shaping.tables import ShapingTables
 
@@ -26,10 +25,10 @@ class SglangLayer(EngineLayer):
         self._modules = modules
         self._device = torch.device(runner.device)
         self._writes = writer.LayerWrites()
-        self._shaping: LayerShaping | None = None
         for module in modules:
-            module.kvq_writes, module.kvq_dtype = self._writes, facts.fp8_dtype
-        if not (facts.shares_with or facts.unhooked_because):
+            module.kvq_writes, module.kvq_format = self._writes, facts.format
+            module.kvq_shaping = None
+        if not (facts.shares_with or facts.write_unsupported_reason):
             address = runner.token_to_kv_pool.get_key_buffer(modules[0].layer_id).data_ptr()
             writer.writes_by_buffer[address] = self._writes
 
@@ -50,10 +49,10 @@ class SglangLayer(EngineLayer):
         self._writes.stats = stats
 
     def was_written(self) -> bool:
-        return self._writes.was_written
+        return self._writes.was_written or self._has_attended()
 
     def shape_with(self, tables: ShapingTables, *, has_offset: bool) -> None:
-        self._shaping = self._modules[0].kvq_shaping = LayerShaping(
+        self._modules[0].kvq_shaping = LayerShaping(
             tables,
             has_offset=has_offset,
             rounds_query=not FP8_QUERY_BACKENDS.isdisjoint(self.facts.backend.names),
@@ -61,18 +60,17 @@ class SglangLayer(EngineLayer):
         )
 
     def was_shaped(self) -> bool:
-        return bool(self._shaping and self._shaping.was_called)
+        return bool(self._modules[0].kvq_shaping.was_called) or self._has_attended()
 
-    def attend_with(self, reader: LayerReader) -> None:
-        module = self._modules[0]
-        module.kvq_attention = LayerAttention(
-            reader, self.facts.sliding_window, self._shaping, self.facts.is_kvq4
-        )
-        module.kvq_shaping = None  # It is shaped in the backend, which needs K unrounded too.
+    def attend_with(self, attention: LayerAttention) -> None:
+        self._modules[0].kvq_attention = attention
 
     def stop_attending(self) -> None:
         del self._modules[0].kvq_attention
-        self._modules[0].kvq_shaping = self._shaping
+
+    def _has_attended(self) -> bool:
+        attention = getattr(self._modules[0], "kvq_attention", None)
+        return bool(attention and attention.has_attended)
 
     def sample_with(self, sampler: LayerSampler) -> None:
         self._modules[0].kvq_sampler = sampler

@@ -20,7 +20,7 @@ from torch import Tensor
 from kvq_plugin.engines.live.checkpoint import Checkpoint
 from kvq_plugin.engines.live.model import LiveLayer, LiveModel, Run, Step, replaced
 from kvq_plugin.engines.sglang import survey
-from kvq_plugin.runtime.reader import Softmax
+from kvq_plugin.ops.attention.softmax import Softmax
 
 
 class SglangModel(LiveModel):

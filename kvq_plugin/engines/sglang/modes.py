@@ -5,14 +5,14 @@ from typing import Any
 from sglang.srt.environ import envs
 from sglang.srt.runtime_context import get_exec, get_memory, get_model, get_parallel, get_spec
 
-from kvq_plugin.engines.sglang import hooks, limits
+from kvq_plugin.engines.sglang import limits, patches
 from kvq_plugin.runtime.facts import LOCAL_CHUNKS
 
 # This one only hands its attention layers on.
 _HYBRID = "HybridLinearAttnBackend"
 
 
-def unread_because(owner: Any, backend_names: tuple[str, ...]) -> str | None:
+def attention_unsupported_reason(owner: Any, backend_names: tuple[str, ...]) -> str | None:
     """`owner` is the model's runner, or what sizes its cache."""
     if backend_names != ("fa3",):
         return limits.NEEDS_FA3
@@ -34,10 +34,10 @@ def unread_because(owner: Any, backend_names: tuple[str, ...]) -> str | None:
         ),
         limits.UNIFIED_MEMORY: get_memory().enable_unified_memory,
     }
-    return _first(causes) or hooks.problem(hooks.ATTENTION) or _other_backend(owner)
+    return _first(causes) or patches.problem(patches.ATTENTION) or _other_backend(owner)
 
 
-def unrun_because(runner: Any) -> str | None:
+def fit_unsupported_reason(runner: Any) -> str | None:
     """Why kvq cannot run the model at start-up."""
     run, parallel = get_exec(), get_parallel()
     return _first(

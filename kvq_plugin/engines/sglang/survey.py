@@ -21,7 +21,8 @@ from kvq_plugin.engines.settings import (
     recent_tokens,
     sampling_percent,
 )
-from kvq_plugin.engines.sglang import hooks, kvq4, limits, modes, writer
+from kvq_plugin.engines.sglang import formats, limits, modes, patches, writer
+from kvq_plugin.engines.sglang.attention import keys_seen
 from kvq_plugin.engines.sglang.layer import SglangLayer, SharingLayer
 from kvq_plugin.formats.fp8 import FORMATS
 from kvq_plugin.profile.identity import numbers_in, text_config
@@ -40,7 +41,7 @@ def worker_facts(owner: Any, max_requests: int | None = None) -> WorkerFacts:
         profile_is_auto=is_profile_auto(),
         config=config_as_in_transformers(config.hf_config),
         max_model_len=config.context_len,
-        has_fp8=owner.kv_cache_dtype in FORMATS,
+        has_quantized_cache=owner.kv_cache_dtype in FORMATS,
         stage=stage if parallel.pp_size > 1 else None,
         attention=attention_mode(),
         recent_tokens=recent_tokens(),
@@ -58,14 +59,11 @@ def cached_layers(runner: Any) -> list[SglangLayer]:
         pool = _holder(runner.token_to_kv_pool, modules[0].layer_id)
         facts = replace(
             expected,
-            fp8_dtype=pool.dtype if pool.dtype in FORMATS else None,
+            format=formats.format_of(runner, pool.dtype),
+            layout_unsupported_reason=formats.layout_unsupported_reason(runner, pool),
             has_block_scales=writer.has_block_scales(pool),
-            unhooked_because=hooks.problem(hooks.WRITE) or writer.obstacle(pool),
+            write_unsupported_reason=patches.problem(patches.WRITE) or writer.obstacle(pool),
         )
-        if facts.is_kvq4 and not kvq4.is_held_by(pool):
-            facts = replace(
-                facts, kvq4_obstacle="SGLang keeps it in another pool than its plain NHD one"
-            )
         if runner.is_draft_worker:
             facts = replace(facts, name=f"draft.{facts.name}", index=None)
         layers.append((SharingLayer if facts.shares_with else SglangLayer)(runner, modules, facts))
@@ -90,7 +88,7 @@ def _layers(owner: Any, backend_names: Iterable[str]) -> Iterator[tuple[list[Any
         if isinstance(module, RadixAttention)
     }
     channels, names = channels_of(places), tuple(sorted(set(backend_names)))
-    unread_because = modes.unread_because(owner, names)
+    attention_unsupported_reason = modes.attention_unsupported_reason(owner, names)
     # A layer that reads another's cache has that layer's id.
     readers = [one for one in places if getattr(places[one].owner, "is_kv_shared_layer", False)]
     by_id: dict[int, list[Any]] = {}
@@ -100,27 +98,26 @@ def _layers(owner: Any, backend_names: Iterable[str]) -> Iterator[tuple[list[Any
 
     for modules in (*by_id.values(), *([one] for one in readers)):
         module = modules[0]
-        place, is_reader, sliding = places[module], module in readers, module.sliding_window_size
+        place, is_reader = places[module], module in readers
         facts = LayerFacts(
             name=place.name,
             index=numbers_in(place.name)[0] if is_reader else module.layer_id,
             heads=_heads(owner, module, place),
             head_size=module.qk_head_dim,
             backend=_backend(names, module),
-            fp8_dtype=owner.kv_cache_dtype,
-            is_kvq4=kvq4.is_used(owner),
-            kvq4_obstacle=kvq4.obstacle(owner),
+            format=formats.format_of(owner),
+            layout_unsupported_reason=formats.layout_unsupported_reason(owner),
             channels=channels[module],
             is_mla=bool(owner.use_mla_backend),
             shares_with=places[by_id[module.layer_id][0]].name if is_reader else None,
             has_several_modules=len(modules) > 1,
             custom_attention=None if _is_plain(module) else type(module).__name__,
             has_sinks_or_softcap=bool(module.logit_cap),  # Sinks show only in the call.
-            unread_because=unread_because,
+            attention_unsupported_reason=attention_unsupported_reason,
             extra_mask=modes.extra_mask(owner, module),
             group=module.tp_q_head_num // module.tp_k_head_num,
             value_head_size=module.v_head_dim,
-            sliding_window=sliding + 1 if sliding is not None and sliding >= 0 else None,
+            sliding_window=keys_seen(module),
         )
         yield modules, facts
 

@@ -5,8 +5,6 @@ from typing import Any
 
 from torch import Tensor
 
-from kvq_plugin.formats.fp8 import FORMATS
-
 
 def attend(
     stock: Callable[..., Tensor],
@@ -19,7 +17,7 @@ def attend(
     **kwargs: Any,
 ) -> Tensor:
     writes = getattr(layer, "kvq_writes", None)
-    if writes is None or layer.k_scale is None or layer.kvq_dtype not in FORMATS:
+    if writes is None or layer.k_scale is None or layer.kvq_format is None:
         return stock(backend, q, k, v, layer, *args, **kwargs)
     # Attention is linear in V, and K's scale is one more factor of the logits.
     scaling = layer.scaling

@@ -54,4 +54,4 @@ def _probe_unsupported_reason(runner: Any) -> str | None:
 
     if get_parallel().pp_size > 1 or get_parallel().attn_dp_size > 1:
         return "pipeline stages and data-parallel attention ranks are not updated together"
-    return modes.unrun_because(runner)
+    return modes.fit_unsupported_reason(runner)

@@ -17,13 +17,13 @@ from kvq_plugin.engines.settings import (
     peers_profile,
     profile_path,
 )
-from kvq_plugin.engines.sglang import REPORT_REQUEST, RESET_REQUEST, TESTED_VERSIONS, hooks
+from kvq_plugin.engines.sglang import REPORT_REQUEST, RESET_REQUEST, TESTED_VERSIONS, patches
 from kvq_plugin.engines.sglang.peers import has_peers
 from kvq_plugin.engines.startup import Startup
 from kvq_plugin.engines.transfer import require_agreed_profile
 from kvq_plugin.errors import InputError
-from kvq_plugin.formats import kvq4
 from kvq_plugin.formats.fp8 import FORMATS
+from kvq_plugin.formats.registry import ADDED
 from kvq_plugin.runtime.announcement import NO_DRAFT, announce, announce_draft
 from kvq_plugin.runtime.facts import WorkerFacts
 from kvq_plugin.runtime.worker import WorkerRuntime
@@ -34,9 +34,9 @@ _lease: Callable[[Any], None] | None = None
 
 # What is lost with each of these features. The others give their reason layer by layer.
 _LOSSES = {
-    hooks.PROFILE: "takes no profile",
-    hooks.ENDPOINT: "has no endpoint",
-    hooks.WEIGHT_UPDATES: "does not probe weight updates",
+    patches.PROFILE: "takes no profile",
+    patches.ENDPOINT: "has no endpoint",
+    patches.WEIGHT_UPDATES: "does not probe weight updates",
 }
 
 
@@ -44,20 +44,24 @@ def start(stock: Callable[[Any], None], runner: Any) -> None:
     """The weights and the pool exist by now, and no graph has been captured."""
     global runtime, _served_pool
     stock(runner)
-    has_fp8 = runner.kv_cache_dtype in FORMATS
-    if runner.kv_cache_dtype_str == kvq4.NAME and (problem := hooks.problem(hooks.KVQ4)):
-        raise InputError(f"kvq cannot make a kvq4 cache: {problem}. {REMEDY}")
-    needs_profile = (has_fp8 and (profile_path() or is_profile_auto())) or peers_profile()
+    has_quantized_cache = runner.kv_cache_dtype in FORMATS
+    if runner.kv_cache_dtype_str in ADDED and (problem := patches.problem(patches.ADDED_FORMATS)):
+        raise InputError(
+            f"kvq cannot make a {runner.kv_cache_dtype_str} cache: {problem}. {REMEDY}"
+        )
+    needs_profile = (
+        has_quantized_cache and (profile_path() or is_profile_auto())
+    ) or peers_profile()
     try:
         from kvq_plugin.engines.sglang import modes, survey
 
-        problem = hooks.problem(hooks.START)
+        problem = patches.problem(patches.START)
     except ImportError as error:
         problem = f"SGLang has changed ({error})"
-    if needs_profile and (cause := problem or hooks.problem(hooks.PROFILE)):
+    if needs_profile and (cause := problem or patches.problem(patches.PROFILE)):
         raise InputError(f"kvq cannot apply a profile: {cause}. {REMEDY}")
     if problem:
-        hooks.logger.error("kvq at most writes the cache, because %s. %s", problem, REMEDY)
+        patches.logger.error("kvq at most writes the cache, because %s. %s", problem, REMEDY)
         return
     if runner.is_draft_worker:
         _start_draft(runner)
@@ -67,22 +71,22 @@ def start(stock: Callable[[Any], None], runner: Any) -> None:
     own = runtime = WorkerRuntime(
         engine=worker.engine,
         engine_version=sglang.__version__,
-        logger=hooks.logger,
+        logger=patches.logger,
         model_name=runner.model_config.model_path,
         model_config=worker.config,
         profile_path=profile_path(),
         model_revision=get_model().revision,
     )
     for feature, loss in _LOSSES.items():
-        if has_fp8 and (cause := hooks.problem(feature)):
+        if has_quantized_cache and (cause := patches.problem(feature)):
             own.warn(f"kvq {loss}, because {cause}. {REMEDY}")
     if draft_profile_path() and runner.spec_algorithm.is_none():
         own.warn(NO_DRAFT)
     startup = Startup(
         own,
-        has_fp8=has_fp8,
+        has_quantized_cache=has_quantized_cache,
         has_dummy_weights=runner.server_args.load_format == "dummy",
-        unrun_because=modes.unrun_because(runner),
+        fit_unsupported_reason=modes.fit_unsupported_reason(runner),
     )
     startup.run(
         lambda: get_parallel().world_group,
@@ -96,32 +100,36 @@ def forward(
 ) -> Any:
     if runtime and not runner.is_draft_worker:
         runtime.before_step()
-        if _lease and runtime.readers:
+        if _lease and runtime.attention:
             _lease(forward_batch)
     return stock(runner, forward_batch, *args, **kw)
 
 
 def _attach(runtime: WorkerRuntime, runner: Any, worker: WorkerFacts, *, knows_model: bool) -> None:
     global _lease
-    from kvq_plugin.engines.sglang import flash_attn, survey, window
+    from kvq_plugin.engines.sglang import survey, window
 
-    parallel, has_fp8 = get_parallel(), worker.has_fp8
+    parallel, has_quantized_cache = get_parallel(), worker.has_quantized_cache
     replicas = parallel.num_dp_ranks // parallel.attn_dp_size
     runtime.attach(
         worker,
-        survey.cached_layers(runner) if has_fp8 else [],
+        survey.cached_layers(runner) if has_quantized_cache else [],
         torch.device(runner.device),
         workers=parallel.tp_size * parallel.pp_size * replicas,
         replica=f"{parallel.dp_rank or 0}/{parallel.attn_dp_rank}",
     )
     announce(
-        runtime.state, hooks.logger, has_fp8=has_fp8, tested=TESTED_VERSIONS, is_probed=knows_model
+        runtime.state,
+        patches.logger,
+        has_quantized_cache=has_quantized_cache,
+        tested=TESTED_VERSIONS,
+        is_probed=knows_model,
     )
-    if runtime.readers:
-        _lease = window.follow(runner, runtime.readers, runtime.state)
-        flash_attn.take_over(runtime.warn)
+    if runtime.attention:
+        _lease = window.follow(runner, runtime.attention, runtime.state)
+        patches.install_late()
     if has_peers(runner.server_args):
-        require_agreed_profile(runtime, has_fp8=has_fp8)
+        require_agreed_profile(runtime, has_quantized_cache=has_quantized_cache)
 
 
 def _start_draft(runner: Any) -> None:
@@ -140,7 +148,7 @@ def _start_draft(runner: Any) -> None:
         return
     draft = survey.worker_facts(runner, 1)
     runtime.attach_draft(draft, survey.cached_layers(runner), torch.device(runner.device), path)
-    announce_draft(runtime.state, hooks.logger)
+    announce_draft(runtime.state, patches.logger)
 
 
 def capture_graphs(stock: Callable[[Any], None], scheduler: Any) -> None:

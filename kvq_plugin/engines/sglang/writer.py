@@ -10,7 +10,7 @@ from sglang.srt.mem_cache import memory_pool
 from sglang.srt.mem_cache.kv.layout.mha import MHAView
 from torch import Tensor
 
-from kvq_plugin.engines.sglang import hooks
+from kvq_plugin.engines.sglang import patches
 from kvq_plugin.formats.fp8 import KERNEL_FORMATS, dtype_name
 from kvq_plugin.ops import kernels
 from kvq_plugin.ops.cache.mla import write_mla
@@ -164,7 +164,7 @@ def _can_write(stock: Stock, pool: Any, loc_info: Any, first: Tensor, second: Te
 
 @functools.cache
 def _warn_of_argument(name: str) -> None:
-    hooks.logger.warning("kvq leaves some writes to SGLang: they come with %s.", name)
+    patches.logger.warning("kvq leaves some writes to SGLang: they come with %s.", name)
 
 
 def _format_obstacle(pool: Any) -> str | None:

@@ -27,12 +27,12 @@ def register() -> None:
         return
     from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
-    from kvq_plugin.engines.vllm import kvq4, worker
+    from kvq_plugin.engines.vllm import formats, worker
 
     for name, path in (BACKENDS | COMPOSITE_BACKENDS).items():
         backend = AttentionBackendEnum.__members__.get(name)
         # Another plugin's backend stays; the start-up line then names it.
         if backend is not None and not backend.is_overridden():
             register_backend(backend, path)
-    kvq4.register()
+    formats.register()
     worker.install_hooks()

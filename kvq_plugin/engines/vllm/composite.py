@@ -2,13 +2,14 @@
 
 from typing import Any
 
-import torch
 from vllm.v1.attention.backends.triton_attn import TritonAttentionImpl
 
-from kvq_plugin.engines.vllm.writer import Fp8Writer
+from kvq_plugin.engines.vllm.writer import CacheWriter
+from kvq_plugin.formats.cache_format import CacheFormat
+from kvq_plugin.formats.fp8 import format_of
 
 
-class CompositeWriter(Fp8Writer):
+class CompositeWriter(CacheWriter):
     """Both stock implementations stay inside it. The Triton one has the stock write."""
 
     general_impl: Any
@@ -21,6 +22,5 @@ class CompositeWriter(Fp8Writer):
     def writing_impl(self) -> Any:
         return self.general_impl
 
-    def stored_dtype(self) -> torch.dtype:
-        dtype: torch.dtype = self.general_impl.fp8_dtype
-        return dtype
+    def cache_format(self) -> CacheFormat:
+        return format_of(self.general_impl.fp8_dtype)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from vllm.v1.attention.backends.flashinfer import FlashInferBackend, FlashInferImpl
 
-from kvq_plugin.engines.vllm.writer import BypassUnlessQuantized, Fp8Writer
+from kvq_plugin.engines.vllm.writer import BypassUnlessQuantized, CacheWriter
 
 
 def query_dtypes(attn_metadata: Any) -> tuple[torch.dtype, torch.dtype]:
@@ -13,11 +13,13 @@ def query_dtypes(attn_metadata: Any) -> tuple[torch.dtype, torch.dtype]:
     return attn_metadata.q_data_type_prefill, attn_metadata.q_data_type_decode
 
 
-class KvqFlashInferImpl(Fp8Writer, FlashInferImpl):
+class KvqFlashInferImpl(CacheWriter, FlashInferImpl):
     stock_class = FlashInferImpl
 
     def attends_with_fp8_query(self, attn_metadata: Any) -> bool:
-        return self.supports_quant_query_input or self.stored_dtype() in query_dtypes(attn_metadata)
+        return self.supports_quant_query_input or self.cache_format().dtype in query_dtypes(
+            attn_metadata
+        )
 
 
 class KvqFlashInferBackend(FlashInferBackend):

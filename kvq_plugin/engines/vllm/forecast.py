@@ -47,7 +47,7 @@ class EngineSetup(Setup):
         is_text_only = flags.switch("language-model-only")
         self._has_spans = model.config.get("model_type") in _PREFIX_MODELS and not is_text_only
         if self._splits_context or self._microbatches:
-            self.unrun_because = (
+            self.fit_unsupported_reason = (
                 limits.CONTEXT_PARALLELISM if self._splits_context else limits.MICROBATCHING
             )
 
@@ -67,11 +67,11 @@ class EngineSetup(Setup):
         spans = BIDIRECTIONAL_SPANS if self._has_spans else None
         return replace(
             facts,
-            kvq4_obstacle=limits.PEERS_BLOCK_SIZE
+            layout_unsupported_reason=limits.PEERS_BLOCK_SIZE
             if self.has_peers and self._fixes_page_size
             else limits.permuted_pages(self._connector),
-            unhooked_because=facts.unhooked_because or unserved,
-            unread_because=self._unread_because(name, shape),
+            write_unsupported_reason=facts.write_unsupported_reason or unserved,
+            attention_unsupported_reason=self._attention_unsupported_reason(name, shape),
             extra_mask="ALiBi" if shape.has_alibi else spans,
         )
 
@@ -83,7 +83,7 @@ class EngineSetup(Setup):
 
     def _flash_attention_reads_it(self) -> bool:
         dtype = self.cache_dtypes.get(self.cache)
-        is_e4m3_read = self.card.capability in (90, 100) or self.cache == kvq4.NAME
+        is_e4m3_read = self.card.capability in (90, 100) or self.cache == kvq4.KVQ4.name
         return dtype is None or (dtype != E5M2.dtype and is_e4m3_read)
 
     def _default_backend(self, shape: LayerShape) -> str:
@@ -91,7 +91,7 @@ class EngineSetup(Setup):
         if shape.is_mla:
             on_hopper = "FLASHMLA" if is_fp8 else "FLASH_ATTN_MLA"
             return {90: on_hopper, 100: "FLASHINFER_MLA"}.get(capability, "TRITON_MLA")
-        if self.cache == kvq4.NAME:
+        if self.cache == kvq4.KVQ4.name:
             return "FLASH_ATTN"
         if self._has_spans:
             return {90: "TRITON_FLASH_ATTN", 100: "TRITON_FLASHINFER"}.get(
@@ -101,7 +101,7 @@ class EngineSetup(Setup):
             return "FLASH_ATTN"
         return "TRITON_ATTN" if shape.has_sinks and capability != 100 else "FLASHINFER"
 
-    def _unread_because(self, backend: str, shape: LayerShape) -> str | None:
+    def _attention_unsupported_reason(self, backend: str, shape: LayerShape) -> str | None:
         if backend != "FLASH_ATTN" or not self.card.is_hopper or shape.head_size > MAX_HEAD_SIZE:
             return limits.NEEDS_FA3
         if shape.is_chunked:

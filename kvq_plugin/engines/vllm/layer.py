@@ -6,9 +6,9 @@ from typing import Any
 from kvq_plugin.engines.vllm import mla, sampling
 from kvq_plugin.ops.cache.stats import WriteStats
 from kvq_plugin.profile.profile import LayerScales
+from kvq_plugin.runtime.attention.layer import LayerAttention
 from kvq_plugin.runtime.engine_layer import EngineLayer
 from kvq_plugin.runtime.facts import LayerFacts
-from kvq_plugin.runtime.reader import LayerReader
 from kvq_plugin.runtime.sampler import LayerSampler
 from kvq_plugin.shaping.tables import ShapingTables
 
@@ -55,12 +55,12 @@ class VllmLayer(EngineLayer):
     def was_shaped(self) -> bool:
         return self.was_written()
 
-    def attend_with(self, reader: LayerReader) -> None:
-        self._writer.kvq_reader, self._writer.kvq_cast_query = reader, self._cast_query
+    def attend_with(self, attention: LayerAttention) -> None:
+        self._writer.kvq_attention, self._writer.kvq_cast_query = attention, self._cast_query
         self._route()
 
     def stop_attending(self) -> None:
-        del self._writer.kvq_reader
+        del self._writer.kvq_attention
         self._route()
 
     def sample_with(self, sampler: LayerSampler) -> None:
@@ -71,7 +71,7 @@ class VllmLayer(EngineLayer):
         """On the instance, so that other layers pay nothing."""
         impl = self._writer
         vars(impl).pop("forward", None)
-        if hasattr(impl, "kvq_reader"):
+        if hasattr(impl, "kvq_attention"):
             impl.forward = impl.attend
         elif impl.kvq_tables:
             impl.forward = impl.shape_and_attend

@@ -19,8 +19,8 @@ from vllm.v1.worker.gpu import cudagraph_utils, model_runner, warmup
 from kvq_plugin.engines.live.checkpoint import Checkpoint
 from kvq_plugin.engines.live.model import LiveLayer, LiveModel, Run, Step, replaced
 from kvq_plugin.fit.absmax import SEQUENCE_TOKENS
+from kvq_plugin.ops.attention.softmax import Softmax
 from kvq_plugin.runtime.facts import LayerFacts, WorkerFacts
-from kvq_plugin.runtime.reader import Softmax
 
 _REQUEST_ID = "kvq"  # A request that comes again replaces itself.
 

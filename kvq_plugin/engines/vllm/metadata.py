@@ -1,20 +1,19 @@
-"""Adds kvq's description of each step to FLASH_ATTN's metadata."""
+"""Adds kvq's description of each step to a backend's metadata, from vLLM's common one."""
 
 from collections.abc import Iterable
 from itertools import pairwise
 from typing import Any
 
-from vllm.v1.attention.backend import AttentionCGSupport
-from vllm.v1.attention.backends.flash_attn import FlashAttentionMetadataBuilder
+from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadataBuilder
 from vllm.v1.attention.backends.utils import split_decodes_and_prefills
 
 from kvq_plugin.engines.vllm.survey import decode_tokens
-from kvq_plugin.formats import kvq4
-from kvq_plugin.runtime.batch import SHORT_CHUNK, Batch, chunks_beside
+from kvq_plugin.formats.registry import ADDED
+from kvq_plugin.runtime.attention.batch import SHORT_CHUNK, Batch, chunks_beside
 
 
-class KvqMetadataBuilder(FlashAttentionMetadataBuilder):
-    """It is the stock builder for a group of layers in which kvq does not attend."""
+class BatchBuilder(AttentionMetadataBuilder):
+    """Mixed in before a stock builder. It changes nothing for layers without kvq's attention."""
 
     def __init__(
         self,
@@ -30,8 +29,8 @@ class KvqMetadataBuilder(FlashAttentionMetadataBuilder):
         if attended:
             self._longest_decode = max(SHORT_CHUNK, self._decode_tokens)
             self.supports_update_block_table = False
-        if len(attended) == len(layer_names) or vllm_config.cache_config.cache_dtype == kvq4.NAME:
-            self.aot_schedule = False  # It plans the stock kernel's launch.
+        is_added = vllm_config.cache_config.cache_dtype in ADDED
+        self.uses_stock_kernel = len(attended) < len(layer_names) and not is_added
 
     @classmethod
     def get_cudagraph_support(cls, vllm_config: Any, kv_cache_spec: Any) -> Any:
@@ -50,8 +49,6 @@ class KvqMetadataBuilder(FlashAttentionMetadataBuilder):
         self, common_prefix_len: int, common_attn_metadata: Any, *args: Any, **options: Any
     ) -> Any:
         metadata = super().build(common_prefix_len, common_attn_metadata, *args, **options)
-        # Llama 4's local chunks give a NumPy integer, on which FlashAttention-4 fails.
-        metadata.max_query_len = int(metadata.max_query_len)
         if self._longest_decode and common_attn_metadata.causal is True:
             metadata.kvq_batch = self._batch(common_attn_metadata)
         return metadata
@@ -82,4 +79,4 @@ class KvqMetadataBuilder(FlashAttentionMetadataBuilder):
 def _attended(vllm_config: Any, names: Iterable[str]) -> list[Any]:
     layers = vllm_config.compilation_config.static_forward_context
     impls = (getattr(layers.get(name), "impl", None) for name in names)
-    return [impl for impl in impls if hasattr(impl, "kvq_reader")]
+    return [impl for impl in impls if hasattr(impl, "kvq_attention")]

@@ -8,7 +8,8 @@ from vllm.v1.attention.backend import MLAAttentionImpl
 
 from kvq_plugin.engines.patch import in_use
 from kvq_plugin.engines.vllm import patches
-from kvq_plugin.engines.vllm.writer import CACHE_DTYPES, logger
+from kvq_plugin.engines.vllm.formats import CACHE_DTYPES
+from kvq_plugin.engines.vllm.writer import logger
 from kvq_plugin.ops.cache.mla import write_mla
 from kvq_plugin.ops.cache.stats import WriteStats
 from kvq_plugin.ops.checks import FLOAT_DTYPES
@@ -59,6 +60,6 @@ class MlaWriter:
                 self._impl, *arguments, skip_scale, *args, **options
             )
             return
-        cache, slots = kv_cache.view(CACHE_DTYPES[kv_cache_dtype]), slot_mapping.flatten()
+        cache, slots = kv_cache.view(CACHE_DTYPES[kv_cache_dtype].dtype), slot_mapping.flatten()
         write_mla(kv_c_normed, k_pe.flatten(1), cache, slots, k_scale, stats=self.kvq_stats)
         self.kvq_was_called = True

@@ -1,19 +1,22 @@
 """Every method of vLLM that kvq wraps or calls, by the feature that needs it.
 
 A feature with a missing or changed method is turned off, with that reason. No version is compared.
+Backends and cache dtypes are not here, because vLLM has public registries for them.
 """
 
 import functools
 import pkgutil
-from operator import attrgetter
+from collections.abc import Callable
 from typing import Any
 
-from kvq_plugin.engines.patch import Patch
+from kvq_plugin.engines.patch import Patch, wrapped
 
 _RUNNER, _V1 = "worker.model_runner", "vllm.v1"
 _FLASH_ATTN = f"{_V1}.attention.backends.flash_attn"
+WORKER_INIT = f"{_V1}.worker.worker_base:WorkerBase.__init__"
 
 START = (
+    Patch(WORKER_INIT, "self ...", "finds each worker, whatever its class"),
     Patch("worker.load_model", "...", "applies the plan once the layers exist"),
     Patch("worker.get_model", "", "tells the served layers from a draft's"),
 )
@@ -27,6 +30,7 @@ WEIGHT_UPDATES = (
     Patch("worker.sleep", "...", "the probe waits while memory is given away"),
     Patch("worker.discard", "tags ...", "the same"),
     Patch("worker.wake_up", "tags ...", "restores the scales"),
+    Patch(f"{_V1}.worker.gpu.model_runner:dispatch_cg_and_sync_dp", "...", "probes without graphs"),
 )
 # To fit, to probe and to test kvq's attention.
 MODEL_RUNS = (
@@ -70,15 +74,35 @@ FORWARD = Patch(
 
 def problem(feature: tuple[Patch, ...], worker: Any) -> str | None:
     """Whichever worker and runner classes are in use."""
-
-    def find(target: str) -> Any:
-        if ":" in target:
-            return pkgutil.resolve_name(target)
-        return attrgetter(target.removeprefix("worker."))(worker)
-
+    find = functools.partial(_find, worker)
     return next((f"vLLM's {cause}" for one in feature if (cause := one.problem(find))), None)
 
 
 def problem_in(stock_class: type, patch: Patch) -> str | None:
     cause = patch.problem(functools.partial(getattr, stock_class))
     return cause and f"vLLM's {stock_class.__name__}.{cause}"
+
+
+def around(worker: Any, target: str, handler: Callable[..., Any]) -> None:
+    """`handler` takes the stock method, and then its arguments. The target must be listed above."""
+    assert any(one.target == target for one in (*START, *COUNTING, *WEIGHT_UPDATES, *ATTENTION))
+    path, _, name = target.rpartition(".")
+    owner = _find(worker, path)
+    setattr(owner, name, wrapped(getattr(owner, name), handler))
+
+
+def after(worker: Any, target: str, action: Callable[..., object]) -> None:
+    """Run `action`, with the same arguments, after each call of the target."""
+
+    def handler(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        result = stock(*args, **kwargs)
+        action(*args, **kwargs)
+        return result
+
+    around(worker, target, handler)
+
+
+def _find(worker: Any, target: str) -> Any:
+    if ":" in target:
+        return pkgutil.resolve_name(target)
+    return functools.reduce(getattr, target.split(".")[1:], worker)

@@ -2,18 +2,18 @@
 
 from typing import Any
 
-import torch
 from vllm.model_executor.layers.attention import Attention
 from vllm.platforms import current_platform
 
-from kvq_plugin.engines.vllm import BACKENDS, kvq4, limits, mla, patches
+from kvq_plugin.engines.vllm import BACKENDS, limits, mla, patches, peers
+from kvq_plugin.engines.vllm.formats import CACHE_DTYPES
 from kvq_plugin.engines.vllm.writer import (
-    CACHE_DTYPES,
     CACHELESS_ATTENTION,
-    Fp8Writer,
+    CacheWriter,
     platform_obstacle,
 )
-from kvq_plugin.formats.kvq4 import NAME as KVQ4_NAME
+from kvq_plugin.formats.cache_format import CacheFormat
+from kvq_plugin.formats.fp8 import E4M3, format_of
 from kvq_plugin.profile.identity import numbers_in
 from kvq_plugin.runtime.facts import BIDIRECTIONAL_SPANS, BackendFacts, LayerFacts
 from kvq_plugin.runtime.sharding import HeadShard
@@ -35,7 +35,7 @@ def cached_layers(vllm_config: Any) -> dict[str, Any]:
 
 def is_quantised(cache_dtype: str) -> bool:
     """In a format that kvq may serve."""
-    return "fp8" in cache_dtype or cache_dtype == KVQ4_NAME
+    return "fp8" in cache_dtype or cache_dtype in CACHE_DTYPES
 
 
 def decode_tokens(vllm_config: Any) -> int:
@@ -46,7 +46,7 @@ def decode_tokens(vllm_config: Any) -> int:
     return int(1 + speculation.num_speculative_tokens)
 
 
-def unrun_because(worker: Any) -> str | None:
+def fit_unsupported_reason(worker: Any) -> str | None:
     """Why kvq cannot run the model at start-up."""
     if change := patches.problem(patches.MODEL_RUNS, worker):
         return change
@@ -74,7 +74,7 @@ def facts_of(
     attention_problem: str | None,
 ) -> LayerFacts:
     impl, numbers, passes = layer.impl, numbers_in(name), config.compilation_config.pass_config
-    is_hooked = isinstance(impl, Fp8Writer)
+    is_hooked = isinstance(impl, CacheWriter)
     is_plain = type(layer).forward is Attention.forward and "stock_class" in vars(type(impl))
     is_capped = is_hooked and getattr(impl.writing_impl, "logits_soft_cap", None)
     changed_forward = patches.problem_in(impl.stock_class, patches.FORWARD) if is_hooked else None
@@ -85,13 +85,12 @@ def facts_of(
         heads=heads,
         head_size=layer.head_size,
         backend=_backend(layer, config),
-        fp8_dtype=_fp8_dtype(layer),
-        is_kvq4=layer.kv_cache_dtype == KVQ4_NAME,
-        kvq4_obstacle=kvq4.obstacle(config),
+        format=_format(layer),
+        layout_unsupported_reason=peers.layout_unsupported_reason(config),
         channels=channels,
         is_mla=layer.get_attn_backend().is_mla(),
         shares_with=getattr(layer, "kv_sharing_target_layer_name", None),
-        unhooked_because=_unhooked_because(layer),
+        write_unsupported_reason=_write_unsupported_reason(layer),
         model_writes_cache=getattr(layer, "kv_cache_update_bypass", False),
         fusing_pass=next((one for one in _FUSED_WRITES if getattr(passes, one, False)), None),
         custom_attention=None
@@ -103,7 +102,8 @@ def facts_of(
         and "forward" not in vars(impl),
         has_sinks_or_softcap=bool(getattr(layer, "has_sink", False) or is_capped),
         shaping_unsupported_reason=changed_forward,
-        unread_because=_unread_because(layer, config) or attention_problem,
+        attention_unsupported_reason=_attention_unsupported_reason(layer, config)
+        or attention_problem,
         extra_mask=_extra_mask(impl, config.model_config),
         group=layer.num_heads // layer.num_kv_heads,
         value_head_size=getattr(layer, "head_size_v", None),
@@ -118,7 +118,7 @@ def _backend(layer: Any, config: Any) -> BackendFacts:
         names=(backend.get_name(),),
         scaling_backends=limits.SCALING_BACKENDS,
         reads_per_head_scales=backend.get_name() == "FLASH_ATTN"
-        and isinstance(layer.impl, Fp8Writer)
+        and isinstance(layer.impl, CacheWriter)
         and backend.supports_per_head_quant_scales(),
         # An FP8 prefill gathers the cached latents without their scale.
         reads_latent_scale=backend.get_name() in limits.LATENT_SCALING_BACKENDS
@@ -127,17 +127,18 @@ def _backend(layer: Any, config: Any) -> BackendFacts:
     )
 
 
-def _fp8_dtype(layer: Any) -> torch.dtype | None:
+def _format(layer: Any) -> CacheFormat | None:
     if layer.kv_cache_dtype not in CACHE_DTYPES:
         return None
-    is_hooked = isinstance(layer.impl, Fp8Writer)
-    dtype = layer.impl.stored_dtype() if is_hooked else CACHE_DTYPES[layer.kv_cache_dtype]
+    is_hooked = isinstance(layer.impl, CacheWriter)
+    format: CacheFormat = (
+        layer.impl.cache_format() if is_hooked else CACHE_DTYPES[layer.kv_cache_dtype]
+    )
     # On ROCm, "fp8" is another format.
-    stored: torch.dtype = current_platform.fp8_dtype() if dtype == CACHE_DTYPES["fp8"] else dtype
-    return stored
+    return format_of(current_platform.fp8_dtype()) if format == E4M3 else format
 
 
-def _unhooked_because(layer: Any) -> str | None:
+def _write_unsupported_reason(layer: Any) -> str | None:
     backend = layer.get_attn_backend()
     if layer.kv_cache_dtype.endswith("_mla"):
         return f"its cache, {layer.kv_cache_dtype}, has block scales of its own"
@@ -149,9 +150,9 @@ def _unhooked_because(layer: Any) -> str | None:
         return mla.obstacle(layer.impl)
     if unserved := limits.unserved(backend.get_name()):
         return unserved
-    if not isinstance(layer.impl, Fp8Writer):
+    if not isinstance(layer.impl, CacheWriter):
         ours = backend.get_impl_cls()
-        if issubclass(ours, Fp8Writer) and (
+        if issubclass(ours, CacheWriter) and (
             change := patches.problem_in(ours.writing_class(), patches.WRITE)
         ):
             return change
@@ -159,7 +160,7 @@ def _unhooked_because(layer: Any) -> str | None:
     return None
 
 
-def _unread_because(layer: Any, config: Any) -> str | None:
+def _attention_unsupported_reason(layer: Any, config: Any) -> str | None:
     backend = layer.get_attn_backend()
     if backend.get_name() != "FLASH_ATTN" or getattr(layer.impl, "prefill_version", 0) != 3:
         return limits.NEEDS_FA3

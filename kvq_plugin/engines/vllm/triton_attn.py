@@ -1,18 +1,18 @@
 """TRITON_ATTN with kvq's cache write."""
 
-import torch
 from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend, TritonAttentionImpl
 
-from kvq_plugin.engines.vllm.writer import Fp8Writer
+from kvq_plugin.engines.vllm.writer import CacheWriter
+from kvq_plugin.formats.cache_format import CacheFormat
+from kvq_plugin.formats.fp8 import format_of
 
 
-class KvqTritonAttentionImpl(Fp8Writer, TritonAttentionImpl):
+class KvqTritonAttentionImpl(CacheWriter, TritonAttentionImpl):
     stock_class = TritonAttentionImpl
 
-    def stored_dtype(self) -> torch.dtype:
+    def cache_format(self) -> CacheFormat:
         # This backend reads every FP8 cache in the platform's format, even under fp8_e5m2.
-        dtype: torch.dtype = self.fp8_dtype
-        return dtype
+        return format_of(self.fp8_dtype)
 
 
 class KvqTritonAttentionBackend(TritonAttentionBackend):

@@ -16,7 +16,7 @@ class KvqTritonFlashInferImpl(CompositeWriter, _StockImpl):  # type: ignore[misc
     def attends_with_fp8_query(self, attn_metadata: Any) -> bool:
         is_flashinfer = self.get_impl_for_metadata(attn_metadata) is self.causal_impl
         return self.supports_quant_query_input or (
-            is_flashinfer and self.stored_dtype() in query_dtypes(attn_metadata)
+            is_flashinfer and self.cache_format().dtype in query_dtypes(attn_metadata)
         )
 
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from kvq_plugin.engines.vllm.hooks import after
-from kvq_plugin.engines.vllm.survey import unrun_because
+from kvq_plugin.engines.vllm.patches import after
+from kvq_plugin.engines.vllm.survey import fit_unsupported_reason
 from kvq_plugin.engines.weight_updates import probe_update
 from kvq_plugin.runtime.worker import WorkerRuntime
 
@@ -16,11 +16,11 @@ class WeightUpdates:
         self._worker, self._runtime, self._live = worker, runtime, live
         self._asleep: set[str] = set()
         self._is_probe_due = False
-        after(worker, "reload_weights", self._updated)
-        after(worker, "finish_weight_update", self._updated)
-        after(worker, "sleep", lambda *_, **__: self._asleep.update((_WEIGHTS, _CACHE)))
-        after(worker, "discard", lambda tags, *_, **__: self._asleep.update(tags))
-        after(worker, "wake_up", self._woke)
+        after(worker, "worker.reload_weights", self._updated)
+        after(worker, "worker.finish_weight_update", self._updated)
+        after(worker, "worker.sleep", lambda *_, **__: self._asleep.update((_WEIGHTS, _CACHE)))
+        after(worker, "worker.discard", lambda tags, *_, **__: self._asleep.update(tags))
+        after(worker, "worker.wake_up", self._woke)
 
     def _updated(self, *_: Any, **__: Any) -> None:
         self._runtime.adopt_scales()
@@ -40,7 +40,7 @@ class WeightUpdates:
             probe_update(self._runtime, self._live, self._probe_unsupported_reason)
 
     def _probe_unsupported_reason(self) -> str | None:
-        if cause := unrun_because(self._worker):
+        if cause := fit_unsupported_reason(self._worker):
             return cause
         runner, parallel = self._worker.model_runner, self._worker.vllm_config.parallel_config
         running = runner.req_states.num_reqs

@@ -1,6 +1,7 @@
 """Follows a vLLM worker through its life, whichever worker class it is."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,6 @@ from typing import Any
 import torch
 import vllm
 from vllm.distributed import parallel_state
-from vllm.v1.worker.worker_base import WorkerBase
 
 from kvq_plugin.engines.channels import channels_of
 from kvq_plugin.engines.model_tree import Place, places_in
@@ -29,19 +29,19 @@ from kvq_plugin.engines.vllm import (
     REPORT_METHOD,
     TESTED_VERSIONS,
     compile_cache,
-    kvq4,
+    formats,
     patches,
     window,
 )
-from kvq_plugin.engines.vllm.hooks import after, before
 from kvq_plugin.engines.vllm.layer import VllmLayer
+from kvq_plugin.engines.vllm.patches import after, around
 from kvq_plugin.engines.vllm.peers import has_peers
 from kvq_plugin.engines.vllm.survey import (
     cached_layers,
     decode_tokens,
     facts_of,
+    fit_unsupported_reason,
     is_quantised,
-    unrun_because,
 )
 from kvq_plugin.engines.vllm.weight_updates import WeightUpdates
 from kvq_plugin.engines.vllm.writer import logger
@@ -58,11 +58,11 @@ _ENGINE = "vLLM"
 
 @functools.cache
 def install_hooks() -> None:
-    after(WorkerBase, "__init__", lambda worker, *_, **__: WorkerHooks(worker))
+    after(None, patches.WORKER_INIT, lambda worker, *_, **__: WorkerHooks(worker))
 
 
 def _has_draft_cache(layer: LayerFacts) -> bool:
-    return layer.index is None and layer.fp8_dtype is not None and layer.shares_with is None
+    return layer.index is None and layer.format is not None and layer.shares_with is None
 
 
 class WorkerHooks:
@@ -72,9 +72,11 @@ class WorkerHooks:
         self._attention, self._recent_tokens = attention_mode(), recent_tokens()
         self._sampling_percent = sampling_percent()
         self._has_dummy_weights = self._config.load_config.load_format == "dummy"
-        self._has_fp8 = is_quantised(self._config.cache_config.cache_dtype)
-        require_real_weights(has_dummy_weights=self._has_dummy_weights, has_fp8=self._has_fp8)
-        kvq4.prepare(self._config)
+        self._has_quantized_cache = is_quantised(self._config.cache_config.cache_dtype)
+        require_real_weights(
+            has_dummy_weights=self._has_dummy_weights, has_quantized_cache=self._has_quantized_cache
+        )
+        formats.prepare(self._config)
         model = self._config.model_config
         self._runtime = WorkerRuntime(
             engine=_ENGINE,
@@ -87,32 +89,32 @@ class WorkerHooks:
         )
         setattr(worker, REPORT_METHOD, self._runtime.report)
         if self._can_follow(patches.START, "only writes the cache"):
-            after(worker, "load_model", self._after_load_model)
-        elif self._has_fp8 and (profile_path() or is_profile_auto() or peers_profile()):
+            after(worker, "worker.load_model", self._after_load_model)
+        elif self._has_quantized_cache and (profile_path() or is_profile_auto() or peers_profile()):
             cause = patches.problem(patches.START, worker)
             raise InputError(f"kvq cannot apply a profile: {cause}. {REMEDY}")
 
     def _can_follow(self, feature: tuple[Patch, ...], otherwise: str) -> bool:
         cause = patches.problem(feature, self._worker)
-        if cause and self._has_fp8:
+        if cause and self._has_quantized_cache:
             self._runtime.warn(f"kvq {otherwise}, because {cause}. {REMEDY}")
         return cause is None
 
     def _after_load_model(self, *_: Any, **__: Any) -> None:
         worker, runtime = self._worker, self._runtime
         dtypes = [module.kv_cache_dtype for module in cached_layers(self._config).values()]
-        self._has_fp8 |= any(map(is_quantised, dtypes))
+        self._has_quantized_cache |= any(map(is_quantised, dtypes))
         self._startup = Startup(
             runtime,
-            has_fp8=self._has_fp8,
+            has_quantized_cache=self._has_quantized_cache,
             has_dummy_weights=self._has_dummy_weights,
-            unrun_because=unrun_because(worker),
+            fit_unsupported_reason=fit_unsupported_reason(worker),
         )
         if not patches.problem(patches.MODEL_RUNS, worker):
-            after(worker, "set_kv_cache_layout", self._after_set_kv_cache_layout)
+            after(worker, "worker.set_kv_cache_layout", self._after_set_kv_cache_layout)
         if self._can_follow(patches.COUNTING, "counts the warm-up, and warns of no clipping"):
-            after(worker, "compile_or_warm_up_model", self._after_warm_up)
-            before(worker, "execute_model", self._before_step)
+            after(worker, "worker.compile_or_warm_up_model", self._after_warm_up)
+            around(worker, "worker.execute_model", self._execute_model)
         if self._can_follow(patches.WEIGHT_UPDATES, "does not follow weight updates or sleep"):
             WeightUpdates(worker, runtime, functools.partial(self._live_model, is_serving=True))
         if not self._startup.will_fit:
@@ -131,11 +133,14 @@ class WorkerHooks:
         self._runtime.require_shaping_in_force()
         self._runtime.start_counting()
 
-    def _before_step(self, scheduler_output: Any, *_: Any, **__: Any) -> None:
+    def _execute_model(
+        self, stock: Callable[..., Any], scheduler_output: Any, *args: Any, **options: Any
+    ) -> Any:
         if scheduler_output.total_num_scheduled_tokens:
             if self._runtime.harm:  # A worker has no way to refuse one request.
                 raise RuntimeError(f"kvq stops the engine: {self._runtime.harm}")
             self._runtime.before_step()
+        return stock(scheduler_output, *args, **options)
 
     def _live_model(self, *, is_serving: bool = False) -> Any:
         from kvq_plugin.engines.vllm.live import VllmModel
@@ -147,12 +152,14 @@ class WorkerHooks:
         layers = self._runtime.state.layers
         marks = {
             "kvq_shaping": self._runtime.shaping_digest or "",
-            "kvq_attention": ",".join(one.name for one in layers if not one.stock_attention),
+            "kvq_attention": ",".join(
+                one.name for one in layers if not one.attention_fallback_reason
+            ),
             "kvq_draft_shaping": ",".join(
-                one.name for one in layers if one.steps and one.index is None
+                one.name for one in layers if one.transforms and one.index is None
             ),
         }
-        if self._has_fp8:
+        if self._has_quantized_cache:
             models = filter(None, (self._worker.get_model(), self._draft_model()))
             compile_cache.mark(self._config, models, marks)
 
@@ -160,7 +167,7 @@ class WorkerHooks:
         modules = cached_layers(self._config)
         # A draft model's layers are registered too, but are not part of the served model.
         served = dict.fromkeys(modules.values(), Place(""))
-        if self._has_fp8 or self._startup.will_fit:
+        if self._has_quantized_cache or self._startup.will_fit:
             served = self._places(self._worker.get_model(), modules)
         places = served
         if draft_profile_path() and (draft := self._draft_model()):
@@ -196,19 +203,19 @@ class WorkerHooks:
             workers=parallel.world_size_across_dp,
             replica=f"{parallel.data_parallel_index}/{context_rank}",
         )
-        if runtime.readers:
+        if runtime.attention:
             window.follow(self._worker, runtime)
         announce(
             runtime.state,
             logger,
-            has_fp8=self._has_fp8,
+            has_quantized_cache=self._has_quantized_cache,
             tested=TESTED_VERSIONS,
             is_probed=self._startup.knows_model,
         )
         if path := draft_profile_path():
             self._attach_draft(drafts, device, path)
         if has_peers(self._config):
-            require_agreed_profile(runtime, has_fp8=self._has_fp8)
+            require_agreed_profile(runtime, has_quantized_cache=self._has_quantized_cache)
         self._mark_compiled_graphs()
 
     def _attach_draft(self, layers: list[VllmLayer], device: torch.device, path: Path) -> None:
@@ -239,7 +246,7 @@ class WorkerHooks:
             engine=_ENGINE,
             config=self._runtime.model_config,
             max_model_len=self._config.model_config.max_model_len,
-            has_fp8=self._has_fp8,
+            has_quantized_cache=self._has_quantized_cache,
             stage=self._stage(cached_layers(self._config)),
             profile_is_auto=is_profile_auto(),
             attention=self._attention,

@@ -1,4 +1,4 @@
-"""Replaces the FP8 cache write of a vLLM attention implementation."""
+"""Replaces the cache write of a vLLM attention implementation."""
 
 import inspect
 from collections.abc import Callable
@@ -13,24 +13,21 @@ from vllm.platforms import current_platform
 
 from kvq_plugin.engines.patch import in_use
 from kvq_plugin.engines.vllm import patches
+from kvq_plugin.engines.vllm.formats import CACHE_DTYPES
 from kvq_plugin.errors import InputError
-from kvq_plugin.formats import kvq4
+from kvq_plugin.formats.cache_format import CacheFormat
+from kvq_plugin.formats.registry import ADDED
 from kvq_plugin.ops import kernels
 from kvq_plugin.ops.cache.op import write_kv
 from kvq_plugin.ops.cache.stats import WriteStats
+from kvq_plugin.ops.cache.view import PagedCache
 from kvq_plugin.ops.checks import FLOAT_DTYPES
-from kvq_plugin.runtime.obstacles import cannot_have_kvq4, cannot_shape_a_call
+from kvq_plugin.runtime.obstacles import cannot_have_format, cannot_shape_a_call
 from kvq_plugin.shaping.op import write_shaped_kv
 from kvq_plugin.shaping.tables import ShapingTables
 
 logger = init_logger("vllm.kvq")
 
-CACHE_DTYPES = {
-    "fp8": torch.float8_e4m3fn,
-    "fp8_e4m3": torch.float8_e4m3fn,
-    "fp8_e5m2": torch.float8_e5m2,
-    kvq4.NAME: torch.float8_e4m3fn,  # whose scales it has
-}
 CACHELESS_ATTENTION = ("encoder", "encoder_only")
 
 
@@ -51,7 +48,7 @@ class BypassUnlessQuantized:
         return config is not None and config.cache_config.cache_dtype not in CACHE_DTYPES
 
 
-class Fp8Writer:
+class CacheWriter:
     """Mixed in before `stock_class`."""
 
     stock_class: ClassVar[Any]
@@ -66,13 +63,12 @@ class Fp8Writer:
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         # Other caches get the stock class itself: some models test for it by identity.
         if "stock_class" in vars(cls) and (args or kwargs):
-            dtype = cls.arguments_of(*args, **kwargs).get("kv_cache_dtype")
+            dtype = cls.arguments_of(*args, **kwargs).get("kv_cache_dtype", "")
             change = patches.problem_in(cls.writing_class(), patches.WRITE)
-            if change and dtype == kvq4.NAME:
-                raise InputError(cannot_have_kvq4("this model", change))
+            if change and dtype in ADDED:
+                raise InputError(cannot_have_format("this model", ADDED[dtype], change))
             if change or dtype not in CACHE_DTYPES:
                 return cls.stock_class(*args, **kwargs)
-            return super().__new__(cls.class_for(dtype))
         return super().__new__(cls)
 
     @classmethod
@@ -80,10 +76,6 @@ class Fp8Writer:
         """The constructor's, by name."""
         bound = inspect.signature(cls.writing_class().__init__).bind(None, *args, **kwargs)
         return dict(list(bound.arguments.items())[1:])
-
-    @classmethod
-    def class_for(cls, cache_dtype: str) -> Any:
-        return cls
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -104,7 +96,7 @@ class Fp8Writer:
         """The implementation that has the stock write, and keeps the layer's settings."""
         return self
 
-    def stored_dtype(self) -> torch.dtype:
+    def cache_format(self) -> CacheFormat:
         """The format in which this backend's attention reads the cache."""
         return CACHE_DTYPES[self.kv_cache_dtype]
 
@@ -122,11 +114,13 @@ class Fp8Writer:
         if self.kvq_tables and unknown:
             raise cannot_shape_a_call(layer.layer_name, f"vLLM writes with {unknown[0]}")
         if self.kvq_tables:
-            return  # `shape_and_attend` writes, once Q is there too.
+            return  # The layer's forward pass writes, once Q is there too.
         is_plain = not unknown and key.dtype in FLOAT_DTYPES and value.dtype == key.dtype
         if self.kvq_writes and is_plain:
-            caches, scales = self._caches(kv_cache), (layer._k_scale, layer._v_scale)
-            write_kv(key, value, *caches, slot_mapping, *scales, stats=self.kvq_stats)
+            cache, scales = self.paged_cache(layer, kv_cache), (layer._k_scale, layer._v_scale)
+            write_kv(
+                key, value, cache.key, cache.value, slot_mapping, *scales, stats=self.kvq_stats
+            )
             self.kvq_was_called = True
             return
         if self.kvq_writes:
@@ -152,7 +146,7 @@ class Fp8Writer:
         if key is None or value is None:
             raise cannot_shape_a_call(layer.layer_name, "the model writes its cache")
         self.kvq_was_called = True
-        query_dtype = self.stored_dtype() if self.supports_quant_query_input else query.dtype
+        query_dtype = self.cache_format().dtype if self.supports_quant_query_input else query.dtype
         slots = get_forward_context().slot_mapping.get(layer.layer_name)
         if attn_metadata is None or self.kvq_tables is None:
             query = torch.zeros_like(query, dtype=query_dtype)  # a run that only measures memory
@@ -162,16 +156,14 @@ class Fp8Writer:
             )
         else:
             query = write_shaped_kv(
-                query, key, value, *self._caches(kv_cache), slots,
-                layer._k_scale, layer._v_scale, self.kvq_tables,
+                query, key, value, self.paged_cache(layer, kv_cache), slots, self.kvq_tables,
                 query_dtype=query_dtype, round_query=self.attends_with_fp8_query(attn_metadata),
                 stats=self.kvq_stats,
             )  # fmt: skip
         arguments = (layer, query, key, value, kv_cache, attn_metadata, *args)
         return self.stock_class.forward(self, *arguments, **kwargs)
 
-    def _caches(self, kv_cache: Tensor) -> tuple[Tensor, Tensor]:
-        # [blocks, heads, block_size, K|V] -> 2 x [blocks, block_size, heads, head_size]
-        pages = kv_cache.view(self.stored_dtype()).transpose(1, 2)
-        key_cache, value_cache = pages.split(self.head_size, dim=-1)
-        return key_cache, value_cache
+    def paged_cache(self, layer: Any, kv_cache: Tensor) -> PagedCache:
+        format = self.cache_format()
+        key, value, vector_scales = format.split_pages(kv_cache, self.head_size)
+        return PagedCache(format, key, value, layer._k_scale, layer._v_scale, vector_scales)

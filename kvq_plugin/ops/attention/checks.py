@@ -5,9 +5,10 @@ import math
 import torch
 from torch import Tensor
 
-from kvq_plugin.formats.kvq4 import STEP_DTYPE
-from kvq_plugin.ops.cache import kvq4 as kvq4_cache
-from kvq_plugin.ops.cache.checks import check_cache_dims, check_cache_pair, check_rows, check_scale
+from kvq_plugin.formats.cache_format import VECTOR_SCALE_DTYPE, K, V
+from kvq_plugin.ops.attention.softmax import Softmax
+from kvq_plugin.ops.cache.checks import check_cache_pair, check_rows, check_scale
+from kvq_plugin.ops.cache.view import PagedCache
 from kvq_plugin.ops.checks import require_float, require_no_overlap, require_one_device
 
 MAX_HEAD_SIZE = 256
@@ -19,27 +20,20 @@ _MAX_QUERY_ROWS = 4096
 def check_decode(
     query: Tensor,
     output: Tensor,
-    key_cache: Tensor,
-    value_cache: Tensor,
+    cache: PagedCache,
     block_table: Tensor,
     seq_lens: Tensor,
-    k_scale: Tensor,
-    v_scale: Tensor,
-    query_tokens: int,
-    softmax_scale: float,
-    sliding_window: int | None,
-    softcap: float | None,
-    sinks: Tensor | None,
     query_starts: Tensor | None,
+    query_tokens: int,
+    softmax: Softmax,
     recent: Tensor | None,
+    recent_scales: Tensor | None,
     recent_spans: Tensor | None,
-    steps: Tensor | None = None,
-    recent_steps: Tensor | None = None,
 ) -> None:
-    require_one_device({"query": query, "key_cache": key_cache})
-    _check_sequences(key_cache, value_cache, block_table, k_scale, v_scale, steps)
-    batch, (kv_heads, head_size) = block_table.shape[0], heads_of(key_cache, steps)
-    _, value_size = heads_of(value_cache, steps)
+    require_one_device({"query": query, "key_cache": cache.key})
+    _check_sequences(cache, block_table)
+    batch, (kv_heads, head_size) = block_table.shape[0], cache.head_shape(K)
+    _, value_size = cache.head_shape(V)
     _check_integers(seq_lens, "seq_lens", (batch,), query=query)
     check_rows(query, "query")
     tokens, heads, size = query.shape
@@ -60,9 +54,9 @@ def check_decode(
     require_no_overlap(output, "output")
     _require_aligned(query, "query", QUERY_PACK)
     _require_aligned(output, "output", QUERY_PACK)
-    _check_softmax(query, softmax_scale, sliding_window, softcap, sinks)
+    _check_softmax(query, softmax)
     if recent is not None and recent_spans is not None:
-        _check_ring(recent, recent_steps, key_cache, value_cache, steps)
+        _check_ring(recent, recent_scales, cache)
         _check_integers(recent_spans, "recent_spans", (batch, 2), query=query)
     elif recent is not None or recent_spans is not None:
         raise ValueError("recent and recent_spans must be given together")
@@ -71,28 +65,23 @@ def check_decode(
 def check_write_recent(
     key: Tensor,
     value: Tensor,
-    key_cache: Tensor,
-    value_cache: Tensor,
-    block_table: Tensor,
-    k_scale: Tensor,
-    v_scale: Tensor,
-    slots: Tensor,
-    skip_slot: int,
-    query_starts: Tensor,
-    seq_lens: Tensor,
-    query_tokens: int,
-    leases: Tensor,
+    cache: PagedCache,
     recent: Tensor,
     contents: Tensor,
+    recent_scales: Tensor | None,
     recent_spans: Tensor,
-    steps: Tensor | None = None,
-    recent_steps: Tensor | None = None,
-    has_feedback: Tensor | None = None,
+    leases: Tensor,
+    block_table: Tensor,
+    seq_lens: Tensor,
+    query_starts: Tensor,
+    query_tokens: int,
+    slots: Tensor,
+    skip_slot: int,
+    has_feedback: Tensor | None,
 ) -> None:
-    require_one_device({"key": key, "key_cache": key_cache, "slots": slots})
-    _check_sequences(key_cache, value_cache, block_table, k_scale, v_scale, steps)
-    _check_fresh(key, value, key_cache, value_cache, steps)
-    _check_feedback(has_feedback, key)
+    require_one_device({"key": key, "key_cache": cache.key, "slots": slots})
+    _check_sequences(cache, block_table)
+    _check_fresh(key, value, cache, has_feedback)
     if slots.dtype != torch.int64 or slots.dim() != 1 or not slots.is_contiguous():
         raise ValueError("slots must be a contiguous vector of int64")
     if query_tokens < 1:
@@ -101,7 +90,7 @@ def check_write_recent(
     _check_integers(seq_lens, "seq_lens", (batch,), key=key)
     _check_integers(query_starts, "query_starts", (batch + 1,), key=key)
     _check_integers(leases, "leases", (batch, 2), key=key)
-    _check_ring(recent, recent_steps, key_cache, value_cache, steps)
+    _check_ring(recent, recent_scales, cache)
     _check_integers(contents, "contents", (recent.shape[0], 3), key=key)
     _check_integers(recent_spans, "recent_spans", (batch, 2), key=key)
 
@@ -109,35 +98,25 @@ def check_write_recent(
 def check_gather(
     key: Tensor,
     value: Tensor,
-    key_cache: Tensor,
-    value_cache: Tensor,
+    cache: PagedCache,
     block_table: Tensor,
-    k_scale: Tensor,
-    v_scale: Tensor,
     pieces: Tensor,
     starts: Tensor,
     key_out: Tensor,
     value_out: Tensor,
-    steps: Tensor | None = None,
-    has_feedback: Tensor | None = None,
+    has_feedback: Tensor | None,
 ) -> None:
-    require_one_device({"key": key, "key_cache": key_cache})
-    _check_sequences(key_cache, value_cache, block_table, k_scale, v_scale, steps)
-    _check_fresh(key, value, key_cache, value_cache, steps)
-    _check_feedback(has_feedback, key)
+    require_one_device({"key": key, "key_cache": cache.key})
+    _check_sequences(cache, block_table)
+    _check_fresh(key, value, cache, has_feedback)
     count = max(starts.numel() - 1, 1)
     _check_integers(pieces, "pieces", (count, 4), key=key)
     _check_integers(starts, "starts", (count + 1,), key=key)
     check_rows(key_out, "key_out")
-    for name, cache, output in (("key", key_cache, key_out), ("value", value_cache, value_out)):
-        _check_like(output, f"{name}_out", (key_out.shape[0], *heads_of(cache, steps)), key=key)
+    for side, (name, output) in enumerate((("key_out", key_out), ("value_out", value_out))):
+        _check_like(output, name, (key_out.shape[0], *cache.head_shape(side)), key=key)
         if not output.is_contiguous():
-            raise ValueError(f"{name}_out must be contiguous")
-
-
-def heads_of(cache: Tensor, steps: Tensor | None) -> tuple[int, int]:
-    """Their number and size. A cache with steps is kvq4, which has two values in a byte."""
-    return cache.shape[-2], cache.shape[-1] * (1 if steps is None else 2)
+            raise ValueError(f"{name} must be contiguous")
 
 
 def has_aligned_rows(rows: Tensor, width: int) -> bool:
@@ -163,24 +142,15 @@ def _check_heads(rows: Tensor, name: str) -> None:
     _require_aligned(rows, name, PACK)
 
 
-def _check_sequences(
-    key_cache: Tensor,
-    value_cache: Tensor,
-    block_table: Tensor,
-    k_scale: Tensor,
-    v_scale: Tensor,
-    steps: Tensor | None,
-) -> None:
-    caches = {"key_cache": key_cache, "value_cache": value_cache}
-    scales = {"k_scale": k_scale, "v_scale": v_scale}
+def _check_sequences(cache: PagedCache, block_table: Tensor) -> None:
+    caches = {"key_cache": cache.key, "value_cache": cache.value}
+    scales = {"k_scale": cache.k_scale, "v_scale": cache.v_scale}
     require_one_device({**caches, "block_table": block_table, **scales})
-    for (name, cache), (scale_name, scale) in zip(caches.items(), scales.items(), strict=True):
-        check_cache_dims(cache, name)
-        if steps is None:
-            _check_heads(cache, name)
-        check_scale(scale, scale_name, cache.shape[-2])
-    if steps is not None:
-        kvq4_cache.check(key_cache, value_cache, steps)
+    cache.check()
+    for (name, codes), (scale_name, scale) in zip(caches.items(), scales.items(), strict=True):
+        if cache.format.values_per_byte == 1:
+            _check_heads(codes, name)
+        check_scale(scale, scale_name, codes.shape[-2])
     check_cache_pair(*caches.items())
     has_rows = block_table.dim() == 2 and (block_table.stride(1) == 1 or block_table.shape[1] <= 1)
     if block_table.dtype != torch.int32 or not has_rows:
@@ -191,26 +161,18 @@ def _check_sequences(
 
 
 def _check_fresh(
-    key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, steps: Tensor | None
+    key: Tensor, value: Tensor, cache: PagedCache, has_feedback: Tensor | None
 ) -> None:
-    for name, rows, cache in (("key", key, key_cache), ("value", value, value_cache)):
+    for side, (name, rows) in enumerate((("key", key), ("value", value))):
         check_rows(rows, name)
         _check_heads(rows, name)
-        _check_like(rows, name, (key.shape[0], *heads_of(cache, steps)), key=key)
-
-
-def _check_feedback(has_feedback: Tensor | None, key: Tensor) -> None:
+        _check_like(rows, name, (key.shape[0], *cache.head_shape(side)), key=key)
     if has_feedback is not None:
         _check_integers(has_feedback, "has_feedback", (key.shape[1],), key=key)
 
 
-def _check_softmax(
-    query: Tensor,
-    softmax_scale: float,
-    sliding_window: int | None,
-    softcap: float | None,
-    sinks: Tensor | None,
-) -> None:
+def _check_softmax(query: Tensor, softmax: Softmax) -> None:
+    softmax_scale, sliding_window, softcap, sinks = softmax
     if not -math.inf < softmax_scale < math.inf:
         raise ValueError(f"softmax_scale must be finite, not {softmax_scale}")
     if sliding_window is not None and sliding_window < 1:
@@ -245,21 +207,15 @@ def _check_like(rows: Tensor, name: str, shape: tuple[int, ...], **model: Tensor
             raise ValueError(f"{name} must have the dtype of {model_name}")
 
 
-def _check_ring(
-    ring: Tensor,
-    ring_steps: Tensor | None,
-    key_cache: Tensor,
-    value_cache: Tensor,
-    steps: Tensor | None,
-) -> None:
-    require_one_device({"key_cache": key_cache, "recent": ring})
-    if (steps is None) != (ring_steps is None):
+def _check_ring(ring: Tensor, scales: Tensor | None, cache: PagedCache) -> None:
+    require_one_device({"key_cache": cache.key, "recent": ring})
+    if (scales is not None) != cache.format.has_vector_scales:
         raise ValueError("recent must come from RecentWindow for this cache's format")
-    heads, width = key_cache.shape[-2], max(key_cache.shape[-1], value_cache.shape[-1])
+    heads, width = cache.key.shape[-2], max(cache.key.shape[-1], cache.value.shape[-1])
     fits = ring.dim() == 6 and (ring.shape[1], *ring.shape[3:]) == (heads, 2, 2, width)
-    if ring_steps is not None:
-        require_one_device({"key_cache": key_cache, "recent_steps": ring_steps})
-        layout = (ring_steps.dtype, ring_steps.shape, ring_steps.is_contiguous())
-        fits &= layout == (STEP_DTYPE, (*ring.shape[:3], 2), True)
+    if scales is not None:
+        require_one_device({"key_cache": cache.key, "recent_scales": scales})
+        layout = (scales.dtype, scales.shape, scales.is_contiguous())
+        fits &= layout == (VECTOR_SCALE_DTYPE, (*ring.shape[:3], 2), True)
     if not (fits and ring.shape[2] > 0 and ring.dtype == torch.uint8 and ring.is_contiguous()):
         raise ValueError("recent must come from RecentWindow for these heads")

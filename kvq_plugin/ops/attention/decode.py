@@ -1,22 +1,78 @@
 """Attention of a few query tokens a sequence, over a paged, quantised cache."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from kvq_plugin.formats.cache_format import V
+from kvq_plugin.formats.fp8 import format_of
+from kvq_plugin.formats.kvq4 import KVQ4
+from kvq_plugin.formats.registry import BY_ID
 from kvq_plugin.ops.attention import checks, reference
+from kvq_plugin.ops.attention.softmax import Softmax
+from kvq_plugin.ops.attention.window import RecentWindow
 from kvq_plugin.ops.cache.checks import check_cache_dims
+from kvq_plugin.ops.cache.view import PagedCache
 from kvq_plugin.ops.checks import typed_as
 from kvq_plugin.ops.registry import define_op
+
+
+def _unpack(
+    query: Tensor,
+    output: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    block_table: Tensor,
+    seq_lens: Tensor,
+    k_scale: Tensor,
+    v_scale: Tensor,
+    query_tokens: int,
+    *rest: Any,
+) -> tuple[Any, ...]:
+    """The public arguments come first in the schema. They name an FP8 format by its dtype."""
+    softmax, private = Softmax(*rest[:4]), (*rest[4:], None, None, None)
+    query_starts, recent, spans, vector_scales, recent_scales, format_id = private[:6]
+    format = format_of(key_cache.dtype, "key_cache") if format_id is None else BY_ID[format_id]
+    cache = PagedCache(format, key_cache, value_cache, k_scale, v_scale, vector_scales)
+    sequences = (block_table, seq_lens, query_starts, query_tokens)
+    return query, output, cache, *sequences, softmax, recent, recent_scales, spans
+
 
 define_op(
     "decode_attention(Tensor query, Tensor(a!) output, Tensor key_cache, Tensor value_cache, "
     "Tensor block_table, Tensor seq_lens, Tensor k_scale, Tensor v_scale, int query_tokens, "
     "float softmax_scale, int? sliding_window, float? softcap, Tensor? sinks, "
-    "Tensor? query_starts, Tensor? recent, Tensor? recent_spans, Tensor? steps=None, "
-    "Tensor? recent_steps=None) -> ()",
+    "Tensor? query_starts, Tensor? recent, Tensor? recent_spans, Tensor? vector_scales=None, "
+    "Tensor? recent_scales=None, int? format_id=None) -> ()",
     check=checks.check_decode,
     reference=reference.decode_attention,
+    unpack=_unpack,
 )
+
+
+def decode(
+    query: Tensor,
+    output: Tensor,
+    cache: PagedCache,
+    block_table: Tensor,
+    seq_lens: Tensor,
+    query_starts: Tensor | None,
+    query_tokens: int,
+    softmax: Softmax,
+    window: RecentWindow | None = None,
+    spans: Tensor | None = None,
+) -> None:
+    """Fills `output`, [tokens, heads, head_size]. `spans` comes from the op `write_recent`.
+
+    A sequence has at most `query_tokens`, and without `query_starts` exactly that many.
+    """
+    ring, recent_scales = (window.ring, window.vector_scales) if window else (None, None)
+    torch.ops.kvq.decode_attention.default(
+        query, output, cache.key, cache.value, block_table, seq_lens, cache.k_scale, cache.v_scale,
+        query_tokens, *softmax, query_starts, ring, spans, cache.vector_scales, recent_scales,
+        cache.format.id,
+    )  # fmt: skip
 
 
 def decode_attention(
@@ -41,7 +97,7 @@ def decode_attention(
     Caches and scales are as in `write_kv`. `block_table`, [batch, pages], and `seq_lens`, [batch],
     are int32; the lengths count the query tokens, whose K and V must be in the cache.
     `sliding_window` is how many keys a query sees, its own included. `sinks` has a logit a head.
-    With `steps`, the caches hold kvq4's codes.
+    With `steps`, the caches hold kvq4's codes, and those are their vector scales.
     """
     if query.dim() not in (3, 4) or 0 in query.shape[1:]:
         raise ValueError(
@@ -54,24 +110,22 @@ def decode_attention(
     is_shifted = not torch.compiler.is_compiling() and rows.storage_offset() % checks.QUERY_PACK
     if is_shifted or not checks.has_aligned_rows(rows, checks.QUERY_PACK):
         rows = rows.clone(memory_format=torch.contiguous_format)
-    output = query.new_empty((*query.shape[:-1], checks.heads_of(value_cache, steps)[1]))
-    torch.ops.kvq.decode_attention.default(
+    key_cache = typed_as(key_cache, fp8_dtype, "key_cache")
+    value_cache = typed_as(value_cache, fp8_dtype, "value_cache")
+    format = format_of(key_cache.dtype, "key_cache") if steps is None else KVQ4
+    cache = PagedCache(format, key_cache, value_cache, k_scale, v_scale, steps)
+    output = query.new_empty((*query.shape[:-1], cache.head_shape(V)[1]))
+    scale = query.shape[-1] ** -0.5 if softmax_scale is None else softmax_scale
+    decode(
         rows,
         output.flatten(0, -3),
-        typed_as(key_cache, fp8_dtype, "key_cache"),
-        typed_as(value_cache, fp8_dtype, "value_cache"),
+        cache,
         block_table.contiguous(),
         seq_lens.contiguous(),
-        k_scale,
-        v_scale,
-        query.shape[1] if query.dim() == 4 else 1,
-        query.shape[-1] ** -0.5 if softmax_scale is None else softmax_scale,
-        sliding_window,
-        softcap,
-        None if sinks is None else sinks.contiguous(),
-        None,
-        None,
-        None,
-        steps,
+        query_starts=None,
+        query_tokens=query.shape[1] if query.dim() == 4 else 1,
+        softmax=Softmax(
+            scale, sliding_window, softcap, None if sinks is None else sinks.contiguous()
+        ),
     )
     return output

@@ -6,25 +6,31 @@ them against the cached ones, by far more than reading them unrounded gains. So 
 they are read as the cache holds them. csrc/cache/offset_channels.cuh is the kernels' version.
 
 A head that is rounded with feedback is exempt. Its channels' errors cancel each other, so one that
-was kept alone would add far more than all of them do.
+was kept alone would add far more than all of them do. So is a format with even levels, whose
+profile has removed the offsets.
 """
 
 import torch
 from torch import Tensor
 
+from kvq_plugin.formats.cache_format import K
+from kvq_plugin.ops.cache.view import PagedCache
+
 NEIGHBOURS = 16  # With 8, channels that vary enough are often mistaken.
 
 
 def keep_offsets_rounded(
-    keys: Tensor, cached: Tensor, codes: Tensor, has_feedback: Tensor | None
+    keys: Tensor, cache: PagedCache, slots: Tensor, has_feedback: Tensor | None
 ) -> Tensor:
-    """`keys`, with the values of `cached` in each channel whose neighbours span at most two codes.
+    """`keys`, with the cached values in each channel whose neighbours span at most two codes.
 
-    All are [tokens, heads, head_size], and end at the same token. `codes` starts `NEIGHBOURS - 1`
-    tokens before the others, or at the sequence's first. A token's neighbours end with it, or are
-    the sequence's first tokens. `has_feedback` is [heads].
+    `keys` is [tokens, heads, head_size]. `slots` ends at the same token, and starts at least
+    `NEIGHBOURS - 1` tokens earlier, or at the sequence's first. A token's neighbours end with it,
+    or are the sequence's first tokens. `has_feedback` is [heads].
     """
-    tokens = len(codes)
+    if cache.format.is_uniform:
+        return keys
+    codes, tokens = cache.codes_at(K, slots), len(slots)
     own = torch.arange(tokens - len(keys), tokens, device=keys.device)
     last = own.clamp_min(min(NEIGHBOURS, tokens) - 1)
     low = high = codes[last]
@@ -34,4 +40,4 @@ def keep_offsets_rounded(
     is_kept = high - low <= 1
     if has_feedback is not None:
         is_kept &= has_feedback[:, None] == 0
-    return cached.where(is_kept, keys)
+    return cache.read(K, slots[own], keys.dtype).where(is_kept, keys)

@@ -15,15 +15,16 @@ import torch
 from torch import Tensor
 
 from kvq_plugin.ops.attention import checks, reference
+from kvq_plugin.ops.attention.softmax import Softmax
+from kvq_plugin.ops.cache.view import READ_SCHEMA, PagedCache
 from kvq_plugin.ops.registry import define_op
 
 define_op(
-    "gather_context(Tensor key, Tensor value, Tensor key_cache, Tensor value_cache, "
-    "Tensor block_table, Tensor k_scale, Tensor v_scale, Tensor pieces, Tensor starts, "
-    "Tensor(a!) key_out, Tensor(b!) value_out, Tensor? steps=None, "
-    "Tensor? has_feedback=None) -> ()",
+    f"gather_context(Tensor key, Tensor value, {READ_SCHEMA}, Tensor block_table, Tensor pieces, "
+    "Tensor starts, Tensor(a!) key_out, Tensor(b!) value_out, Tensor? has_feedback) -> ()",
     check=checks.check_gather,
     reference=reference.gather_context,
+    unpack=lambda key, value, *rest: (key, value, PagedCache.from_arguments(*rest[:6]), *rest[6:]),
 )
 
 
@@ -65,7 +66,13 @@ class Call:
 
 class Kernel(Protocol):
     def __call__(
-        self, query: Tensor, key: Tensor, value: Tensor, output: Tensor, call: Call
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        output: Tensor,
+        call: Call,
+        softmax: Softmax,
     ) -> Tensor:
         """Fill `output`, and return the log-sum-exps, [heads, tokens].
 
@@ -88,14 +95,15 @@ def prefill_attention(
     key: Tensor,
     value: Tensor,
     output: Tensor,
-    cached: tuple[Tensor, Tensor, Tensor, Tensor, Tensor],
+    cache: PagedCache,
+    block_table: Tensor,
     calls: Sequence[Call],
-    workspace: Tensor,
+    softmax: Softmax,
     kernel: Kernel,
-    steps: Tensor | None,
+    workspace: Tensor,
     has_feedback: Tensor | None,
 ) -> None:
-    """`cached` is both caches, the block table and both scales. `workspace` is bytes, [2, size]."""
+    """`workspace` is bytes, [K or V, size]."""
     for call in calls:
         if call.pieces is None:
             keys, values = key[call.queries], value[call.queries]
@@ -105,14 +113,15 @@ def prefill_attention(
                 for memory, new in zip(workspace, (key, value), strict=True)
             )
             torch.ops.kvq.gather_context.default(
-                key, value, *cached, call.pieces, call.key_starts, keys, values, steps, has_feedback
-            )
+                key, value, *cache.arguments(), block_table, call.pieces, call.key_starts,
+                keys, values, has_feedback,
+            )  # fmt: skip
         result = output[call.queries]
         if call.is_causal:
-            total = kernel(query[call.queries], keys, values, result, call)
+            total = kernel(query[call.queries], keys, values, result, call, softmax)
             continue
         part = torch.empty_like(result)
-        part_total = kernel(query[call.queries], keys, values, part, call)
+        part_total = kernel(query[call.queries], keys, values, part, call, softmax)
         share = torch.sigmoid(part_total - total).T[..., None]
         result.mul_(1 - share).addcmul_(part, share)
         total = total.logaddexp(part_total)

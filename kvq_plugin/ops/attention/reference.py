@@ -3,36 +3,28 @@
 import torch
 from torch import Tensor
 
-from kvq_plugin.formats import kvq4
-from kvq_plugin.formats.fp8 import format_of
-from kvq_plugin.formats.rounding import narrow, quotient
+from kvq_plugin.formats.cache_format import K, V
 from kvq_plugin.ops.attention.offset_channels import NEIGHBOURS, keep_offsets_rounded
-from kvq_plugin.ops.cache import kvq4 as kvq4_cache
+from kvq_plugin.ops.attention.softmax import Softmax
+from kvq_plugin.ops.cache.view import PagedCache
 
-_HALF_MAX = torch.finfo(torch.float16).max
 _ONE = torch.ones(())
 
 
 def decode_attention(
     query: Tensor,
     output: Tensor,
-    key_cache: Tensor,
-    value_cache: Tensor,
+    cache: PagedCache,
     block_table: Tensor,
     seq_lens: Tensor,
-    k_scale: Tensor,
-    v_scale: Tensor,
-    query_tokens: int,
-    softmax_scale: float,
-    sliding_window: int | None,
-    softcap: float | None,
-    sinks: Tensor | None,
     query_starts: Tensor | None,
+    query_tokens: int,
+    softmax: Softmax,
     recent: Tensor | None,
+    recent_scales: Tensor | None,
     recent_spans: Tensor | None,
-    steps: Tensor | None = None,
-    recent_steps: Tensor | None = None,
 ) -> None:
+    softmax_scale, sliding_window, softcap, sinks = softmax
     batch = len(seq_lens)
     starts = (
         range(0, len(query) + 1, query_tokens) if query_starts is None else query_starts.tolist()
@@ -44,17 +36,16 @@ def decode_attention(
     ):
         if length < 0:
             raise IndexError(f"seq_lens holds {length}")
-        pages = block_table[index]
         rows = slice(starts[index], starts[index + 1])
         own_positions = torch.arange(length - len(query[rows]), length, device=query.device)
         first = max(length - len(own_positions) + 1 - sliding_window, 0) if sliding_window else 0
-        positions = _positions(first, length, key_cache, pages)
-        sides = []
-        for side, (cache, scale) in enumerate(((key_cache, k_scale), (value_cache, v_scale))):
-            values = read_cached(cache, steps, side, pages, positions, scale, torch.float32)
+        slots, sides = slots_of(cache, block_table[index], first, length), []
+        positions = torch.arange(first, first + len(slots), device=query.device)
+        for side in (K, V):
+            values = cache.read(side, slots)
             if recent is not None and row >= 0:
                 is_recent = positions >= max(recent_start, length - recent.shape[2])
-                found = _recent(recent, recent_steps, row, side, positions[is_recent], scale)
+                found = _recent(cache, recent, recent_scales, row, side, positions[is_recent])
                 values[is_recent] = found[..., : values.shape[-1]]
             sides.append(values)
         distance = own_positions[:, None] - positions
@@ -70,23 +61,19 @@ def decode_attention(
 def write_recent(
     key: Tensor,
     value: Tensor,
-    key_cache: Tensor,
-    value_cache: Tensor,
-    block_table: Tensor,
-    k_scale: Tensor,
-    v_scale: Tensor,
-    slots: Tensor,
-    skip_slot: int,
-    query_starts: Tensor,
-    seq_lens: Tensor,
-    query_tokens: int,
-    leases: Tensor,
+    cache: PagedCache,
     recent: Tensor,
     contents: Tensor,
+    recent_scales: Tensor | None,
     recent_spans: Tensor,
-    steps: Tensor | None = None,
-    recent_steps: Tensor | None = None,
-    has_feedback: Tensor | None = None,
+    leases: Tensor,
+    block_table: Tensor,
+    seq_lens: Tensor,
+    query_starts: Tensor,
+    query_tokens: int,
+    slots: Tensor,
+    skip_slot: int,
+    has_feedback: Tensor | None,
 ) -> None:
     starts, window = query_starts.tolist(), recent.shape[2]
     recent_spans.copy_(torch.tensor([-1, 0]))
@@ -102,18 +89,15 @@ def write_recent(
             continue
         kept = min(count, window)
         entries = torch.arange(length - kept, length, device=key.device) % window
-        for side, (rows, scale) in enumerate(((key, k_scale), (value, v_scale))):
-            new = rows[end - kept : end]
-            if recent_steps is None:
-                scaled = quotient(new, scale.reshape(-1, 1))
-                if side == kvq4_cache.K:
-                    pages = block_table[index]
-                    scaled = keys_beside_cache(scaled, key_cache, pages, length, _ONE, has_feedback)
-                planes = _byte_planes(scaled)
-            else:
-                *planes, step = kvq4.encode_finely(kvq4_cache.prepared(new, scale, side))
-                recent_steps[row, :, :, side].index_copy_(1, entries, step[..., 0].T)
-            for part, plane in enumerate(planes):
+        for side, rows in enumerate((key, value)):
+            x = cache.format.normalize(rows[end - kept : end], cache.scale(side), side)
+            if side == K:
+                unscaled = cache._replace(k_scale=_ONE)
+                x = keys_beside_cache(x, unscaled, block_table[index], length, has_feedback)
+            low, high, vector_scale = cache.format.encode_recent(x)
+            if recent_scales is not None and vector_scale is not None:
+                recent_scales[row, :, :, side].index_copy_(1, entries, vector_scale[..., 0].T)
+            for part, plane in enumerate((low, high)):
                 own = recent[row, :, :, part, side, : plane.shape[-1]]
                 own.index_copy_(1, entries, plane.transpose(0, 1))
 
@@ -128,29 +112,22 @@ def write_recent(
 def gather_context(
     key: Tensor,
     value: Tensor,
-    key_cache: Tensor,
-    value_cache: Tensor,
+    cache: PagedCache,
     block_table: Tensor,
-    k_scale: Tensor,
-    v_scale: Tensor,
     pieces: Tensor,
     starts: Tensor,
     key_out: Tensor,
     value_out: Tensor,
-    steps: Tensor | None = None,
-    has_feedback: Tensor | None = None,
+    has_feedback: Tensor | None,
 ) -> None:
-    sides = ((key, key_cache, k_scale, key_out), (value, value_cache, v_scale, value_out))
     for index, (sequence, first, cached, first_new) in enumerate(pieces.tolist()):
         start, end = starts[index : index + 2].tolist()
         pages = block_table[sequence]
-        positions = _positions(first, first + cached, key_cache, pages)
-        for side, (fresh, cache, scale, output) in enumerate(sides):
-            old = read_cached(cache, steps, side, pages, positions, scale, key.dtype)
-            new = fresh[first_new:][: end - start - cached]
-            if side == kvq4_cache.K and steps is None and first + cached and len(new):
-                length = first + cached + len(new)
-                new = keys_beside_cache(new, cache, pages, length, scale, has_feedback)
+        slots = slots_of(cache, pages, first, first + cached)
+        for side, (fresh, output) in enumerate(((key, key_out), (value, value_out))):
+            old, new = cache.read(side, slots, key.dtype), fresh[first_new:][: end - start - cached]
+            if side == K and first + cached and len(new):
+                new = keys_beside_cache(new, cache, pages, first + cached + len(new), has_feedback)
             output[start:end] = torch.cat([old, new])
 
 
@@ -175,68 +152,31 @@ def masked_attention(
     return torch.einsum("hgqk,khc->qhgc", weights, values).flatten(1, 2)
 
 
-def _positions(first: int, end: int, cache: Tensor, pages: Tensor) -> Tensor:
-    capacity = len(pages) * (cache.shape[1] if cache.dim() == 4 else 1)
-    if end > capacity:
+def slots_of(cache: PagedCache, pages: Tensor, first: int, end: int) -> Tensor:
+    """Of a sequence's positions from `first` up to `end`."""
+    if end > (capacity := len(pages) * cache.page_size):
         raise IndexError(f"a sequence has {end} tokens, but block_table holds {capacity}")
-    return torch.arange(first, end, device=cache.device)
+    positions = torch.arange(first, end, device=pages.device)
+    used = pages[positions // cache.page_size].long()
+    if (outside := used[(used < 0) | (used >= len(cache.key))]).numel():
+        raise IndexError(
+            f"page {int(outside[0])} is outside the cache, which has {len(cache.key)} pages"
+        )
+    return used * cache.page_size + positions % cache.page_size
 
 
 def keys_beside_cache(
-    keys: Tensor,
-    cache: Tensor,
-    pages: Tensor,
-    length: int,
-    scale: Tensor,
-    has_feedback: Tensor | None,
+    keys: Tensor, cache: PagedCache, pages: Tensor, length: int, has_feedback: Tensor | None
 ) -> Tensor:
-    """A sequence's last keys, as they are read beside its FP8 cache."""
+    """A sequence's last keys, as they are read beside its cache."""
     first = max(length - len(keys) - NEIGHBOURS + 1, 0)
-    codes = _at(cache.view(torch.uint8), pages, _positions(first, length, cache, pages))
-    cached = format_of(cache.dtype).decode(codes[-len(keys) :], scale.reshape(-1, 1), keys.dtype)
-    return keep_offsets_rounded(keys, cached, codes, has_feedback)
-
-
-def _at(cache: Tensor, pages: Tensor, positions: Tensor) -> Tensor:
-    """[positions, heads, ...]."""
-    paged = cache if cache.dim() == 4 else cache[:, None]
-    used = pages[positions // paged.shape[1]].long()
-    if (outside := used[(used < 0) | (used >= len(paged))]).numel():
-        raise IndexError(
-            f"page {int(outside[0])} is outside the cache, which has {len(paged)} pages"
-        )
-    return paged[used, positions % paged.shape[1]]
-
-
-def read_cached(
-    cache: Tensor,
-    steps: Tensor | None,
-    side: int,
-    pages: Tensor,
-    positions: Tensor,
-    scale: Tensor,
-    dtype: torch.dtype,
-) -> Tensor:
-    """[positions, heads, head_size]."""
-    codes = _at(cache.view(torch.uint8), pages, positions)
-    if steps is None:
-        return format_of(cache.dtype).decode(codes, scale.reshape(-1, 1), dtype)
-    return kvq4_cache.decoded(codes, _at(steps, pages, positions), scale, side, dtype)
-
-
-def _byte_planes(x: Tensor) -> list[Tensor]:
-    """The low and the high bytes of fp16."""
-    halves = narrow(x.clamp(-_HALF_MAX, _HALF_MAX), torch.float16).contiguous()
-    return list(halves[..., None].view(torch.uint8).unbind(-1))
+    return keep_offsets_rounded(keys, cache, slots_of(cache, pages, first, length), has_feedback)
 
 
 def _recent(
-    ring: Tensor, steps: Tensor | None, row: int, side: int, positions: Tensor, scale: Tensor
+    cache: PagedCache, ring: Tensor, scales: Tensor | None, row: int, side: int, positions: Tensor
 ) -> Tensor:
     entries = positions % ring.shape[2]
     low, high = ring[row, :, :, :, side][:, entries].permute(2, 1, 0, 3)
-    if steps is None:
-        halves: Tensor = (low.int() | high.int() << 8).short().view(torch.float16)
-        return halves.float() * scale.reshape(-1, 1)
-    x = kvq4.decode_finely(low, high, steps[row, :, :, side][:, entries].T[..., None])
-    return kvq4_cache.restored(x, scale, side, torch.float32)
+    vector_scale = None if scales is None else scales[row, :, :, side][:, entries].T[..., None]
+    return cache.format.read_recent(low, high, vector_scale, cache.scale(side), side)

@@ -11,71 +11,72 @@ clear a row: a new ticket, a gap, a rewind or a skipped write makes its entries 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from kvq_plugin.formats.kvq4 import STEP_DTYPE
+from kvq_plugin.formats.cache_format import VECTOR_SCALE_DTYPE, CacheFormat
 from kvq_plugin.ops.attention import checks, reference
+from kvq_plugin.ops.cache.view import READ_SCHEMA, PagedCache
 from kvq_plugin.ops.registry import define_op
 
 DEFAULT_TOKENS, MAX_TOKENS = 32, 1024
 
 define_op(
-    "write_recent(Tensor key, Tensor value, Tensor key_cache, Tensor value_cache, "
-    "Tensor block_table, Tensor k_scale, Tensor v_scale, Tensor slots, int skip_slot, "
-    "Tensor query_starts, Tensor seq_lens, int query_tokens, Tensor leases, Tensor(a!) recent, "
-    "Tensor(b!) contents, Tensor(c!) recent_spans, Tensor? steps=None, "
-    "Tensor(d!)? recent_steps=None, Tensor? has_feedback=None) -> ()",
+    f"write_recent(Tensor key, Tensor value, {READ_SCHEMA}, Tensor(a!) recent, "
+    "Tensor(b!) contents, Tensor(c!)? recent_scales, Tensor(d!) recent_spans, Tensor leases, "
+    "Tensor block_table, Tensor seq_lens, Tensor query_starts, int query_tokens, Tensor slots, "
+    "int skip_slot, Tensor? has_feedback) -> ()",
     check=checks.check_write_recent,
     reference=reference.write_recent,
+    unpack=lambda key, value, *rest: (key, value, PagedCache.from_arguments(*rest[:6]), *rest[6:]),
 )
+
+
+class WindowShape(NamedTuple):
+    format: CacheFormat  # of the cache beside it
+    heads: int
+    head_size: int
+
+    @property
+    def plane_bytes(self) -> int:
+        return self.head_size // self.format.values_per_byte
+
+    @property
+    def bytes_per_token(self) -> int:
+        return 2 * self.heads * (self.plane_bytes + self.format.bytes_per_head(self.head_size))
 
 
 @dataclass(frozen=True)
 class RecentWindow:
-    # [rows, heads, tokens, low or high part, K or V, bytes], of values over their scale. The parts
-    # are the bytes of fp16 beside an FP8 cache, and the nibbles of 8-bit levels beside kvq4.
+    # Bytes, [rows, heads, tokens, low or high plane, K or V, width], as the format encodes them.
     ring: Tensor
     contents: Tensor  # [rows, ticket or start or end]; no lease has ticket 0
-    steps: Tensor | None = None  # beside kvq4: [rows, heads, tokens, K or V]
+    vector_scales: Tensor | None  # [rows, heads, tokens, K or V], if the format has them
 
     @classmethod
     def for_layers(
         cls,
         rows: int,
         tokens: int,
-        shapes: Sequence[tuple[int, int]],
+        shapes: Sequence[WindowShape],
         device: torch.device | str,
         pool: AbstractContextManager[object] | None = None,
-        *,
-        has_steps: bool = False,
     ) -> list["RecentWindow"]:
-        """For layers of these heads and head sizes. All rings are allocated in `pool`."""
-        entries = [rows * tokens * heads for heads, _ in shapes]
-        sizes = [
-            count * _ring_bytes(size, has_steps)
-            for count, (_, size) in zip(entries, shapes, strict=True)
-        ]
+        """All rings lie in one allocation, from `pool`."""
+        ring_sizes = [rows * tokens * one.heads * 4 * one.plane_bytes for one in shapes]
+        pair_counts = [rows * tokens * one.heads * one.format.has_vector_scales for one in shapes]
         with pool or nullcontext():
-            rings = torch.empty(sum(sizes), dtype=torch.uint8, device=device).split(sizes)
-            steps = torch.empty(sum(entries) * has_steps, 2, dtype=STEP_DTYPE, device=device)
+            rings = torch.empty(sum(ring_sizes), dtype=torch.uint8, device=device)
+            pairs = torch.empty(sum(pair_counts), 2, dtype=VECTOR_SCALE_DTYPE, device=device)
         contents = torch.zeros(len(shapes), rows, 3, dtype=torch.int32, device=device)
+        parts = zip(shapes, rings.split(ring_sizes), pairs.split(pair_counts), strict=True)
         return [
             cls(
-                rings[at].view(rows, heads, tokens, 2, 2, size // (1 + has_steps)),
+                ring.view(rows, shape.heads, tokens, 2, 2, shape.plane_bytes),
                 contents[at],
-                steps.split(entries)[at].view(rows, heads, tokens, 2) if has_steps else None,
+                own.view(rows, shape.heads, tokens, 2) if shape.format.has_vector_scales else None,
             )
-            for at, (heads, size) in enumerate(shapes)
+            for at, (shape, ring, own) in enumerate(parts)
         ]
-
-    @staticmethod
-    def bytes_per_row(tokens: int, heads: int, head_size: int, *, has_steps: bool = False) -> int:
-        step_bytes = 2 * STEP_DTYPE.itemsize * has_steps
-        return tokens * heads * (_ring_bytes(head_size, has_steps) + step_bytes)
-
-
-def _ring_bytes(head_size: int, has_steps: bool) -> int:
-    """Of one head's K and V."""
-    return 2 * head_size * (1 if has_steps else 2)

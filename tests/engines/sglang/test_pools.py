@@ -19,7 +19,7 @@ from sglang.srt.plugins import load_plugins
 from sglang.srt.plugins.hook_registry import HookRegistry
 
 import kvq_plugin as kvq
-from kvq_plugin.engines.sglang import hooks, writer
+from kvq_plugin.engines.sglang import patches, writer
 from kvq_plugin.profile.native import save_profile
 from support.commands import succeed
 from support.models import make_profile
@@ -82,27 +82,28 @@ def by_slot(pool, buffer):
 
 
 @pytest.mark.parametrize(
-    "feature", ["START", "WRITE", "PROFILE", "ENDPOINT", "WEIGHT_UPDATES", "ATTENTION", "KVQ4"]
+    "feature",
+    ["START", "WRITE", "PROFILE", "ENDPOINT", "WEIGHT_UPDATES", "ATTENTION", "ADDED_FORMATS"],
 )
 def test_every_hook_has_its_signature_and_applied(feature):
-    assert hooks.problem(getattr(hooks, feature)) is None
+    assert patches.problem(getattr(patches, feature)) is None
 
 
 def test_a_changed_or_missing_hook_turns_off_its_feature(monkeypatch):
-    hook = hooks.WRITE[0]
+    hook = patches.WRITE[0]
     monkeypatch.setattr(HookRegistry, "_patched", HookRegistry._patched - {hook.path})
-    assert hooks.problem(hooks.WRITE) == f"the hook on {hook.path} did not apply"
+    assert patches.problem(patches.WRITE) == f"the hook on {hook.path} did not apply"
 
     registered = []
-    monkeypatch.setattr(hooks, "_changed", {})
+    monkeypatch.setattr(patches, "_changed", {})
     monkeypatch.setattr(HookRegistry, "register", lambda target, *_: registered.append(target))
     monkeypatch.setattr(MHATokenToKVPool, "set_kv_buffer", lambda self, layer, kv: None)
-    hooks.install()
-    assert hooks.problem(hooks.WRITE).endswith(
+    patches.install()
+    assert patches.problem(patches.WRITE).endswith(
         "set_kv_buffer has changed: it takes (self, layer, kv)"
     )
-    assert [one for one in hooks.WRITE if one.path in registered] == []
-    assert hooks.ENDPOINT[0].path in registered
+    assert [one for one in patches.WRITE if one.path in registered] == []
+    assert patches.ENDPOINT[0].path in registered
 
 
 def test_a_new_optional_parameter_is_accepted_and_its_use_goes_to_sglang(monkeypatch):
@@ -115,9 +116,9 @@ def test_a_new_optional_parameter_is_accepted_and_its_use_goes_to_sglang(monkeyp
         seen.append(bias)
 
     monkeypatch.setattr(MHATokenToKVPool, "set_kv_buffer", stock)
-    assert hooks.WRITE[0].change() is None
+    assert patches.WRITE[0].change() is None
     pool = POOLS[next(iter(POOLS))]("cpu", E4M3)
-    write = functools.partial(hooks.WRITE[0].resolve(), stock, pool, LAYER, *inputs(pool, "cpu"))
+    write = functools.partial(patches.WRITE[0].resolve(), stock, pool, LAYER, *inputs(pool, "cpu"))
     write(bias=None)
     assert (seen, bool(pool.get_key_buffer(1).view(torch.uint8).any())) == ([], True)
     write(bias=1)

@@ -19,7 +19,7 @@ from sglang.srt.runtime_context import SpawnRanks, get_context, publish
 from sglang.srt.server_args import PortArgs, ServerArgs
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
-from kvq_plugin.engines.sglang import hooks, modes, peers, window, worker
+from kvq_plugin.engines.sglang import modes, patches, peers, window, worker
 
 pytestmark = NEEDS_SGLANG
 
@@ -66,12 +66,12 @@ def start(runner):
 def test_trtllm_mha_gets_shaped_keys_and_keeps_its_own_write(runner):
     runner.prefill_attention_backend_str = runner.decode_attention_backend_str = "trtllm_mha"
     layers = start(runner).layers
-    assert [bool(layer.steps) for layer in layers] == [True, True, False]
+    assert [bool(layer.transforms) for layer in layers] == [True, True, False]
     assert {layer.reason for layer in layers} == {"trtllm_mha writes the cache without calling kvq"}
 
 
 def test_another_backend_keeps_its_attention_and_kvq_mode_is_refused(runner, monkeypatch):
-    reasons = {layer.stock_attention for layer in start(runner).layers}
+    reasons = {layer.attention_fallback_reason for layer in start(runner).layers}
     assert reasons == {"kvq attends only beside FlashAttention-3, which the fa3 backend runs"}
     monkeypatch.setenv("KVQ_ATTENTION", "kvq")
     with pytest.raises(ValueError, match="the fa3 backend runs; set KVQ_ATTENTION=auto"):
@@ -93,14 +93,14 @@ def test_another_backend_keeps_its_attention_and_kvq_mode_is_refused(runner, mon
 def test_fa3_keeps_its_attention_where_the_steps_are_not_plain(runner, setting, reason):
     runner.prefill_attention_backend_str = runner.decode_attention_backend_str = "fa3"
     with overridden(**setting):
-        assert all(reason in layer.stock_attention for layer in start(runner).layers)
+        assert all(reason in layer.attention_fallback_reason for layer in start(runner).layers)
 
 
 def test_compact_verification_of_drafts_is_left_to_sglang(runner, monkeypatch):
     monkeypatch.setenv("SGLANG_RAGGED_VERIFY_MODE", "compact")
-    assert "compact" not in modes.unread_because(runner, ("fa3",))
+    assert "compact" not in modes.attention_unsupported_reason(runner, ("fa3",))
     runner.spec_algorithm = SpeculativeAlgorithm.DSPARK
-    assert "MODE=compact adds padding" in modes.unread_because(runner, ("fa3",))
+    assert "MODE=compact adds padding" in modes.attention_unsupported_reason(runner, ("fa3",))
 
 
 def test_dummy_weights_are_never_fitted(runner, monkeypatch):
@@ -112,16 +112,16 @@ def test_dummy_weights_are_never_fitted(runner, monkeypatch):
 
 def test_a_changed_method_turns_off_its_own_feature_alone(runner, monkeypatch):
     def start_without(feature):
-        monkeypatch.setattr(hooks, "_changed", {feature[0]: "it has changed"})
+        monkeypatch.setattr(patches, "_changed", {feature[0]: "it has changed"})
         return start(runner)
 
-    state = start_without(hooks.WEIGHT_UPDATES)
+    state = start_without(patches.WEIGHT_UPDATES)
     assert "does not probe weight updates, because it has changed" in state.warnings[0]
-    assert (state.layers[0].reason, bool(state.layers[0].steps)) == (None, True)
+    assert (state.layers[0].reason, bool(state.layers[0].transforms)) == (None, True)
     with pytest.raises(ValueError, match="cannot apply a profile: it has changed"):
-        start_without(hooks.PROFILE)
+        start_without(patches.PROFILE)
     monkeypatch.delenv("KVQ_PROFILE")
-    assert {layer.reason for layer in start_without(hooks.WRITE).layers} == {"it has changed"}
+    assert {layer.reason for layer in start_without(patches.WRITE).layers} == {"it has changed"}
 
 
 @pytest.mark.parametrize(
@@ -150,7 +150,7 @@ def test_a_draft_that_reads_the_served_cache_is_refused(runner, reads):
     if reads == "a frozen cache":
         runner.model = torch.nn.Module.__new__(Gemma4AssistantForCausalLM)
     if reads == "its own cache":
-        assert start(runner).layers[0].steps
+        assert start(runner).layers[0].transforms
     else:
         with pytest.raises(ValueError, match="the draft model reads the same cache"):
             start(runner)

@@ -182,19 +182,12 @@ def test_no_stale_entry_is_read_after_preemption_with_too_few_rows(tmp_path):
 
 @pytest.mark.parametrize("options", [{"sliding_window": 12}, {"cap": 3.0, "sinks": True}], ids=str)
 def test_flash_attention_joins_the_pieces_of_a_long_prefix(options):
-    from types import SimpleNamespace
+    from functools import partial
 
-    from kvq_plugin.engines.vllm.flash_attn import KvqFlashAttentionImpl
+    from kvq_plugin.engines.vllm import kernels
     from support.serving import Layer
 
-    def kernel(softmax):
-        window = (softmax.sliding_window - 1, 0) if softmax.sliding_window else (-1, -1)
-        settings = SimpleNamespace(
-            scale=softmax.scale, sliding_window=window, logits_soft_cap=softmax.cap or 0,
-            sinks=softmax.sinks, prefill_version=3,
-        )  # fmt: skip
-        return lambda *call: KvqFlashAttentionImpl._prefill(settings, *call)
-
+    kernel = partial(kernels.flash_attention, 3)
     if "sinks" in options:
         options = options | {"sinks": (torch.randn(6, device="cuda") + 3).bfloat16()}
     layer = Layer("cuda", capacity=100, size=64, dtype=torch.bfloat16, kernel=kernel, **options)

@@ -54,6 +54,27 @@ def test_a_token_takes_four_and_a_quarter_bits_a_value_and_every_request_has_a_w
     assert 0.02 * left < window.bytes <= 2**24 - left
 
 
+def test_layers_of_one_model_may_have_different_formats(model, kvq_log):
+    config, layers = make_config(model=model), []
+    for index, cache_dtype in enumerate(("fp8", "kvq4")):
+        config.cache_config.cache_dtype = cache_dtype
+        layers.append(add_layer(config, index=index))
+    worker, _ = sized(config, 2**24)
+    errors = []
+    for layer in layers:
+        allocate(config, layer, "LBNHC")
+        step = stepper(config, worker, layer)
+        for span in ((0, 8), (8, 16), (16, 19)):
+            assert_close(*step(*span), 0.03)
+        worker.model_runner.req_states.remove_request("a")
+        found, exact = step(19, 20)
+        errors.append((found - exact).norm() / exact.norm())
+    assert 0.01 < errors[0] < errors[1] / 2 < 0.125
+    status = snapshot(worker).status
+    assert [layer.cache_format for layer in status.layers] == ["float8_e4m3fn", "kvq4"]
+    assert "writes the 4-bit and FP8 KV cache of 2 of 2 layers" in "".join(kvq_log)
+
+
 def test_without_a_profile_the_worker_stops_before_it_loads(monkeypatch):
     monkeypatch.delenv("KVQ_PROFILE")
     with pytest.raises(ValueError, match="set KVQ_PROFILE=auto, or make one with"):

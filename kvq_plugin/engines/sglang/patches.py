@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from kvq_plugin.engines.patch import Patch
+from kvq_plugin.engines.patch import Patch, wrapped
 from kvq_plugin.engines.settings import (
     DISABLED_PEER,
     REMEDY,
@@ -21,7 +21,7 @@ from kvq_plugin.engines.settings import (
     peers_profile,
     profile_path,
 )
-from kvq_plugin.formats import kvq4
+from kvq_plugin.formats.registry import ADDED
 
 logger = logging.getLogger("sglang.kvq")
 
@@ -40,8 +40,9 @@ _UPDATER = "managers.scheduler_components.weight_updater.SchedulerWeightUpdaterM
 class Hook(Patch):
     """Its target is in `sglang.srt`."""
 
-    # It takes the stock function, then its arguments. None where kvq's attention wraps it later.
-    handler: str | None = None
+    handler: str  # It takes the stock function, and then its arguments.
+    # Its target's import needs SGLang's CUDA kernels, so only a worker that uses it wraps it.
+    is_late: bool = False
 
     @property
     def path(self) -> str:
@@ -97,7 +98,7 @@ PROFILE = (
         "layers.radix_attention.RadixAttention.forward",
         "self q k v forward_batch save_kv_cache key_value_num_tokens positions",
         "shapes Q and K, and samples the live error",
-        "attention:forward",
+        "radix_attention:forward",
     ),
     Hook(f"{_NATIVE}.forward_extend", _ATTEND, "applies the scales", "torch_native:attend"),
     Hook(f"{_NATIVE}.forward_decode", _ATTEND, "applies the scales", "torch_native:attend"),
@@ -131,36 +132,42 @@ WEIGHT_UPDATES = (
         "weight_updates:admit",
     ),
 )
-SIZING = (
+WINDOW = (
     Hook(
         f"{_SIZER}._profile_available_bytes",
         "self pre_model_load_memory",
         "leaves room for the windows",
         "window:leave_room",
     ),
+    Hook(
+        "model_executor.forward_batch_info.ForwardBatch.init_new",
+        "batch ...",
+        "tells a step's requests, to lease each a window",
+        "window:name_requests",
+    ),
 )
-# The backend's import needs SGLang's CUDA kernels, so only a worker that uses it looks at these.
 ATTENTION = (
-    *SIZING,
-    Hook(f"{_FA3}.forward_extend", _ATTEND, "attends"),
-    Hook(f"{_FA3}.forward_decode", _ATTEND, "attends"),
-    Hook("model_executor.forward_batch_info.ForwardBatch.init_new", "batch ...", "names requests"),
+    *WINDOW,
+    Hook(f"{_FA3}.forward_extend", _ATTEND, "attends", "attention:forward", is_late=True),
+    Hook(f"{_FA3}.forward_decode", _ATTEND, "attends", "attention:forward", is_late=True),
 )
-KVQ4 = (
-    *SIZING,
+ADDED_FORMATS = (
+    *WINDOW,
     Hook(
         "mem_cache.kv_cache_dtype.configure_kv_cache_dtype",
         "server_args_kv_cache_dtype is_draft_worker ...",
         "gives the cache's bytes a dtype",
-        "kvq4:choose_dtype",
+        "formats:choose_dtype",
     ),
     Hook(
         "model_executor.pool_configurator.create_memory_pool_configurator",
         "kvc",
-        "counts kvq4's bytes",
-        "kvq4:size_pools",
+        "counts the format's bytes",
+        "formats:size_pools",
     ),
-    Hook(f"{_SIZER}.configure", "self pre_model_load_memory", "builds pools", "kvq4:build_pools"),
+    Hook(
+        f"{_SIZER}.configure", "self pre_model_load_memory", "builds pools", "formats:build_pools"
+    ),
     Hook(
         f"{_SIZER}.resolve_max_num_reqs",
         "self token_capacity",
@@ -171,11 +178,11 @@ KVQ4 = (
         "mem_cache.memory_pool.MHATokenToKVPool.__init__",
         "self size page_size dtype head_num head_dim layer_num device enable_memory_saver "
         "v_head_dim swa_head_num swa_head_dim swa_v_head_dim ...",
-        "makes V's buffer hold the steps",
-        "kvq4:build_pool",
+        "makes V's buffer hold the vector scales",
+        "formats:build_pool",
     ),
 )
-_INSTALLED = (START, WRITE, PROFILE, ENDPOINT, WEIGHT_UPDATES, SIZING, KVQ4)
+_INSTALLED = (START, WRITE, PROFILE, ENDPOINT, WEIGHT_UPDATES, WINDOW, ADDED_FORMATS)
 
 _changed: dict[Hook, str] = {}
 
@@ -201,12 +208,21 @@ def install() -> None:
     usable = (feature for feature in _INSTALLED if not _first_change(feature))
     for hook in {hook: None for feature in usable for hook in feature}:
         HookRegistry.register(hook.path, handlers[hook], HookType.AROUND)
-    if change := _first_change(KVQ4):  # SGLang then refuses the name.
-        logger.warning("kvq4 is not available, because %s. %s", change, REMEDY)
+    if change := _first_change(ADDED_FORMATS):  # SGLang then refuses the name.
+        logger.warning("%s is not available, because %s. %s", ", ".join(ADDED), change, REMEDY)
     else:
         from sglang.srt.arg_groups.choices import add_kv_cache_dtype_choices
 
-        add_kv_cache_dtype_choices([kvq4.NAME])
+        add_kv_cache_dtype_choices(list(ADDED))
+
+
+@functools.cache
+def install_late() -> None:
+    """On the class, because adaptive speculation builds more backends later."""
+    for hook in (one for one in ATTENTION if one.is_late):
+        path, _, name = hook.path.rpartition(".")
+        owner = pkgutil.resolve_name(path)
+        setattr(owner, name, wrapped(getattr(owner, name), hook.resolve()))
 
 
 def install_peer_check() -> None:
@@ -227,9 +243,9 @@ def problem(feature: Sequence[Hook]) -> str | None:
     missing = (
         f"the hook on {hook.path} did not apply"
         for hook in feature
-        if hook.handler and hook.path not in applied
+        if not hook.is_late and hook.path not in applied
     )
-    wrapped_later = filter(None, (hook.change() for hook in feature if not hook.handler))
+    wrapped_later = filter(None, (hook.change() for hook in feature if hook.is_late))
     return _first_change(feature) or next(missing, None) or next(wrapped_later, None)
 
 

@@ -8,8 +8,8 @@
 #pragma once
 
 #include "common/tensor_core.cuh"
-#include "kernels/attention/loader.cuh"
-#include "kernels/attention/partial.cuh"
+#include "kernels/attention/common/partial.cuh"
+#include "kernels/attention/mma/loader.cuh"
 
 namespace kvq {
 
@@ -17,7 +17,7 @@ template <int kTileWidth, typename Fp8Codec>
 struct Fp8Tiles {
   using Codec = Fp8Codec;
   using Layout = TileLayout<kTileWidth>;
-  static constexpr int kWidth = kTileWidth, kStageBits = stage_bits(false);
+  static constexpr int kWidth = kTileWidth, kStageBits = stage_bits(Codec::kValuesPerByte);
   static constexpr float kKeyFactor = 1.0f;  // what the products lack
   // Weights are scaled to the top of fp16's range, so that a long tail of small ones survives.
   static constexpr float kWeightExponent = 14.0f;
@@ -67,7 +67,7 @@ struct Fp8Tiles {
   };
 
   // Of a lane's tokens, r and r + 8.
-  struct Steps {
+  struct VectorScales {
     __device__ float of_key(int) const { return 1.0f; }
     __device__ float of_value(int) const { return 1.0f; }
   };
@@ -79,7 +79,7 @@ struct Fp8Tiles {
     uint32_t address;
 
     __device__ Cached(uint32_t stage, int tile) : address(stage + tile * Layout::kBytes) {}
-    __device__ Steps steps(int) const { return {}; }
+    __device__ VectorScales vector_scales(int) const { return {}; }
 
     // 32 channels, from 16 times `chunk` on.
     template <bool kIsValue>
@@ -97,7 +97,7 @@ struct Fp8Tiles {
     uint32_t address;
 
     __device__ Recent(uint32_t stage, int tile) : address(stage + 2 * tile * Layout::kBytes) {}
-    __device__ Steps steps(int) const { return {}; }
+    __device__ VectorScales vector_scales(int) const { return {}; }
 
     template <bool kIsValue>
     __device__ Operands<kTiles> load(int chunk) const {

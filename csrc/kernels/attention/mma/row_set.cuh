@@ -6,8 +6,8 @@
 
 #include "common/reduce.cuh"
 #include "common/tensor_core.cuh"
-#include "kernels/attention/loader.cuh"
-#include "kernels/attention/partial.cuh"
+#include "kernels/attention/common/partial.cuh"
+#include "kernels/attention/mma/loader.cuh"
 
 namespace kvq {
 
@@ -24,7 +24,7 @@ struct WarpResults {
 
 template <typename Tiles>
 class RowSet {
-  using Steps = typename Tiles::Steps;
+  using VectorScales = typename Tiles::VectorScales;
   static constexpr int kWidth = Tiles::kWidth, kChunks = TileLayout<kWidth>::kChunks;
   static constexpr float kLog2E = 1.44269504f;
 
@@ -54,19 +54,20 @@ class RowSet {
     }
   }
 
-  __device__ void add_logits(Sums (&logits)[2], const OperandPair& keys, int chunk) const {
+  __device__ void add_logits(Accumulator (&logits)[2], const OperandPair& keys, int chunk) const {
     add_product(logits[0], keys.operands[0], query_[chunk]);
     add_product(logits[1], keys.operands[1], query_[chunk + 1]);
   }
 
   // [tokens r and r + 8, rows 2t and 2t + 1]
-  __device__ Sums logits_of(const Sums (&products)[2], const Steps& steps) const {
+  __device__ Accumulator logits_of(const Accumulator (&products)[2],
+                                   const VectorScales& scales) const {
     const auto& [even, odd] = products;
-    Sums logits;
+    Accumulator logits;
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
       logits.values[j / 2][j % 2] = (even.values[j / 2][j % 2] + odd.values[j / 2][j % 2]) *
-                                    steps.of_key(j / 2) * logit_scale_[j % 2];
+                                    scales.of_key(j / 2) * logit_scale_[j % 2];
     }
     return logits;
   }
@@ -74,7 +75,8 @@ class RowSet {
   // Caps and masks the logits, and raises the rows' maxima to them. The first tile holds positions
   // from `start` on, and those from `end` on do not exist.
   template <int kTiles>
-  __device__ void admit(const AttentionParams& work, Sums (&logits)[kTiles], int start, int end) {
+  __device__ void mask_and_update_max(const AttentionParams& work, Accumulator (&logits)[kTiles],
+                                      int start, int end) {
     const auto at = [&](int j) -> float& { return logits[j / 4].values[j / 2 % 2][j % 2]; };
     if (work.softcap != 0.0f) {
 #pragma unroll
@@ -98,15 +100,15 @@ class RowSet {
   }
 
   // The weights of a tile's tokens, as the operand that multiplies V.
-  __device__ uint2 weigh(const Sums& logits, const Steps& steps) {
-    const auto weights = [&](const float (&pair)[2], float step) {
+  __device__ uint2 softmax_weights(const Accumulator& logits, const VectorScales& scales) {
+    const auto weights = [&](const float (&pair)[2], float scale) {
       const float first = weight_of(pair[0], 0), second = weight_of(pair[1], 1);
       sum_[0] += first;
       sum_[1] += second;
-      return transposed(bits_of(__floats2half2_rn(first * step, second * step)));
+      return transposed(bits_of(__floats2half2_rn(first * scale, second * scale)));
     };
-    return {weights(logits.values[0], steps.of_value(0)),
-            weights(logits.values[1], steps.of_value(1))};
+    return {weights(logits.values[0], scales.of_value(0)),
+            weights(logits.values[1], scales.of_value(1))};
   }
 
   __device__ void add_values(const OperandPair& values, int chunk, uint2 weights) {
@@ -203,7 +205,7 @@ class RowSet {
   }
 
   uint2 query_[kChunks];
-  Sums output_[kChunks] = {};  // [two channels of a chunk, rows]
+  Accumulator output_[kChunks] = {};  // [two channels of a chunk, rows]
   float logit_scale_[2], max_[2], sum_[2];
   int position_[2], first_position_;  // of this lane's rows, and of the sequence's first query
 };
@@ -213,8 +215,9 @@ template <typename Tiles, int kSets, typename Tile>
 __device__ void attend_to_tiles(const AttentionParams& work, RowSet<Tiles> (&sets)[kSets],
                                 const Tile& tile, int start, int end) {
   constexpr int kChunks = TileLayout<Tiles::kWidth>::kChunks, kTiles = Tile::kTiles;
-  const typename Tiles::Steps steps[] = {tile.steps(0), tile.steps(kTiles - 1)};
-  Sums products[kSets][kTiles][2] = {};  // Two chains of products overlap.
+  const typename Tiles::VectorScales scales[] = {tile.vector_scales(0),
+                                                 tile.vector_scales(kTiles - 1)};
+  Accumulator products[kSets][kTiles][2] = {};  // Two chains of products overlap.
 #pragma unroll
   for (int chunk = 0; chunk < kChunks; chunk += 2) {
     const auto keys = tile.template load<false>(chunk);
@@ -228,12 +231,13 @@ __device__ void attend_to_tiles(const AttentionParams& work, RowSet<Tiles> (&set
   uint2 weights[kSets][kTiles];
 #pragma unroll
   for (int set = 0; set < kSets; ++set) {
-    Sums logits[kTiles];
+    Accumulator logits[kTiles];
 #pragma unroll
-    for (int i = 0; i < kTiles; ++i) logits[i] = sets[set].logits_of(products[set][i], steps[i]);
-    sets[set].admit(work, logits, start, end);
+    for (int i = 0; i < kTiles; ++i) logits[i] = sets[set].logits_of(products[set][i], scales[i]);
+    sets[set].mask_and_update_max(work, logits, start, end);
 #pragma unroll
-    for (int i = 0; i < kTiles; ++i) weights[set][i] = sets[set].weigh(logits[i], steps[i]);
+    for (int i = 0; i < kTiles; ++i)
+      weights[set][i] = sets[set].softmax_weights(logits[i], scales[i]);
   }
 #pragma unroll
   for (int chunk = 0; chunk < kChunks; chunk += 2) {

@@ -1,20 +1,20 @@
 """The memory behind a worker's attention: the prefill workspace and the recent windows."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
 import torch
 
-from kvq_plugin.ops.attention.window import RecentWindow
+from kvq_plugin.ops.attention.window import RecentWindow, WindowShape
+from kvq_plugin.runtime.attention.layer import LayerAttention
+from kvq_plugin.runtime.attention.leases import Leases
 from kvq_plugin.runtime.facts import LayerFacts, WorkerFacts
-from kvq_plugin.runtime.leases import Leases
-from kvq_plugin.runtime.reader import LayerReader
 from kvq_plugin.runtime.worker_report import WindowState
 
 # Under 2%, because an engine may end up with a slightly smaller cache than it first estimates.
 WINDOW_SHARE = 0.019
-# kvq4 leans on the window, so all requests get one, up to this share of the memory.
-_KVQ4_WINDOW_SHARE = 0.5
+# Where a format needs the window, all requests get one, up to this share of the memory.
+_NEEDED_WINDOW_SHARE = 0.5
 _WORKSPACE_BYTES, _WORKSPACE_TOKENS = 256 * 2**20, 65536
 
 
@@ -37,15 +37,27 @@ def window_bytes(worker: WorkerFacts, layers: Sequence[LayerFacts], cache_bytes:
     return window_rows(worker, layers, cache_bytes) * _row_bytes(worker, layers)
 
 
-class Readers:
+class AttentionMemory:
     def __init__(
-        self, worker: WorkerFacts, layers: Sequence[LayerFacts], device: torch.device
+        self,
+        worker: WorkerFacts,
+        layers: Sequence[LayerFacts],
+        device: torch.device,
+        on_fallback: Callable[[str], None],
     ) -> None:
-        """For the layers that kvq attends in, of which there is at least one."""
+        """For the layers that use kvq's attention, of which there is at least one."""
         self._worker, self._layers, self._device = worker, layers, device
         workspace = torch.empty(workspace_bytes(worker, layers), dtype=torch.uint8, device=device)
-        tokens = workspace_tokens(worker, layers)
-        self.by_name = {one.name: LayerReader(workspace.view(2, -1), tokens) for one in layers}
+        self.by_name = {
+            layer.name: LayerAttention(
+                name=layer.name,
+                format=_window_shape(layer).format,
+                workspace=workspace.view(2, -1),
+                workspace_tokens=workspace_tokens(worker, layers),
+                on_fallback=on_fallback,
+            )
+            for layer in layers
+        }
         self.leases = Leases(0, worker.max_requests, device)
         self._rows, self._row_bytes = 0, _row_bytes(worker, layers)
 
@@ -59,8 +71,8 @@ class Readers:
 
         `budget` is what the engine first had for the cache and the windows together.
         """
-        is_kvq4 = self._layers[0].is_kvq4
-        basis = budget if is_kvq4 and budget else min(cache_bytes, budget or cache_bytes)
+        is_needed = needs_windows(self._layers)
+        basis = budget if is_needed and budget else min(cache_bytes, budget or cache_bytes)
         self._allocate(window_rows(self._worker, self._layers, basis), pool)
 
     @contextmanager
@@ -76,21 +88,15 @@ class Readers:
         self._rows, self.leases = rows, Leases(rows, self._worker.max_requests, self._device)
         windows: Sequence[RecentWindow | None] = [None] * len(self._layers)
         if rows:
-            windows = RecentWindow.for_layers(
-                rows,
-                self._worker.recent_tokens,
-                [(layer.heads.count, layer.head_size) for layer in self._layers],
-                self._device,
-                pool,
-                has_steps=self._layers[0].is_kvq4,
-            )
-        for reader, window in zip(self.by_name.values(), windows, strict=True):
-            reader.window, reader.leases = window, self.leases.table
+            tokens, shapes = self._worker.recent_tokens, list(map(_window_shape, self._layers))
+            windows = RecentWindow.for_layers(rows, tokens, shapes, self._device, pool)
+        for layer, window in zip(self.by_name.values(), windows, strict=True):
+            layer.window, layer.leases = window, self.leases.table
 
-    def forget(self) -> None:
+    def clear_windows(self) -> None:
         """After the rings' memory was given away, as in sleep."""
-        for reader in self.by_name.values():
-            reader.forget()
+        for layer in self.by_name.values():
+            layer.clear_window()
 
     def reset_counts(self) -> None:
         self.leases.request_steps = self.leases.steps_with_window = 0
@@ -98,7 +104,7 @@ class Readers:
     def state(self) -> WindowState:
         return WindowState(
             tokens=self._worker.recent_tokens,
-            bits=8 if self._layers[0].is_kvq4 else 16,
+            bits=2 * min(layer.format.bits for layer in self.by_name.values()),
             requests=self._rows,
             bytes=self._rows * self._row_bytes,
             request_steps=self.leases.request_steps,
@@ -106,20 +112,24 @@ class Readers:
         )
 
 
+def needs_windows(layers: Sequence[LayerFacts]) -> bool:
+    return any(layer.format and layer.format.needs_window for layer in layers)
+
+
 def window_rows(worker: WorkerFacts, layers: Sequence[LayerFacts], cache_bytes: int) -> int:
     row_bytes = _row_bytes(worker, layers)
-    share = _KVQ4_WINDOW_SHARE if layers[0].is_kvq4 else WINDOW_SHARE
+    share = _NEEDED_WINDOW_SHARE if needs_windows(layers) else WINDOW_SHARE
     rows = int(max(cache_bytes, 0) * share) // row_bytes if row_bytes else 0
     return min(rows, worker.max_requests)
 
 
 def _row_bytes(worker: WorkerFacts, layers: Sequence[LayerFacts]) -> int:
-    return sum(
-        RecentWindow.bytes_per_row(
-            worker.recent_tokens, layer.heads.count, layer.head_size, has_steps=layer.is_kvq4
-        )
-        for layer in layers
-    )
+    return worker.recent_tokens * sum(_window_shape(layer).bytes_per_token for layer in layers)
+
+
+def _window_shape(layer: LayerFacts) -> WindowShape:
+    assert layer.format
+    return WindowShape(layer.format, layer.heads.count, layer.head_size)
 
 
 def _bytes_per_side(layers: Sequence[LayerFacts]) -> int:

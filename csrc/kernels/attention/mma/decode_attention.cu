@@ -1,9 +1,10 @@
+// Decode attention on warp-level MMA instructions, for sm_80 and later.
 #include "common/launch.cuh"
 #include "formats/codec.cuh"
-#include "kernels/attention/combine.cuh"
-#include "kernels/attention/fp8_tiles.cuh"
-#include "kernels/attention/kvq4_tiles.cuh"
-#include "kernels/attention/row_set.cuh"
+#include "kernels/attention/common/combine.cuh"
+#include "kernels/attention/mma/fp8_tiles.cuh"
+#include "kernels/attention/mma/kvq4_tiles.cuh"
+#include "kernels/attention/mma/row_set.cuh"
 
 namespace kvq {
 namespace {
@@ -23,7 +24,8 @@ struct WarpRole {
 };
 
 template <typename Codec, int kWidth>
-using TilesOf = std::conditional_t<Codec::kHasSteps, Kvq4Tiles<kWidth>, Fp8Tiles<kWidth, Codec>>;
+using TilesOf = std::conditional_t<std::is_same_v<Codec, Kvq4Codec>, Kvq4Tiles<kWidth>,
+                                   Fp8Tiles<kWidth, Codec>>;
 
 template <typename Tiles, int kSets>
 __device__ void attend_to_stage(const AttentionParams& work, RowSet<Tiles> (&sets)[kSets],
@@ -79,7 +81,7 @@ template <typename Codec, int kWidth, int kSets>
 __global__ void __launch_bounds__(kAttentionThreads, attention_residency(kWidth, kSets))
     attend_kernel(const __grid_constant__ AttentionPlan plan) {
   using Tiles = TilesOf<Codec, kWidth>;
-  constexpr int kStageBytes = stage_bytes(kWidth, Codec::kHasSteps);
+  constexpr int kStageBytes = stage_bytes(kWidth, Codec::kHasVectorScales);
   extern __shared__ __align__(128) char stages[];
   const Column column(plan);
   const Schedule schedule(plan, column,
@@ -183,7 +185,7 @@ int64_t attention_workspace_bytes(const AttentionParams& params, int device) {
 }
 
 cudaError_t decode_attention(const AttentionParams& params, DeviceStream stream) {
-  return dispatch_codec(params.kv.fp8_type, params.kv.steps.data, [&](auto codec) {
+  return dispatch_codec(params.kv.format, [&](auto codec) {
     return for_each_launch(params, stream.device, [&](const AttentionLaunch& chosen) {
       return launch_attention<decltype(codec)>(chosen, stream);
     });

@@ -3,7 +3,7 @@
 
 #include "common/dispatch.cuh"
 #include "common/matrix.cuh"
-#include "kernels/attention/schedule.cuh"
+#include "kernels/attention/common/schedule.cuh"
 
 namespace kvq {
 

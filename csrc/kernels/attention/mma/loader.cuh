@@ -5,7 +5,7 @@
 // zeros, and never read from the cache.
 #pragma once
 
-#include "kernels/attention/schedule.cuh"
+#include "kernels/attention/common/schedule.cuh"
 
 namespace kvq {
 
@@ -95,7 +95,7 @@ class StageLoader : LoaderLane<Tiles::kWidth> {
       const char* row = source_.row();
       const uint32_t tile = stage_address + Lane::warp() * Tile::kBytes;
       plan_.has_whole_vectors ? copy<kVectorBytes>(tile, row) : copy<kPackBytes>(tile, row);
-      if constexpr (Tiles::Codec::kHasSteps) source_.fetch_steps(stage_address);
+      if constexpr (Tiles::Codec::kHasVectorScales) source_.fetch_vector_scales(stage_address);
       // One stage ahead, so that no copy waits for the block table.
       if ((has_next_ = cursor_.advance(schedule_))) source_.look_up(cursor_);
     }

@@ -1,7 +1,7 @@
 // Merges the partial results of the sequences that were split over several ranges.
 #pragma once
 
-#include "kernels/attention/partial.cuh"
+#include "kernels/attention/common/partial.cuh"
 
 namespace kvq {
 

@@ -3,13 +3,13 @@
 //
 // A row is one token's K and V, so a stage has eight tiles of 16 tokens: four in the pairs' first
 // rows, and four in their second. In the window, a pair is one token's low and high codes. The
-// tokens' steps follow the stage's codes. They scale a logit or a weight, and never an operand.
+// vector scales follow the stage's codes. They scale a logit or a weight, and never an operand.
 #pragma once
 
 #include "common/tensor_core.cuh"
 #include "formats/kvq4.cuh"
-#include "kernels/attention/loader.cuh"
-#include "kernels/attention/partial.cuh"
+#include "kernels/attention/common/partial.cuh"
+#include "kernels/attention/mma/loader.cuh"
 
 namespace kvq {
 
@@ -17,16 +17,17 @@ template <int kTileWidth>
 struct Kvq4Tiles {
   using Codec = Kvq4Codec;
   using Layout = TileLayout<kTileWidth>;
-  static constexpr int kWidth = kTileWidth, kStageBits = stage_bits(true);
+  static constexpr int kWidth = kTileWidth, kStageBits = stage_bits(Codec::kValuesPerByte);
   static constexpr float kKeyFactor = Codec::kLevelsPerOperand;
-  // A weight carries V's step, which is under 2^9.
+  // A weight carries V's vector scale, which is under 2^9.
   static constexpr float kWeightExponent = 6.0f;
 
  private:
   static constexpr int kSideChunks = Layout::kChunks / 2;
 
-  __device__ static uint32_t steps_address(uint32_t stage, uint32_t tile, uint32_t token) {
-    return stage + kAttentionWarps * Layout::kBytes + (tile * kTileTokens + token) * kStepPairBytes;
+  __device__ static uint32_t vector_scales_address(uint32_t stage, uint32_t tile, uint32_t token) {
+    return stage + kAttentionWarps * Layout::kBytes +
+           (tile * kTileTokens + token) * kVectorScalePairBytes;
   }
 
  public:
@@ -65,16 +66,17 @@ struct Kvq4Tiles {
       return plan_.work.kv.sides[0].head_size / Codec::kValuesPerByte - start_in_side();
     }
 
-    __device__ void fetch_steps(uint32_t stage) const {
+    __device__ void fetch_vector_scales(uint32_t stage) const {
       const AttentionParams& work = plan_.work;
       const char* pair = nullptr;
       if (!is_recent_) {
-        pair = codes_at(work.kv, work.kv.steps, place_, head_);
+        pair = codes_at(work.kv, work.kv.vector_scales, place_, head_);
       } else if (place_.page != UINT32_MAX) {
-        pair = work.recent.steps +
-               work.recent.entry(place_.page, head_, place_.within) * kStepPairBytes;
+        pair = work.recent.vector_scales +
+               work.recent.entry(place_.page, head_, place_.within) * kVectorScalePairBytes;
       }
-      copy_async<kStepPairBytes>(steps_address(stage, tile(), Lane::token()), pair, pair);
+      copy_async<kVectorScalePairBytes>(vector_scales_address(stage, tile(), Lane::token()), pair,
+                                        pair);
     }
 
    private:
@@ -89,15 +91,15 @@ struct Kvq4Tiles {
     bool is_recent_;
   };
 
-  struct Steps {
+  struct VectorScales {
     __half2 pairs[2];
 
-    __device__ Steps(uint32_t stage, int tile) {
-      const uint32_t address = steps_address(stage, tile, threadIdx.x % kWarpSize / 4);
+    __device__ VectorScales(uint32_t stage, int tile) {
+      const uint32_t address = vector_scales_address(stage, tile, threadIdx.x % kWarpSize / 4);
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         pairs[i] = *static_cast<const __half2*>(
-            __cvta_shared_to_generic(address + i * 8 * kStepPairBytes));
+            __cvta_shared_to_generic(address + i * 8 * kVectorScalePairBytes));
       }
     }
 
@@ -112,7 +114,9 @@ struct Kvq4Tiles {
     int tile;
 
     __device__ Cached(uint32_t stage, int tile) : stage(stage), tile(tile) {}
-    __device__ Steps steps(int row) const { return {stage, tile + row * kAttentionWarps}; }
+    __device__ VectorScales vector_scales(int row) const {
+      return {stage, tile + row * kAttentionWarps};
+    }
 
     template <bool kIsValue>
     __device__ Operands<kTiles> load(int chunk) const {
@@ -128,7 +132,7 @@ struct Kvq4Tiles {
     int tile;
 
     __device__ Recent(uint32_t stage, int tile) : stage(stage), tile(tile) {}
-    __device__ Steps steps(int) const { return {stage, tile}; }
+    __device__ VectorScales vector_scales(int) const { return {stage, tile}; }
 
     template <bool kIsValue>
     __device__ Operands<kTiles> load(int chunk) const {

@@ -1,0 +1,61 @@
+"""vLLM's cache dtypes as kvq's formats, and the formats that kvq adds to them."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from kvq_plugin.engines.startup import require_profile_for
+from kvq_plugin.formats.cache_format import CacheFormat
+from kvq_plugin.formats.fp8 import E4M3, E5M2
+from kvq_plugin.formats.registry import ADDED
+
+CACHE_DTYPES: dict[str, CacheFormat] = {"fp8": E4M3, "fp8_e4m3": E4M3, "fp8_e5m2": E5M2, **ADDED}
+
+
+def register() -> None:
+    from vllm.config import cache
+
+    for name, format in ADDED.items():
+        if not cache.is_known_kv_cache_dtype(name):
+            cache.register_kv_cache_dtype(name)(_handler_of(format))
+
+
+def prepare(vllm_config: Any) -> None:
+    """In a worker, before it builds the model."""
+    if (format := ADDED.get(vllm_config.cache_config.cache_dtype)) is None:
+        return
+    require_profile_for(format)
+    speculation = vllm_config.speculative_config
+    if speculation is not None and speculation.kv_cache_dtype is None:
+        # vLLM's kernel attends in a draft model, and it reads FP8 only beside bf16.
+        is_bf16 = vllm_config.model_config.dtype == torch.bfloat16
+        speculation.kv_cache_dtype = "fp8" if is_bf16 else "auto"
+
+
+def as_stock_reads(cache_dtype: str | None) -> str | None:
+    """Beside an added format, vLLM's kernels serve only prefill, in 16 bits."""
+    return "auto" if cache_dtype in ADDED else cache_dtype
+
+
+def sized(spec: Any) -> Any:
+    """The cache's specification, with an added format's bytes for each head and token."""
+    for format in ADDED.values():
+        if spec.dtype == format.dtype and spec.kv_quant_mode.name == "CUSTOM":
+            return replace(spec, state_content_bytes=2 * format.bytes_per_head(spec.head_size))
+    return spec
+
+
+def _handler_of(format: CacheFormat) -> type:
+    from vllm.v1.kv_cache_interface import KVQuantMode
+
+    class Handler:
+        name = format.name
+
+        def torch_dtype(self) -> torch.dtype:
+            return format.dtype
+
+        def quant_mode(self) -> Any:
+            return KVQuantMode.CUSTOM
+
+    return Handler
