@@ -1,5 +1,6 @@
 """Reads a profile from any format, which it tells by content and not by name."""
 
+import json
 import os
 from pathlib import Path
 
@@ -8,7 +9,6 @@ from kvq_plugin.profile import checkpoint, checkpoint_scales, native, scale_json
 from kvq_plugin.profile.locate import locate
 from kvq_plugin.profile.profile import Profile
 from kvq_plugin.profile.tensor_file import open_tensors
-from kvq_plugin.text_formats import encoding_of
 
 _PICKLE_STARTS = (b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
 
@@ -46,5 +46,5 @@ def _is_safetensors(path: Path) -> bool:
         raise InputError("is a pickle or an archive, which kvq never opens")
     if start.startswith(b"version https://git-lfs"):
         raise InputError("is a Git LFS pointer; fetch the file with `git lfs pull`")
-    is_json = start.decode(encoding_of(start), "ignore").lstrip().startswith("{")
+    is_json = start.decode(json.detect_encoding(start), "ignore").lstrip().startswith("{")
     return path.suffix.lower() == ".safetensors" and not is_json

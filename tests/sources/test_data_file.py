@@ -64,10 +64,11 @@ def test_each_container_gives_its_records_under_any_name(tmp_path, container):
         (json.dumps(CHAT, indent=2), [CHAT]),
         (json.dumps(CHAT) + "\n" + json.dumps(CHAT), [CHAT, CHAT]),
         ('["a", "b"]', ["a", "b"]),
+        ('\ufeff[\n"a"\n]\n' * 2, ["a", "a"]),
         ("[[1, 2],\n[3]\n]", [[1, 2], [3]]),
         (json.dumps(["a" * 50_000] * 2), ["a" * 50_000] * 2),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_an_array_is_one_record_or_many_by_what_it_holds(tmp_path, contents, records):
     assert read(tmp_path / "data", contents.encode()) == records
@@ -78,6 +79,14 @@ def test_an_array_is_read_the_same_wherever_a_read_ends(monkeypatch):
     for size in range(1, 120):
         monkeypatch.setattr(json_stream, "_READ_CHARACTERS", size)
         assert list(json_stream.values(io.StringIO(json.dumps(records)))) == records
+
+
+def test_nan_is_a_missing_value_in_an_array_and_stays_as_it_is_in_text(monkeypatch):
+    text = json.dumps({"input": float("nan")})
+    for size in range(1, 60):
+        monkeypatch.setattr(json_stream, "_READ_CHARACTERS", size)
+        file = io.StringIO(json.dumps([{"input": float("nan"), "text": text}] * 2))
+        assert list(json_stream.values(file)) == [{"input": None, "text": text}] * 2
 
 
 @pytest.mark.parametrize(

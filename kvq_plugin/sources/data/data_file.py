@@ -16,7 +16,7 @@ from typing import Any, TextIO
 
 from kvq_plugin.errors import InputError, about_file
 from kvq_plugin.sources.data import json_stream, parquet
-from kvq_plugin.text_formats import MAX_JSON_BYTES, encoding_of, parse_json
+from kvq_plugin.text_formats import MAX_JSON_BYTES, parse_json
 
 _PIECE_CHARACTERS = 2**14
 _PROBED_RECORDS = 16
@@ -84,7 +84,7 @@ def _open_text(path: Path) -> Iterator[tuple[TextIO, Callable[[], float]]]:
             for magic, problem in _UNSUPPORTED.items():
                 if start.startswith(magic):
                     raise InputError(problem)
-            with io.TextIOWrapper(binary, encoding=encoding_of(start[:4])) as file:
+            with io.TextIOWrapper(binary, encoding=json.detect_encoding(start)) as file:
                 yield file, lambda: raw.tell() / size
     except UnicodeError:
         raise InputError("is not UTF-8 or UTF-16 text; save it as UTF-8") from None

@@ -1,120 +1,90 @@
 """Streams the records of a JSON document that may be larger than memory."""
 
-import json
+import os
 import re
 from collections.abc import Iterator
+from itertools import chain, islice
 from typing import Any, TextIO
 
 from kvq_plugin.errors import InputError
-from kvq_plugin.text_formats import MAX_JSON_BYTES, parse_json
+from kvq_plugin.sources.data.records import is_part_of_a_record
+from kvq_plugin.text_formats import MAX_JSON_BYTES, MAX_NESTING, TOO_DEEP, unique_members
 
-_READ_CHARACTERS = 2**16
-# A number, a literal or an escape this near the end of the text may have been cut.
-_LONGEST_TOKEN = 16
-# Files joined with cat keep their byte-order marks.
-_SPACE = re.compile(r"[\s\ufeff]*")
-_TOO_LONG = (
-    f"is longer than the limit of {MAX_JSON_BYTES:,} characters; "
-    "put many records in a top-level array, or in lines"
-)
+_READ_CHARACTERS = 2**14
+# Python writes a table's missing values as NaN, which ijson refuses.
+_NAN, _LOOKBACK = re.compile(r'([^\\]": ?)NaN'), 8
+_PLAINER_ERRORS = {
+    "parse error: premature EOF": "the file ends inside its array or object; copy it again",
+    "parse error: after array element, I expect ',' or ']'": "a comma is missing",
+    "parse error: integer overflow": "an integer exceeds 64 bits; save the file as JSON Lines",
+    "parse error: unallowed token at this point in JSON text": "a value is missing",
+}
+
+Event = tuple[str, Any]
 
 
 def values(file: TextIO) -> Iterator[Any]:
-    """The items of each top-level array, and each other top-level value.
+    """Each top-level value, or its items if it is an array of records."""
+    import ijson
 
-    An array of messages or of token ids is one record, so it comes whole.
-    """
-    cursor = _Cursor(file)
-    while start := cursor.peek():
-        if start != "[":
-            yield cursor.value()
-            continue
-        opened_at, items = cursor.position, _items(cursor)
-        for first in items:
-            if not is_part_of_a_record(first):
-                yield first
-                yield from items
-                break
-            record = [first]
-            for item in items:
-                record.append(item)
-                if cursor.position - opened_at > MAX_JSON_BYTES:
-                    raise InputError(_TOO_LONG)
+    reader = _Reader(file)
+    try:
+        # Without use_float, an integer of 5,000 digits crashes ijson 3.6.
+        for record in _records(ijson.basic_parse(reader, multiple_values=True, use_float=True)):
+            reader.record_length = 0
             yield record
+    except ijson.JSONError as error:
+        # The message is bytes where its excerpt of the file cuts a character.
+        cause = os.fsdecode(error.args[0]).partition("\n")[0]
+        raise InputError(f"is not valid JSON: {_PLAINER_ERRORS.get(cause, cause)}") from None
 
 
-def is_part_of_a_record(item: Any) -> bool:
-    """Whether a list's item is a token id or a chat message."""
-    if not isinstance(item, dict):
-        return type(item) is int
-    keys = {key.strip().lower() for key in item}
-    is_message = "role" in keys and keys & {"content", "parts", "tool_calls"}
-    return bool(is_message) or keys >= {"from", "value"}
-
-
-class _Cursor:
-    """Holds the value being read, and little more of the file."""
+class _Reader:
+    """Enforces the length limit, since ijson would buffer a string of any length."""
 
     def __init__(self, file: TextIO) -> None:
-        self._file, self._text = file, ""
-        self.position = 0
-        self._dropped = 0  # characters before `_text`
+        self._file, self._tail = file, ""
+        self.record_length = 0
 
-    def peek(self) -> str:
-        """The next character that is not a space, or nothing at the end of the file."""
-        while True:
-            space = _SPACE.match(self._text, self._at)
-            self.position += len(space[0]) if space else 0
-            if self._at < len(self._text) or not self._read_more():
-                return self._text[self._at : self._at + 1]
-
-    def take(self, character: str) -> bool:
-        is_next = self.peek() == character
-        self.position += is_next
-        return is_next
-
-    def value(self) -> Any:
-        self.peek()
-        length, is_final = self._measure()
-        while not is_final and length <= MAX_JSON_BYTES and self._read_more():
-            length, is_final = self._measure()
-        if length > MAX_JSON_BYTES:
-            raise InputError(_TOO_LONG)
-        text = self._text[self._at : self._at + length]
-        self.position += length
-        # Parsed as a line is, so that the same limits and messages hold.
-        return parse_json(text, fold_case=False)
-
-    @property
-    def _at(self) -> int:
-        return self.position - self._dropped
-
-    def _measure(self) -> tuple[int, bool]:
-        """The next value's length, or enough to show its fault; and whether more text is moot."""
-        held = len(self._text) - self._at
-        try:
-            _, end = json.JSONDecoder().raw_decode(self._text, self._at)
-            return end - self._at, end + _LONGEST_TOKEN < len(self._text)
-        except json.JSONDecodeError as error:
-            if error.msg.startswith("Unterminated") or error.pos + _LONGEST_TOKEN > len(self._text):
-                return held, False
-        except (ValueError, RecursionError):
-            pass
-        return min(held, MAX_JSON_BYTES), True
-
-    def _read_more(self) -> bool:
-        """At least doubles what is held, so that a long value is scanned only a few times."""
-        rest = self._text[self._at :]
-        more = self._file.read(max(len(rest), _READ_CHARACTERS))
-        self._text, self._dropped = rest + more, self.position
-        return bool(more)
+    def read(self, size: int) -> bytes:
+        if self.record_length > MAX_JSON_BYTES + _READ_CHARACTERS:
+            raise InputError(
+                f"is longer than the limit of {MAX_JSON_BYTES:,} characters; "
+                "put many records in a top-level array, or in lines"
+            )
+        more = self._file.read(size and _READ_CHARACTERS + _LOOKBACK)
+        self.record_length += len(more)
+        # Files joined with cat keep their byte-order marks.
+        text = _NAN.sub(r"\1null", self._tail + more).replace("\n\ufeff", "\n ")
+        # The end waits for the next read, which may complete a NaN.
+        self._tail = text[-_LOOKBACK:] if len(more) > _LOOKBACK else ""
+        return text.removesuffix(self._tail).encode()
 
 
-def _items(cursor: _Cursor) -> Iterator[Any]:
-    cursor.take("[")
-    while not cursor.take("]"):
-        if not cursor.peek():
-            raise InputError("is not valid JSON: the file ends inside its array; copy it again")
-        yield cursor.value()
-        if not cursor.take(",") and cursor.peek() not in ("]", ""):
-            raise InputError("is not valid JSON: a comma is missing before it")
+def _records(events: Iterator[Event]) -> Iterator[Any]:
+    for event in events:
+        if event[0] != "start_array":
+            yield _value(event, events, depth=1)
+            continue
+        items = _items(events, depth=1)
+        first = list(islice(items, 1))
+        if first and is_part_of_a_record(first[0]):
+            yield [*first, *items]
+        else:
+            yield from chain(first, items)
+
+
+def _items(events: Iterator[Event], depth: int) -> Iterator[Any]:
+    return (_value(event, events, depth) for event in iter(events.__next__, ("end_array", None)))
+
+
+def _value(event: Event, events: Iterator[Event], depth: int) -> Any:
+    kind, value = event
+    if not kind.startswith("start_"):
+        return value
+    if depth > MAX_NESTING:
+        raise InputError(TOO_DEEP)
+    if kind == "start_array":
+        return list(_items(events, depth + 1))
+    keys = iter(events.__next__, ("end_map", None))
+    return unique_members((key, _value(next(events), events, depth + 1)) for _, key in keys)

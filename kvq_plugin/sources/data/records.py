@@ -5,7 +5,6 @@ from typing import Any
 
 from kvq_plugin.errors import InputError
 from kvq_plugin.sources.data.fields import Fields, as_text
-from kvq_plugin.sources.data.json_stream import is_part_of_a_record
 from kvq_plugin.sources.data.messages import Message, parse_message, parse_tool
 from kvq_plugin.sources.data.omissions import Omissions
 
@@ -54,6 +53,15 @@ def parse(record: Any, omissions: Omissions) -> list[Prompt]:
             return _parse_fields(_request(body, url), omissions, is_request=True)
         fields = Fields(_members(record))
     return _parse_fields(fields, omissions, is_request=False)
+
+
+def is_part_of_a_record(item: Any) -> bool:
+    """Whether a list's item is a token id or a chat message, so that the list is one record."""
+    if not isinstance(item, dict):
+        return type(item) is int
+    keys = {key.strip().lower() for key in item}
+    is_message = "role" in keys and keys & {"content", "parts", "tool_calls"}
+    return bool(is_message) or keys >= {"from", "value"}
 
 
 def _members(record: Any) -> dict[str, Any]:
