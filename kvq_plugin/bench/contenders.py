@@ -2,19 +2,22 @@
 
 import json
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from kvq_plugin.bench.engine import EngineProcess, started
+from kvq_plugin.bench.models import write_profile
 from kvq_plugin.bench.results import Throughput
-from kvq_plugin.bench.serving import REPEATS, write_profile
 from kvq_plugin.formats import kvq4
+from kvq_plugin.runtime.snapshot import LayerStatus
 
-STEPS = 48
+REPEATS, STEPS = 5, 48
 STOCK = {"KVQ_DISABLE": "1"}
-OURS = {"KVQ_DISABLE": "0", "KVQ_ATTENTION": "kvq"}
+DEFAULT = {"KVQ_DISABLE": "0"}  # KVQ_ATTENTION is inherited
+OURS = DEFAULT | {"KVQ_ATTENTION": "kvq"}
 _ENGINE = {
     "load_format": "dummy",
     "skip_tokenizer_init": True,
@@ -46,11 +49,21 @@ def loaded(config: dict[str, Any], contenders: Mapping[str, Contender]) -> Itera
             process = started(arguments, environment | {"KVQ_PROFILE": profile}, folder / name)
             engines[name] = stack.enter_context(process)
         for name, engine in engines.items():
-            is_ours = contenders[name].environment.items() >= OURS.items()
-            expected = config["num_hidden_layers"] * is_ours
-            if engine("attended_layers") != expected:
-                raise RuntimeError(f"{name} does not attend as it should")
+            _check_setup(name, contenders[name], engine("kvq_layers"))
         yield engines
+
+
+def _check_setup(name: str, contender: Contender, layers: list[LayerStatus]) -> None:
+    """A contender that fell back to vLLM's kernels would be timed under the wrong name."""
+    if bool(layers) == (contender.environment == STOCK):
+        raise RuntimeError(f"kvq is {'on' if layers else 'off'} in {name}'s engine")
+    for layer in layers:
+        if layer.reason:
+            raise RuntimeError(f"kvq does not write {name}'s cache: {layer.reason}")
+        if contender.is_shaped and not layer.steps:
+            raise RuntimeError(f"{name} does not apply its profile in {layer.name}")
+        if contender.environment == OURS and not layer.attended_by_kvq:
+            raise RuntimeError(f"{name} does not use kvq's attention: {layer.attention_reason}")
 
 
 def decode(
@@ -62,12 +75,13 @@ def decode(
     required: float,
     starts: int = 1,
 ) -> Throughput:
-    """More `starts` give more repeats, and the contexts grow no longer."""
+    """Each of `starts` begins new requests, which adds repeats without lengthening the contexts."""
     rates: dict[str, list[float]] = {name: [] for name in engines}
     for _ in range(starts):
         for engine in engines.values():
             engine("start_decoding", requests, context)
-        for name, found in _in_turns(engines, "decode", STEPS).items():
+        runs = {name: partial(engine, "decode", STEPS) for name, engine in engines.items()}
+        for name, found in in_turns(runs).items():
             rates[name] += found
             engines[name]("stop_decoding")
     return Throughput(f"decode, {requests} x {context:,}{note}", rates, required)
@@ -76,16 +90,14 @@ def decode(
 def prefill(
     engines: Engines, requests: int, cached: int, new: int, note: str = "", *, required: float
 ) -> Throughput:
-    rates = _in_turns(engines, "prefill", requests, cached, new)
-    return Throughput(
-        f"prefill, {requests} x {new:,} after {cached:,} cached{note}", rates, required
-    )
+    runs = {name: partial(one, "prefill", requests, cached, new) for name, one in engines.items()}
+    scenario = f"prefill, {requests} x {new:,} after {cached:,} cached{note}"
+    return Throughput(scenario, in_turns(runs), required)
 
 
-def _in_turns(engines: Engines, method: str, *arguments: int) -> dict[str, list[float]]:
-    """The first round only warms up."""
-    rounds = [
-        {name: round(one(method, *arguments), 1) for name, one in engines.items()}
-        for _ in range(1 + REPEATS)
-    ]
-    return {name: [one[name] for one in rounds[1:]] for name in engines}
+def in_turns(
+    runs: Mapping[str, Callable[[], float]], repeats: int = REPEATS
+) -> dict[str, list[float]]:
+    """Alternates the contenders, so that clock drift affects all alike. One round warms up."""
+    rounds = [{name: round(run(), 1) for name, run in runs.items()} for _ in range(1 + repeats)]
+    return {name: [one[name] for one in rounds[1:]] for name in runs}

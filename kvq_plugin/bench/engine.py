@@ -14,8 +14,11 @@ from unittest import mock
 import torch
 
 from kvq_plugin.bench.timing import Timing, time_calls
+from kvq_plugin.engines.vllm import REPORT_METHOD
+from kvq_plugin.runtime.merge import merge_reports
+from kvq_plugin.runtime.snapshot import LayerStatus
 
-_SETTLING_STEPS = 4
+_WARM_UP_STEPS = 4
 
 
 class TimedEngine:
@@ -29,8 +32,11 @@ class TimedEngine:
         self._running: list[str] = []
         self._layers = self._engine.vllm_config.compilation_config.static_forward_context.values()
 
-    def attended_layers(self) -> int:
-        return sum(hasattr(layer.impl, "kvq_reader") for layer in self._layers)
+    def kvq_layers(self) -> list[LayerStatus]:
+        """Empty if kvq is off."""
+        if not self._llm.collective_rpc(lambda worker: hasattr(worker, REPORT_METHOD))[0]:
+            return []
+        return merge_reports(self._llm.collective_rpc(REPORT_METHOD)).status.layers
 
     def capacity(self) -> int:
         """In tokens."""
@@ -38,7 +44,7 @@ class TimedEngine:
         return int(cache.num_gpu_blocks * cache.block_size)
 
     def start_decoding(self, requests: int, context: int) -> None:
-        """Returns once all are past their prompts."""
+        """Returns once every request has finished its prefill."""
         for _ in range(requests):
             self._running.append(name := f"{self._random.random()}")
             self._engine.add_request(name, self._prompt(context), self._sampling(None))
@@ -48,8 +54,8 @@ class TimedEngine:
 
     def decode(self, steps: int) -> float:
         """Tokens a second."""
-        # The engine runs ahead, and has idled since its last turn.
-        for _ in range(_SETTLING_STEPS):
+        # Refills the asynchronous scheduler's pipeline, which drained while the engine idled.
+        for _ in range(_WARM_UP_STEPS):
             self._engine.step()
         start, tokens = time.perf_counter(), 0
         for _ in range(steps):
@@ -91,6 +97,19 @@ class TimedEngine:
         self._generate(prompts, new)
         return requests * new / (time.perf_counter() - start)
 
+    def complete(self, requests: int, prompt: int, new: int, polls_per_second: int = 0) -> float:
+        """Prompt and new tokens a second. A poll reads the worker's counters between two steps."""
+        prompts = [self._prompt(prompt) for _ in range(requests)]
+        start, polls = time.perf_counter(), 0
+        for one in prompts:
+            self._engine.add_request(f"{self._random.random()}", one, self._sampling(new))
+        while self._engine.has_unfinished_requests():
+            self._engine.step()
+            if polls < (time.perf_counter() - start) * polls_per_second:
+                self._llm.collective_rpc(REPORT_METHOD)
+                polls += 1
+        return requests * (prompt + new) / (time.perf_counter() - start)
+
     def _generate(self, prompts: list[Any], tokens: int = 1) -> Any:
         return self._llm.generate(prompts, self._sampling(tokens), use_tqdm=False)
 
@@ -129,7 +148,7 @@ class EngineProcess:
 def started(
     arguments: Mapping[str, Any], environment: Mapping[str, str], log: Path
 ) -> Iterator[EngineProcess]:
-    """It loads in the background, and the first call waits for that."""
+    """The engine loads in the background, and the first call waits for it."""
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
     process = context.Process(target=_serve, args=(theirs, arguments, environment, log))

@@ -47,8 +47,8 @@ def _sections(results: Results) -> Iterator[str]:
     if results.verdicts:
         yield "## Targets"
         yield _targets(results.verdicts)
-    for unit, alike in groupby(results.serving, lambda run: run.unit):
-        yield f"## vLLM, {unit}: median (least to most)"
+    for (engine, unit), alike in groupby(results.serving, lambda run: (run.engine, run.unit)):
+        yield f"## {engine}, {unit}: median (least to most)"
         for _, runs in groupby(alike, lambda run: list(run.tokens_per_second)):
             yield _serving(list(runs))
 

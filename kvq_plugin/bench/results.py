@@ -46,12 +46,16 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Throughput:
-    """vLLM's tokens a second in one scenario: every repeat, for each contender."""
+    """Every repeat of one scenario, for each contender. The stock engine comes first."""
 
     scenario: str
     tokens_per_second: dict[str, list[float]]
-    required: float | None = None  # of every other contender, over vLLM's own
+    required: float | None = None  # of every other contender, over the stock engine
     unit: str = "tokens a second"
+
+    @property
+    def engine(self) -> str:
+        return next(iter(self.tokens_per_second))
 
 
 @dataclass

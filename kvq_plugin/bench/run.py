@@ -17,6 +17,7 @@ from kvq_plugin.bench import (
     quantize,
     serving,
     sglang_pool,
+    sglang_steps,
     shape,
     steps,
     write,
@@ -52,8 +53,9 @@ SERVING_SUITES: dict[str, Callable[[], Iterable[Throughput]]] = {
     "steps": steps.measure,
     "kvq4": kvq4.measure,
     "serving": serving.measure,
-    "precise": serving.measure_precise,
-    "compiled": serving.measure_compiled,
+    "precise": partial(serving.measure, is_precise=True),
+    "compiled": partial(serving.measure, is_precise=True, is_compiled=True),
+    "sglang-steps": sglang_steps.measure,
 }
 
 # What a large copy reaches, counting bytes read and written.

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from kvq_plugin.bench.contenders import OURS, STOCK, Contender, decode, loaded, prefill
+from kvq_plugin.bench.models import LLAMA_8B
 from kvq_plugin.bench.results import KVQ, KVQ_PRECISE, VLLM, Throughput
-from kvq_plugin.bench.serving import LLAMA_8B
 
 HALF_MODEL = LLAMA_8B | {
     "num_hidden_layers": 16,
@@ -36,8 +36,8 @@ def measure_model(config: dict[str, Any], *, is_wide: bool) -> Iterator[Throughp
         contenders[KVQ_PRECISE] = Contender(OURS, short, is_shaped=True)
     with loaded(config, contenders) as engines:
         note = ", heads of 256" if is_wide else ""
-        roomy = {name: engines[name] for name in (VLLM, KVQ)}
-        yield decode(roomy, *LONG_BATCH, note, required=1.5 if is_wide else 1.1)
+        with_large_cache = {name: engines[name] for name in (VLLM, KVQ)}
+        yield decode(with_large_cache, *LONG_BATCH, note, required=1.5 if is_wide else 1.1)
         for batch in SHORT_BATCHES:
             yield decode(engines, *batch, note, required=1)
         for sizes in PREFILLS:

@@ -43,8 +43,9 @@ def judge(results: Results) -> list[Verdict]:
     for run in results.serving:
         rates = {name: statistics.median(found) for name, found in run.tokens_per_second.items()}
         if run.required:
-            for name in (name for name in rates if name != VLLM):
-                gain, target = rates[name] / rates[VLLM], f"{name} over stock FP8: {run.scenario}"
+            stock, *others = rates
+            for name in others:
+                gain, target = rates[name] / rates[stock], f"{name} over stock FP8: {run.scenario}"
                 verdicts.append(
                     Verdict(target, run.scenario, gain, run.required, gain >= run.required)
                 )

@@ -34,24 +34,19 @@ class Suite(str, Enum):
     SERVING = "serving"
     PRECISE = "precise"
     COMPILED = "compiled"
+    SGLANG_STEPS = "sglang-steps"
 
 
-_WITH_SERVERS = (
-    Suite.CACHES,
-    Suite.STEPS,
-    Suite.KVQ4,
-    Suite.SERVING,
-    Suite.PRECISE,
-    Suite.COMPILED,
-)
+_WITH_VLLM = (Suite.CACHES, Suite.STEPS, Suite.KVQ4, Suite.SERVING, Suite.PRECISE, Suite.COMPILED)
+_ENGINE_OF = dict.fromkeys(_WITH_VLLM, "vLLM") | {Suite.SGLANG_STEPS: "SGLang"}
 
 
 def bench(
     suite: Annotated[
         list[Suite] | None,
         typer.Option(
-            help="Repeat for several. By default all but the last six, "
-            "which start several vLLM engines and need an 80 GB card."
+            help="Repeat for several. By default all but the last seven, "
+            "which start several engines and need an 80 GB card."
         ),
     ] = None,
     output: Annotated[
@@ -59,7 +54,7 @@ def bench(
     ] = Path("kvq-bench"),
 ) -> None:
     """Time the kernels beside those of the installed engines."""
-    suites = list(dict.fromkeys(suite or [one for one in Suite if one not in _WITH_SERVERS]))
+    suites = list(dict.fromkeys(suite or [one for one in Suite if one not in _ENGINE_OF]))
     _check_ready(suites, output)
 
     from rich.markdown import Markdown
@@ -82,9 +77,9 @@ def _check_ready(suites: list[Suite], output: Path) -> None:
         raise InputError("the benchmarks need an NVIDIA GPU, and torch sees none; run `kvq doctor`")
     if obstacle := kernels.obstacle(torch.device("cuda")):
         raise InputError(obstacle)
-    served = [suite.value for suite in suites if suite in _WITH_SERVERS]
-    if served and not installed_version("vllm"):
-        raise InputError(f"the {served[0]} suite needs vLLM, which is not installed")
+    for suite in suites:
+        if (engine := _ENGINE_OF.get(suite)) and not installed_version(engine.lower()):
+            raise InputError(f"the {suite.value} suite needs {engine}, which is not installed")
     with about_file(output):
         output.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=output).close()

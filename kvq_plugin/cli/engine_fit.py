@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from kvq_plugin.bench.server import Server, running
 from kvq_plugin.cli.options import Engine
 from kvq_plugin.cli.output import progress_bar, warn
 from kvq_plugin.cli.signals import exit_on_signals
@@ -17,6 +16,7 @@ from kvq_plugin.errors import InputError
 from kvq_plugin.fit.settings import Settings
 from kvq_plugin.profile.load import load_profile
 from kvq_plugin.profile.profile import Profile
+from kvq_plugin.server_process import Server, running
 
 _POLL_SECONDS = 0.2
 _ERROR_LINE = re.compile(r"(?:\b[\w.]*(?:Error|Exception)|: error): .+")

@@ -5,7 +5,7 @@ import json
 import pytest
 import transformers
 
-from kvq_plugin.bench.serving import LLAMA_8B
+from kvq_plugin.bench.models import LLAMA_8B
 from kvq_plugin.profile.native import save_profile
 from support.commands import refusal, run, succeed
 from support.models import SHAPES, make_kvq4_profile, make_shaped_profile

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from kvq_plugin.admin.source import MAX_AGE_SECONDS
-from kvq_plugin.bench.server import running
+from kvq_plugin.server_process import running
 from support.commands import KVQ
 
 NEEDS_SGLANG = pytest.mark.skipif(

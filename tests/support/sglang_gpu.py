@@ -8,7 +8,7 @@ from importlib.util import find_spec
 import pytest
 
 from kvq_plugin.admin.source import MAX_AGE_SECONDS
-from kvq_plugin.bench.server import running
+from kvq_plugin.server_process import running
 from support.commands import KVQ
 
 MARKS = [

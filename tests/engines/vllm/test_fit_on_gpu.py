@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 import kvq_plugin as kvq
-from kvq_plugin.bench.server import running
+from kvq_plugin.server_process import running
 from support import architectures
 from support.commands import KVQ, succeed, verified_kl
 from support.models import save_model_with_key_offsets

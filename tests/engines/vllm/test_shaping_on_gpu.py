@@ -8,7 +8,7 @@ from importlib.util import find_spec
 
 import pytest
 
-from kvq_plugin.bench.server import running
+from kvq_plugin.server_process import running
 from kvq_plugin.sources.text import VERIFICATION_TEXT
 from support.commands import KVQ, succeed
 from support.models import save_model_with_key_offsets

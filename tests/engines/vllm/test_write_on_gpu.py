@@ -3,7 +3,7 @@ from importlib.util import find_spec
 
 import pytest
 
-from kvq_plugin.bench.server import running
+from kvq_plugin.server_process import running
 from support.models import save_model
 from support.vllm_gpu import (
     FLAGS,

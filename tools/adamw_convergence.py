@@ -1,6 +1,6 @@
 """Trains a small byte-level transformer with each optimizer, and records the loss curves.
 
-python -m kvq_plugin.bench.adamw_convergence TEXT OUTPUT    # writes OUTPUT.json and OUTPUT.png
+python tools/adamw_convergence.py TEXT OUTPUT    # writes OUTPUT.json and OUTPUT.png
 """
 
 import argparse
