@@ -1,22 +1,19 @@
-"""Runs a server on loopback for the length of a measurement or a fit."""
+"""Runs a server on a free loopback port, for the length of a `with` block."""
 
 import contextlib
-import json
 import os
 import signal
 import socket
 import subprocess
 import time
-import urllib.error
-import urllib.request
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import httpx
 import psutil
 
 _EXIT_SECONDS = 30
-_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 @dataclass(frozen=True)
@@ -25,34 +22,11 @@ class Server:
     log: Path
     process: subprocess.Popen[bytes]
 
-    def request(
-        self, path: str, body: object = None, *, key: str | None = None, timeout: float = 300
-    ) -> tuple[int, bytes]:
-        """The reply's status and contents. With a body, it is a POST."""
-        headers = {"Content-Type": "application/json"}
-        if key:
-            headers["Authorization"] = f"Bearer {key}"
-        data = None if body is None else json.dumps(body).encode()
-        request = urllib.request.Request(self.url + path, data, headers)
-        try:
-            with _DIRECT.open(request, timeout=timeout) as reply:
-                return reply.status, reply.read()
-        except urllib.error.HTTPError as error:
-            return error.code, error.read()
-
     def is_ready(self, path: str = "/health", timeout: float = 2) -> bool:
         try:
-            return self.request(path, timeout=timeout)[0] == 200
-        except OSError:
+            return httpx.get(self.url + path, timeout=timeout, trust_env=False).is_success
+        except httpx.TransportError:
             return False
-
-    def wait_until_ready(self, path: str = "/health", timeout: float = 900) -> None:
-        deadline = time.monotonic() + timeout
-        while self.process.poll() is None and time.monotonic() < deadline:
-            if self.is_ready(path, timeout=30):
-                return
-            time.sleep(0.2)
-        raise RuntimeError(f"the server did not start:\n{self.log.read_text()[-6000:]}")
 
 
 @contextlib.contextmanager

@@ -8,7 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from kvq_plugin.bench.engine import EngineProcess, started
+from kvq_plugin.bench.engine import TimedEngine
+from kvq_plugin.bench.engine_process import EngineProcess, started
 from kvq_plugin.bench.models import write_profile
 from kvq_plugin.bench.results import Throughput
 from kvq_plugin.formats import kvq4
@@ -29,6 +30,7 @@ _ENGINE = {
 }
 
 Engines = Mapping[str, EngineProcess]
+Runs = dict[str, Callable[[], float]]
 
 
 class Contender(NamedTuple):
@@ -46,8 +48,9 @@ def loaded(config: dict[str, Any], contenders: Mapping[str, Contender]) -> Itera
             arguments = _ENGINE | {"model": scratch} | changes
             is_kvq4 = arguments["kv_cache_dtype"] == kvq4.KVQ4.name
             profile = write_profile(folder, config, is_kvq4=is_kvq4) if is_shaped else ""
-            process = started(arguments, environment | {"KVQ_PROFILE": profile}, folder / name)
-            engines[name] = stack.enter_context(process)
+            load = partial(TimedEngine, arguments)
+            variables = environment | {"KVQ_PROFILE": profile}
+            engines[name] = stack.enter_context(started(load, variables, folder / name))
         for name, engine in engines.items():
             _check_setup(name, contenders[name], engine("kvq_layers"))
         yield engines
@@ -80,8 +83,7 @@ def decode(
     for _ in range(starts):
         for engine in engines.values():
             engine("start_decoding", requests, context)
-        runs = {name: partial(engine, "decode", STEPS) for name, engine in engines.items()}
-        for name, found in in_turns(runs).items():
+        for name, found in in_turns(calls(engines, "decode", STEPS)).items():
             rates[name] += found
             engines[name]("stop_decoding")
     return Throughput(f"decode, {requests} x {context:,}{note}", rates, required)
@@ -90,14 +92,16 @@ def decode(
 def prefill(
     engines: Engines, requests: int, cached: int, new: int, note: str = "", *, required: float
 ) -> Throughput:
-    runs = {name: partial(one, "prefill", requests, cached, new) for name, one in engines.items()}
+    rates = in_turns(calls(engines, "prefill", requests, cached, new))
     scenario = f"prefill, {requests} x {new:,} after {cached:,} cached{note}"
-    return Throughput(scenario, in_turns(runs), required)
+    return Throughput(scenario, rates, required)
 
 
-def in_turns(
-    runs: Mapping[str, Callable[[], float]], repeats: int = REPEATS
-) -> dict[str, list[float]]:
+def calls(engines: Engines, method: str, *arguments: int) -> Runs:
+    return {name: partial(engine, method, *arguments) for name, engine in engines.items()}
+
+
+def in_turns(runs: Runs, repeats: int = REPEATS) -> dict[str, list[float]]:
     """Alternates the contenders, so that clock drift affects all alike. One round warms up."""
     rounds = [{name: round(run(), 1) for name, run in runs.items()} for _ in range(1 + repeats)]
     return {name: [one[name] for one in rounds[1:]] for name in runs}

@@ -1,13 +1,9 @@
-"""A vLLM engine in a process of its own, which times what it is asked to."""
+"""A vLLM engine, with a method for each thing that the suites time."""
 
-import multiprocessing
 import os
 import random
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from multiprocessing.connection import Connection
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 from unittest import mock
 
@@ -23,6 +19,7 @@ _WARM_UP_STEPS = 4
 
 class TimedEngine:
     def __init__(self, arguments: Mapping[str, Any]) -> None:
+        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
         from vllm import LLM
 
         self._llm = LLM(**arguments)
@@ -128,47 +125,3 @@ class TimedEngine:
         return SamplingParams(
             temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False, output_kind=kind
         )
-
-
-class EngineProcess:
-    """Calls the methods of a TimedEngine by name."""
-
-    def __init__(self, pipe: Connection, log: Path) -> None:
-        self._pipe, self._log = pipe, log
-
-    def __call__(self, method: str, *arguments: int) -> Any:
-        try:
-            self._pipe.send((method, arguments))
-            return self._pipe.recv()
-        except (EOFError, OSError):
-            raise RuntimeError(f"the engine failed:\n{self._log.read_text()[-6000:]}") from None
-
-
-@contextmanager
-def started(
-    arguments: Mapping[str, Any], environment: Mapping[str, str], log: Path
-) -> Iterator[EngineProcess]:
-    """The engine loads in the background, and the first call waits for it."""
-    context = multiprocessing.get_context("spawn")
-    ours, theirs = context.Pipe()
-    process = context.Process(target=_serve, args=(theirs, arguments, environment, log))
-    process.start()
-    theirs.close()
-    try:
-        yield EngineProcess(ours, log)
-    finally:
-        process.kill()
-        process.join()
-
-
-def _serve(
-    pipe: Connection, arguments: Mapping[str, Any], environment: Mapping[str, str], log: Path
-) -> None:
-    with log.open("w") as file:
-        for stream in (1, 2):
-            os.dup2(file.fileno(), stream)
-    os.environ.update(environment, VLLM_ENABLE_V1_MULTIPROCESSING="0")
-    engine = TimedEngine(arguments)
-    while True:
-        method, numbers = pipe.recv()
-        pipe.send(getattr(engine, method)(*numbers))

@@ -1,4 +1,4 @@
-"""Token and channel scales, dequantising, fake-quantising and simulated FP4, on bf16 matrices."""
+"""Quantising bf16 matrices per tensor, token and channel; dequantising; simulated FP8 and FP4."""
 
 from collections.abc import Callable, Iterator
 
@@ -7,15 +7,17 @@ from torch import Tensor
 
 import kvq_plugin.training  # noqa: F401  Defines the FP4 ops.
 from kvq_plugin.bench.peers import Peers
-from kvq_plugin.bench.quantize import COLUMNS, ROWS
 from kvq_plugin.bench.results import COMPILED, KVQ, Measurement
 from kvq_plugin.bench.timing import Call, input_sets, time_calls
 from kvq_plugin.formats.fp8 import E4M3
 from kvq_plugin.formats.rounding import dynamic_scale, finite_magnitude
+from kvq_plugin.ops.matrices.quantize import per_tensor_quant_fp8
 
 TOKEN, CHANNEL = "per token", "per channel"
 DEQUANTISE, FAKE, FP4, FP4_BACKWARD = "dequantise", "fake-quantise", "FP4", "FP4 backward"
 
+COLUMNS = 4096
+ROWS = (1, 4, 16, 64, 256, 2048, 8192, 32768)
 TOKEN_WIDTHS = (1024, COLUMNS, 16384)
 CHANNEL_VALUES = 2**27
 CHANNEL_ROWS = (64, 32768, 2**20)  # wide, ordinary and tall
@@ -44,19 +46,29 @@ def _time(
         return lambda index: kernel(*(operand[index] for operand in operands))
 
     calls = {name: call(kernel) for name, kernel in kernels.items()}
-    # A few very long rows are no small call.
+    # A few very long rows must not be timed as a small launch.
     timings = time_calls(calls, sets=sets, rows=max(rows, rows * columns // max(TOKEN_WIDTHS)))
     return Measurement(suite, label or f"rows x {columns}", rows, bytes_moved, timings)
 
 
 def _scales(rows: int, columns: int = COLUMNS) -> tuple[Tensor, ...]:
-    """For the tensor, its tokens and its channels."""
+    """Per tensor, per token and per channel."""
     shapes = ((1,), (rows, 1), (1, columns))
     return tuple(0.01 + 0.01 * torch.rand(shape, device="cuda") for shape in shapes)
 
 
-def _given(scale: Tensor, quantize: Kernel) -> Kernel:
-    return lambda x, q: quantize(x, q, scale)
+def _with_scale(scale: Tensor, quantize: Kernel, *options: bool) -> Kernel:
+    return lambda x, q: quantize(x, q, scale, *options)
+
+
+def measure_tensors(peers: Peers, *, is_static: bool) -> Iterator[Measurement]:
+    quantizers = {KVQ: per_tensor_quant_fp8, **peers.quantizers}
+    scale = torch.tensor([0.02], device="cuda")
+    kernels = {
+        name: _with_scale(scale, quantize, is_static) for name, quantize in quantizers.items()
+    }
+    for rows in ROWS:
+        yield _time("static" if is_static else "dynamic", (rows, COLUMNS), (BF16, FP8), kernels)
 
 
 def measure_tokens(peers: Peers) -> Iterator[Measurement]:
@@ -64,7 +76,7 @@ def measure_tokens(peers: Peers) -> Iterator[Measurement]:
     for columns in TOKEN_WIDTHS:
         for rows in ROWS:
             _, scale, _ = _scales(rows)
-            kernels = {name: _given(scale, quantize) for name, quantize in quantizers.items()}
+            kernels = {name: _with_scale(scale, quantize) for name, quantize in quantizers.items()}
             yield _time(TOKEN, (rows, columns), (BF16, FP8), kernels)
 
 
@@ -79,7 +91,10 @@ def measure_channels() -> Iterator[Measurement]:
     for rows in CHANNEL_ROWS:
         shape = (rows, CHANNEL_VALUES // rows)
         *_, scale = _scales(*shape)
-        kernels = {KVQ: _given(scale, ops.quantize_dynamic), COMPILED: _given(scale, compiled)}
+        kernels = {
+            KVQ: _with_scale(scale, ops.quantize_dynamic),
+            COMPILED: _with_scale(scale, compiled),
+        }
         yield _time(CHANNEL, shape, (BF16, torch.uint8), kernels, f"{CHANNEL_VALUES:,} values")
 
 

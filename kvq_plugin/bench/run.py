@@ -14,7 +14,6 @@ from kvq_plugin.bench import (
     kvq4,
     matrices,
     mla,
-    quantize,
     serving,
     sglang_pool,
     sglang_steps,
@@ -31,8 +30,8 @@ from kvq_plugin.version import __version__, installed_version
 KERNEL_SUITES: dict[str, Callable[[Peers], Iterator[Measurement]]] = {
     "write": write.measure,
     "shape": shape.measure,
-    "static": partial(quantize.measure, is_static=True),
-    "dynamic": partial(quantize.measure, is_static=False),
+    "static": partial(matrices.measure_tensors, is_static=True),
+    "dynamic": partial(matrices.measure_tensors, is_static=False),
     "token": matrices.measure_tokens,
 }
 # These need no engine.

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from kvq_plugin.bench.contenders import DEFAULT, STOCK, Contender, in_turns, loaded
+from kvq_plugin.bench.contenders import DEFAULT, STOCK, Contender, calls, in_turns, loaded
 from kvq_plugin.bench.models import LLAMA_8B
 from kvq_plugin.bench.results import KVQ, KVQ_POLLED, KVQ_PRECISE, VLLM, Throughput
 
@@ -29,7 +29,7 @@ def measure(*, is_precise: bool = False, is_compiled: bool = False) -> Iterator[
     }
     with loaded(LLAMA_8B, contenders) as engines:
         for scenario, sizes in SCENARIOS.items():
-            runs = {name: partial(engine, "complete", *sizes) for name, engine in engines.items()}
+            runs = calls(engines, "complete", *sizes)
             if not is_precise:
                 runs[KVQ_POLLED] = partial(runs[KVQ], POLLS_PER_SECOND)
             yield Throughput(scenario + ", compiled" * is_compiled, in_turns(runs))

@@ -12,9 +12,9 @@ from kvq_plugin.admin import relay
 from kvq_plugin.admin.standalone import profile_app, relay_app
 from kvq_plugin.profile import native
 from kvq_plugin.profile.native import save_profile
-from kvq_plugin.server_process import running
 from support.commands import KVQ, refusal
 from support.models import make_profile, make_shaped_profile
+from support.servers import running
 
 KEY = {"Authorization": "Bearer secret"}
 

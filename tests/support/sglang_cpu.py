@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from kvq_plugin.admin.source import MAX_AGE_SECONDS
-from kvq_plugin.server_process import running
 from support.commands import KVQ
+from support.servers import running
 
 NEEDS_SGLANG = pytest.mark.skipif(
     not find_spec("sglang") or torch.cuda.is_available(), reason="needs SGLang, and no GPU"

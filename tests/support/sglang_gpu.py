@@ -8,8 +8,8 @@ from importlib.util import find_spec
 import pytest
 
 from kvq_plugin.admin.source import MAX_AGE_SECONDS
-from kvq_plugin.server_process import running
 from support.commands import KVQ
+from support.servers import running
 
 MARKS = [
     pytest.mark.gpu,

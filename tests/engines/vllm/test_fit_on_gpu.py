@@ -6,12 +6,12 @@ import subprocess
 import pytest
 
 import kvq_plugin as kvq
-from kvq_plugin.server_process import running
 from support import architectures
 from support.commands import KVQ, succeed, verified_kl
 from support.models import save_model_with_key_offsets
 from support.other_weights import reordered_copy
 from support.scoring import BASE_MODEL, TEXT, exact_log_probs, kl_from, tokens_of
+from support.servers import running
 from support.vllm_gpu import CHAT_MODEL, FLAGS, MARKS, STOCK, run_all
 
 pytestmark = MARKS

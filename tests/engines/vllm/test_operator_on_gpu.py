@@ -11,10 +11,10 @@ import pytest
 import kvq_plugin as kvq
 from kvq_plugin.admin.source import MAX_AGE_SECONDS
 from kvq_plugin.profile.native import save_profile
-from kvq_plugin.server_process import running
 from support.commands import KVQ, succeed
 from support.operator import assert_as_forecast, send_ordinary_text
 from support.scoring import BASE_MODEL
+from support.servers import running
 from support.vllm_gpu import MARKS
 
 pytestmark = MARKS

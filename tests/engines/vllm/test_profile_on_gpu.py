@@ -12,8 +12,8 @@ from huggingface_hub import snapshot_download
 import kvq_plugin as kvq
 from kvq_plugin.admin.source import MAX_AGE_SECONDS
 from kvq_plugin.profile.native import save_profile
-from kvq_plugin.server_process import running
 from support.commands import KVQ, succeed
+from support.servers import running
 from support.vllm_gpu import (
     FLAGS,
     LAYERS,

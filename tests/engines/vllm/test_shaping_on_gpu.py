@@ -8,12 +8,12 @@ from importlib.util import find_spec
 
 import pytest
 
-from kvq_plugin.server_process import running
 from kvq_plugin.sources.text import VERIFICATION_TEXT
 from support.commands import KVQ, succeed
 from support.models import save_model_with_key_offsets
 from support.reordered_models import save_llama4
 from support.scoring import tokens_of
+from support.servers import running
 from support.vllm_gpu import CHAT_MODEL, FLAGS, LAYERS, MARKS, MODEL, STOCK, gap, run_engine
 
 pytestmark = MARKS

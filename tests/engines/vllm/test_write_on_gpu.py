@@ -3,8 +3,8 @@ from importlib.util import find_spec
 
 import pytest
 
-from kvq_plugin.server_process import running
 from support.models import save_model
+from support.servers import running
 from support.vllm_gpu import (
     FLAGS,
     LAYERS,
