@@ -24,9 +24,11 @@ class Server:
 
     def is_ready(self, path: str = "/health", timeout: float = 2) -> bool:
         try:
-            return httpx.get(self.url + path, timeout=timeout, trust_env=False).is_success
+            # The URL is plain HTTP, and loading certificates would slow each poll.
+            reply = httpx.get(self.url + path, timeout=timeout, trust_env=False, verify=False)
         except httpx.TransportError:
             return False
+        return reply.is_success
 
 
 @contextlib.contextmanager

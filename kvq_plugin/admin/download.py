@@ -1,4 +1,4 @@
-"""A reply that may be large."""
+"""Streams a large HTTP response."""
 
 from collections.abc import Iterator, Mapping
 

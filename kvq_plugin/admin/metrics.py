@@ -17,7 +17,7 @@ class _Family(NamedTuple):
     name: str
     description: str
     kind: Any = GaugeMetricFamily
-    over_layers: Callable[[list[float]], float] = max  # where there is no series for each
+    over_layers: Callable[[list[float]], float] = max  # aggregates layers if per_layer is off
 
 
 def _counter(name: str, description: str, over_layers: Any = sum) -> _Family:
@@ -38,7 +38,7 @@ _BY_LAYER = {
     "q_scale": _Family("kvq_q_scale", "The query's scale."),
     "q_clipped": _counter("kvq_q_clipped_values", "Values of shaped Q beyond range."),
 }
-_OF_ERROR = {
+_LIVE_ERROR = {
     "samples": _counter("kvq_error_samples", "Samples of the live error."),
     "key": _Family("kvq_key_error", "What rounding K does to the logits, in nats."),
     "value": _Family("kvq_value_error", "What rounding V does to the output, relative to it."),
@@ -46,9 +46,9 @@ _OF_ERROR = {
     "expected_value": _Family("kvq_expected_value_error", "kvq_value_error in the profile's fit."),
 }
 _WRITTEN = _Family("kvq_layer_written", "1 if kvq writes the layer's cache.")
-_ATTENDED = _Family("kvq_layer_attended", "1 if kvq attends in the layer.")
+_ATTENDED = _Family("kvq_layer_attended", "1 if the layer uses kvq's attention kernel.")
 _SOURCE = _Family("kvq_scale_source", "Where the layer's scales come from.")
-_OF_WINDOW = {
+_WINDOW = {
     "requests": (GaugeMetricFamily, "kvq_window_requests", "Requests that can have a window."),
     "request_steps": (CounterMetricFamily, "kvq_request_steps", "Steps, once for each request."),
     "steps_with_window": (CounterMetricFamily, "kvq_window_steps", "Those with a recent window."),
@@ -74,7 +74,7 @@ class _SnapshotCollector(Collector):
         attended = ((one.name, one.attention_reason or "", one.attended_by_kvq) for one in statuses)
         yield self._metric(_ATTENDED, ["layer", "reason"], attended)
         yield self._metric(_SOURCE, ["layer", "source"], ((x.name, x.source, 1) for x in layers))
-        for field, family in _OF_ERROR.items():
+        for field, family in _LIVE_ERROR.items():
             errors = ((one.name, getattr(one.live_error, field, None)) for one in statuses)
             yield self._metric(family, ["layer"], errors)
         for field, family in _BY_LAYER.items():
@@ -89,7 +89,7 @@ class _SnapshotCollector(Collector):
             yield self._metric(family, ["layer", "tensor", "head"], by_head)
 
     def _metric(self, family: _Family, labels: list[str], rows: Iterable[tuple[Any, ...]]) -> Any:
-        """A row is its labels' values, and then a figure or None."""
+        """A row is its labels' values, and then the value or None."""
         kept = [at for at, label in enumerate(labels) if label not in self._dropped_labels]
         series: dict[tuple[str, ...], list[float]] = defaultdict(list)
         for row in rows:
@@ -117,5 +117,5 @@ class _SnapshotCollector(Collector):
         if (drift := status.error_drift) is not None:
             yield GaugeMetricFamily("kvq_error_drift", "The live error over the fit's.", drift)
         if window:
-            for field, (kind, name, description) in _OF_WINDOW.items():
+            for field, (kind, name, description) in _WINDOW.items():
                 yield kind(name, description, value=getattr(window, field))

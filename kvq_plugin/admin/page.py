@@ -1,4 +1,4 @@
-"""The page: one file with no data in it, so that it can lie outside the engine's API key."""
+"""The dashboard: one HTML file with no data in it, so that it needs no API key."""
 
 import base64
 import functools
@@ -23,7 +23,7 @@ async def kvq_page() -> HTMLResponse:
 
 
 def whereabouts(host: str | None, port: int, *, has_tls: bool, is_guarded: bool = False) -> str:
-    """For an engine's log. A browser cannot open a page that an API key guards."""
+    """The log line with the page's URL. A browser cannot open a page that an API key guards."""
     name = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}.get(host or "", host)
     url = str(httpx.URL(scheme="https" if has_tls else "http", host=name, port=port))
     if is_guarded:

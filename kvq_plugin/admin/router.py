@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from kvq_plugin.admin import metrics, page
 from kvq_plugin.admin.download import in_chunks
-from kvq_plugin.admin.source import Fetch, Reading, Source, UnavailableError
+from kvq_plugin.admin.source import CachedSnapshot, Fetch, SnapshotCache, UnavailableError
 from kvq_plugin.errors import InputError
 from kvq_plugin.profile import native
 from kvq_plugin.profile.profile import Profile
@@ -30,17 +30,17 @@ def _problem(status: int, description: str) -> dict[int | str, dict[str, Any]]:
 def create_router(
     fetch: Fetch, *, guards: Sequence[Dependency] = (), fixed_profile: Profile | None = None
 ) -> APIRouter:
-    source = Source(fetch)
+    cache = SnapshotCache(fetch)
     # Shaping tables can take hundreds of megabytes, which is too slow to serialise in a request.
     fixed_file = native.to_bytes(fixed_profile) if fixed_profile else None
 
-    async def read() -> Reading:
+    async def read() -> CachedSnapshot:
         try:
-            return await source.read()
+            return await cache.read()
         except UnavailableError as error:
             raise HTTPException(503, str(error), {"Retry-After": "5"}) from None
 
-    Current = Annotated[Reading, Depends(read)]
+    Current = Annotated[CachedSnapshot, Depends(read)]
     data = APIRouter(
         prefix=PREFIX,
         tags=["kvq"],
@@ -49,27 +49,27 @@ def create_router(
     )
 
     @data.get("/status")
-    async def kvq_status(reading: Current) -> Status:
+    async def kvq_status(cached: Current) -> Status:
         """Versions, the profile, and for each layer whether kvq writes it, or why not."""
-        return reading.snapshot.status
+        return cached.snapshot.status
 
     @data.get("/scales", response_model=Scales)
-    async def kvq_scales(reading: Current) -> Response:
+    async def kvq_scales(cached: Current) -> Response:
         """Every FP8 layer's scales and live statistics, merged over ranks."""
-        return Response(reading.scales_json, media_type="application/json")
+        return Response(cached.scales_json, media_type="application/json")
 
     @data.get("/scales/{layer}", responses=_problem(404, "No FP8 layer has this index or name."))
-    async def kvq_layer_scales(layer: str, reading: Current) -> LayerScalesReport:
+    async def kvq_layer_scales(layer: str, cached: Current) -> LayerScalesReport:
         """One layer, by its index or its name."""
-        for report in reading.snapshot.scales.layers:
+        for report in cached.snapshot.scales.layers:
             if layer == report.name or (report.index is not None and layer == str(report.index)):
                 return report
         raise HTTPException(404, f"no FP8 layer has the index or name {layer!r}")
 
     @data.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
-    async def kvq_metrics(reading: Current, per_layer: bool = True) -> Response:
+    async def kvq_metrics(cached: Current, per_layer: bool = True) -> Response:
         """The same figures for Prometheus, for each layer and head or for all of them together."""
-        text = reading.metrics_text if per_layer else reading.replica_metrics_text
+        text = cached.metrics_text if per_layer else cached.replica_metrics_text
         return Response(text, media_type=metrics.CONTENT_TYPE)
 
     @data.get(
@@ -78,10 +78,10 @@ def create_router(
         responses={200: {"content": {"application/octet-stream": {}}}}
         | _problem(409, "A layer has not been observed yet, or its keys are shaped."),
     )
-    async def kvq_profile(reading: Current) -> Response:
+    async def kvq_profile(cached: Current) -> Response:
         """A profile built from the traffic so far. Without an engine, the one being shown."""
         try:
-            file = fixed_file or native.to_bytes(live_profile(reading.snapshot))
+            file = fixed_file or native.to_bytes(live_profile(cached.snapshot))
         except InputError as error:
             raise HTTPException(409, str(error)) from None
         headers = {"Content-Disposition": 'attachment; filename="kvq-profile.safetensors"'}

@@ -1,4 +1,4 @@
-"""Keeps pollers away from the engine: however many ask, it is asked at most once a second."""
+"""Caches the engine's snapshot, so that any number of clients cost it one request a second."""
 
 import asyncio
 import functools
@@ -19,7 +19,7 @@ class UnavailableError(Exception):
     """The engine gave no snapshot."""
 
 
-class Reading:
+class CachedSnapshot:
     """A snapshot, and its larger replies, each rendered once."""
 
     def __init__(self, snapshot: Snapshot) -> None:
@@ -39,13 +39,13 @@ class Reading:
         return metrics.render(self.snapshot, per_layer=False)
 
 
-class Source:
+class SnapshotCache:
     def __init__(self, fetch: Fetch) -> None:
         self._fetch = fetch
-        self._latest: Reading | None = None
-        self._pending: asyncio.Task[Reading | UnavailableError] | None = None
+        self._latest: CachedSnapshot | None = None
+        self._pending: asyncio.Task[CachedSnapshot | UnavailableError] | None = None
 
-    async def read(self) -> Reading:
+    async def read(self) -> CachedSnapshot:
         if self._latest and time.monotonic() - self._latest.taken_at < MAX_AGE_SECONDS:
             return self._latest
         # A stuck request is left to finish, so that no more pile up behind it.
@@ -59,9 +59,9 @@ class Source:
             raise result
         return result
 
-    async def _refresh(self) -> Reading | UnavailableError:
+    async def _refresh(self) -> CachedSnapshot | UnavailableError:
         try:
-            self._latest = Reading(await self._fetch())
-        except Exception as error:  # Whatever the engine raised, it has no answer.
+            self._latest = CachedSnapshot(await self._fetch())
+        except Exception as error:  # An engine's RPC can raise anything.
             return UnavailableError(f"the engine did not answer: {cause_of(error)}")
         return self._latest

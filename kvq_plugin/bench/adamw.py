@@ -33,11 +33,11 @@ def measure() -> Iterator[Measurement]:
     torchao: Contenders = {}
     if importlib.util.find_spec("torchao"):
         torchao[TORCHAO] = importlib.import_module("torchao.optim").AdamWFp8
-    # Torchao takes long to launch each tensor's kernel, so only large tensors show its speed.
+    # torchao's launch overhead for each tensor is large, so only large tensors show its kernel.
     for dtype in DTYPES:
         yield _measure_case("2 tensors", [(65536, 4096)] * 2, dtype, contenders | torchao)
     yield _measure_case("32 tensors", [(1024, 4096)] * 32, torch.float32, contenders | torchao)
-    # It would compile a kernel for each of these shapes.
+    # torchao would compile a kernel for each of these shapes.
     yield _measure_case("GPT-2 medium", _gpt2_medium(), torch.float32, contenders)
 
 

@@ -1,4 +1,4 @@
-"""The engines' own kernels, loaded from whichever of their packages are installed."""
+"""The baselines (peers): the kernels of whichever engines are installed."""
 
 import importlib
 from collections.abc import Callable

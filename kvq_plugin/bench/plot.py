@@ -43,7 +43,7 @@ def png(results: Results) -> bytes:
         sizes = [measurement.rows for measurement in measurements]
         for name in reversed(measurements[0].timings):
             times = [measurement.timings[name].microseconds for measurement in measurements]
-            style = "o" if measurements[0].name else ".-"  # Named cases are no series.
+            style = "o" if measurements[0].name else ".-"  # Named cases are not joined by a line.
             axes.loglog(sizes, times, style, label=name, color=COLOURS.get(name))
         low, high = axes.get_ylim()
         axes.set_ylim(min(low, high / 10), high)  # Less than a decade could show no label.

@@ -57,7 +57,7 @@ SERVING_SUITES: dict[str, Callable[[], Iterable[Throughput]]] = {
     "sglang-steps": sglang_steps.measure,
 }
 
-# What a large copy reaches, counting bytes read and written.
+# The bandwidth of a large copy, counting bytes read and written.
 KNOWN_BYTES_PER_SECOND = {"NVIDIA H100 80GB HBM3": 3.0e12, "NVIDIA H200": 4.3e12}
 
 

@@ -62,7 +62,7 @@ Check = tuple[str, float | None, float]
 
 
 def _speedup(measurement: Measurement, *peers: str, ours: str = KVQ) -> float | None:
-    """Over the fastest of `peers`. Beating some of them would not show the target met."""
+    """Over the fastest of `peers`. None unless all of them were timed."""
     if not all(peer in measurement.timings for peer in peers):
         return None
     fastest = min(measurement.timings[peer].microseconds for peer in peers)
@@ -177,7 +177,7 @@ _TARGETS = {
     sglang_pool.SUITE: _pool,
     append.SUITE: _append,
     mla.SUITE: _mla,
-    shape.SUITE: lambda *_: iter(()),  # Its target is the throughput of a server.
+    shape.SUITE: lambda *_: iter(()),  # The precise suite has its target.
     "write": _write,
     "static": _static,
     "dynamic": _dynamic,

@@ -38,8 +38,8 @@ def time_calls(
     """
     is_small = rows <= SMALL_ROWS
     count = MAX_CALLS if is_small else sets * math.ceil(MIN_CALLS / sets)
-    neighbour = torch.zeros(1024, device="cuda")
-    between = between or (lambda: neighbour.add_(1))
+    filler = torch.zeros(1024, device="cuda")
+    between = between or (lambda: filler.add_(1))
 
     def sequence(call: Call) -> Callable[[], None]:
         def run() -> None:

@@ -23,7 +23,7 @@ _ERROR_LINE = re.compile(r"(?:\b[\w.]*(?:Error|Exception)|: error): .+")
 # A warning, or an optional import that failed, with its traceback. The engine goes on after those.
 _HARMLESS = re.compile(r"(?im)^.*(?:warn|failed to import$).*(?:\nTraceback.*\n(?: .*\n)*.*)?")
 _RAY_PREFIXES = "VLLM_RAY_EXTRA_ENV_VAR_PREFIXES_TO_COPY"  # Ray's workers inherit nothing else.
-_AS_IF_UNPROFILED = {
+_WITHOUT_PROFILE = {
     "KVQ_DISABLE": "0",
     "KVQ_PROFILE": "",
     "KVQ_DRAFT_PROFILE": "",
@@ -40,7 +40,7 @@ def fit_in_engine(
         job = Job(settings=settings, text=text and text.absolute(), folder=Path(scratch))
         environment = {
             **engine.launch.environment(),
-            **_AS_IF_UNPROFILED,
+            **_WITHOUT_PROFILE,
             _RAY_PREFIXES: ",".join(filter(None, [os.environ.get(_RAY_PREFIXES), "KVQ_"])),
             VARIABLE: job.model_dump_json(),
         }

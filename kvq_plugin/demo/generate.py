@@ -1,4 +1,4 @@
-"""Greedy generation, with a tap in place of the model's own cache."""
+"""Greedy generation, with an attention hook in place of the model's own cache."""
 
 import torch
 

@@ -1,4 +1,4 @@
-"""One sequence's KV cache, as a tap on the model's attention."""
+"""One sequence's KV cache, as a hook in place of the model's attention."""
 
 import math
 
@@ -52,7 +52,7 @@ class PagedFp8Cache:
         new = torch.stack([seen.recent_k, seen.recent_v])
         recent = torch.cat([self._recent.get(layer, new[..., :0, :]), new], dim=-2)
         self._recent[layer] = recent[..., -window:, :]
-        # A prompt attends to itself unrounded.
+        # Prefill reads the prompt's own K and V unquantised.
         unrounded = recent[..., -max(window, k.shape[2]) :, :]
         seen.k[:, :, -unrounded.shape[-2] :], seen.v[:, :, -unrounded.shape[-2] :] = unrounded
         return attend(seen.q, seen.k, seen.v)

@@ -1,4 +1,4 @@
-"""What a fit needs of a model: to run it, and to see each layer's Q, K and V on the way."""
+"""The interface that calibration needs: run a model, and intercept each layer's Q, K and V."""
 
 from collections.abc import Callable, Mapping, Sized
 from dataclasses import dataclass
@@ -15,16 +15,16 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Attend:
-    """A layer's own attention, and what its arguments say about it."""
+    """A layer's original attention function, and its properties."""
 
     function: Callable[[Tensor, Tensor, Tensor], Tensor]
     scaling: float | None
     window: int | None
-    ignores_a_common_shift: bool  # of a query's logits; a cap or a sink does not
-    shares_with: int | None = None  # the earlier layer whose K and V these are
+    ignores_a_common_shift: bool  # False with a soft cap or sinks: a logit offset then matters
+    shares_with: int | None = None  # the earlier layer whose K and V this one reuses
     may_be_shaped: bool = True
-    # Given Q, K and V, other K and V, and a count: each query reads that many of its last tokens
-    # from the others. None where the source cannot do that.
+    # (q, k, v, k_recent, v_recent, n): each query reads its last n tokens from k_recent and
+    # v_recent, and earlier ones from k and v. None if the source does not support that.
     with_recent: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, int], Tensor] | None = None
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -35,7 +35,7 @@ class Attend:
         return self.function(q, k, v)
 
 
-# Given a layer's index, its Q, K and V and its own attention, returns the attention's output.
+# A hook that replaces attention: (layer index, q, k, v, original attention) -> output.
 Tap = Callable[[int, Tensor, Tensor, Tensor, Attend], Tensor]
 
 
@@ -46,7 +46,7 @@ def unchanged(_: int, q: Tensor, k: Tensor, v: Tensor, attend: Attend) -> Tensor
 class Ranks:
     """The processes that run one model together, each with its own layers and heads.
 
-    All of them run the same fit, and call these methods at the same points. This one is alone.
+    The methods are collectives, which every rank must call. This base class is a single rank.
     """
 
     def gather(self, value: T) -> list[T]:
@@ -74,11 +74,11 @@ class Source(Protocol):
 
     @property
     def context(self) -> int | None:
-        """The most tokens that the model holds, if it says."""
+        """The model's maximum context length, if its config gives one."""
 
     @property
     def longest_run(self) -> int | None:
-        """The most tokens that `run` takes, where that is fewer."""
+        """The most tokens that `run` takes, if that is less than the context length."""
 
     @property
     def ranks(self) -> Ranks: ...

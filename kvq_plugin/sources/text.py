@@ -19,7 +19,7 @@ _Progress = Callable[[float], None]
 
 
 def digest(path: Path) -> str:
-    """Of the text, so that it does not depend on how the file was saved."""
+    """SHA-256 of the text without white space, so encoding and line ends do not change it."""
     checksum = hashlib.sha256()
     for piece in data_file.contents(path):
         checksum.update("".join(piece.split()).encode())
@@ -46,7 +46,7 @@ def omissions(path: Path, tokenizer: Any) -> list[str]:
 def sequences(
     path: Path, tokenizer: Any, length: int, on_progress: _Progress = lambda _: None
 ) -> Iterator[list[int]]:
-    """Sequences of at most `length` tokens. Each starts as the model's own inputs do."""
+    """Sequences of at most `length` tokens. Each starts with the BOS token, if there is one."""
     start = _leading_special_tokens(tokenizer)[: length - 1]
 
     def encode(text: str) -> list[int]:
@@ -54,17 +54,17 @@ def sequences(
         text = text.encode(errors="replace").decode()
         return list(tokenizer(text, add_special_tokens=False, verbose=False).input_ids)
 
-    def started(tokens: list[int]) -> list[int]:
+    def with_bos(tokens: list[int]) -> list[int]:
         return tokens if tokens[: len(start)] == start else start + tokens
 
     pending: list[int] = []
     for item in _rendered(path, tokenizer, Omissions(), on_progress):
         if isinstance(item, str):
-            pending = started(pending + encode(item))
+            pending = with_bos(pending + encode(item))
         else:
-            prompt, takes_start = item
+            prompt, needs_bos = item
             pending = prompt.token_ids + encode(prompt.text)
-            pending = started(pending) if takes_start else pending
+            pending = with_bos(pending) if needs_bos else pending
         while len(pending) > length:
             yield pending[:length]
             pending[:length] = start
@@ -118,7 +118,7 @@ def _rendered(
 def _prompts(
     path: Path, left_out: Omissions, on_progress: _Progress = lambda _: None
 ) -> Iterator[tuple[str, Prompt | str]]:
-    """Each prompt or piece of prose, after its place in the file."""
+    """Pairs of a location, such as "line 3", and a prompt or a piece of prose."""
     for item in data_file.read(path, on_progress):
         if isinstance(item, str):
             yield "", item
@@ -136,4 +136,4 @@ def _prompts(
 
 
 def _refuse(path: Path, left_out: Omissions) -> NoReturn:
-    raise FileError(f"{path}: {left_out.first_fault() or 'holds no text'}")
+    raise FileError(f"{path}: {left_out.first_error() or 'holds no text'}")

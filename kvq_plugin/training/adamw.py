@@ -77,7 +77,7 @@ class FP8AdamW(torch.optim.Optimizer):
         return loss
 
     def _plan(self, group: Group) -> list[tuple[Rule, list[Work]]]:
-        """The group's work, checked, with a batch for each device."""
+        """Validates the group's parameters, and batches them by device."""
         rule = _rule_of(group)
         scale_dtype = moment_dtypes(rule.coat)[-1]
         batches: dict[torch.device, list[Work]] = {}
@@ -106,7 +106,8 @@ class FP8AdamW(torch.optim.Optimizer):
     def _launch(self, rule: Rule, batch: list[Work]) -> None:
         params, values, grads, found = zip(*batch, strict=True)
         states = [
-            state or self._start(param, rule) for param, state in zip(params, found, strict=True)
+            state or self._init_state(param, rule)
+            for param, state in zip(params, found, strict=True)
         ]
         # State follows the logical order of elements, so it suits any memory format.
         staged = [value.contiguous() for value in values]
@@ -125,16 +126,16 @@ class FP8AdamW(torch.optim.Optimizer):
         # So that autograd refuses a backward pass through the old values.
         torch.autograd.graph.increment_version(params)
 
-    def _start(self, param: Tensor, rule: Rule) -> State:
+    def _init_state(self, param: Tensor, rule: Rule) -> State:
         state = self.state[param] = new_state(param, rule.coat)
         return state
 
     def state_dict(self) -> dict[str, Any]:
-        """Torch's usual form. The moments stay in their bytes."""
-        with self.register_state_dict_post_hook(FP8AdamW._share_state, prepend=True):
+        """Torch's usual form. The moments stay quantised."""
+        with self.register_state_dict_post_hook(FP8AdamW._export_state, prepend=True):
             return super().state_dict()
 
-    def _share_state(self: Any, saved: dict[str, Any]) -> None:
+    def _export_state(self: Any, saved: dict[str, Any]) -> None:
         for key, param, _ in _saved_params(self.param_groups, saved):
             saved["state"][key] = saved_state(saved["state"][key], param)
 
@@ -142,23 +143,23 @@ class FP8AdamW(torch.optim.Optimizer):
         """Resume from a copy of `state_dict`. A bad one raises ValueError and changes nothing."""
         restored: dict[Tensor, State] = {}
 
-        # Torch would cast the state to each parameter's dtype, so it goes round that step.
-        def take(_: object, saved: dict[str, Any]) -> dict[str, Any]:
+        # Torch would cast the state to each parameter's dtype, so these hooks bypass that.
+        def remove_state(_: object, saved: dict[str, Any]) -> dict[str, Any]:
             restored.update(_restore(self.param_groups, saved))
             return saved | {"state": {}}
 
-        def put(_: object) -> None:
+        def install_state(_: object) -> None:
             self.state.update(restored)
 
         with (
-            self.register_load_state_dict_pre_hook(take),
-            self.register_load_state_dict_post_hook(put, prepend=True),
+            self.register_load_state_dict_pre_hook(remove_state),
+            self.register_load_state_dict_post_hook(install_state, prepend=True),
         ):
             super().load_state_dict(state_dict)
 
 
 def _rule_of(group: Group) -> Rule:
-    """The group's settings, checked. A scheduler may have changed them."""
+    """The group's hyperparameters, validated. A scheduler may have changed them."""
     if group.get("arithmetic") not in ("dithered", "coat"):
         raise ValueError(
             f"arithmetic must be 'dithered' or 'coat', not {group.get('arithmetic')!r}"

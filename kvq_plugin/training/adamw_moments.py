@@ -12,8 +12,9 @@ from kvq_plugin.formats.rounding import finite_magnitude
 
 GROUP_SIZE = 128
 
-# A grid is an int32: the fp32 bits of its top point, with log2 of its spacing in the low five.
-# The spacing counts fp32 values, so a grid is a float format with 23 - shift mantissa bits.
+# The second moment's codes index a grid for each group. A grid is an int32: the fp32 bits of its
+# top point, with log2 of its spacing in the low five. The spacing is in fp32 ulps, so a grid is a
+# float format with 23 - shift mantissa bits.
 SHIFT_MASK = 0x1F
 MIN_SHIFT, MAX_SHIFT = 5, 20
 TOP_CODE = 255
@@ -27,7 +28,7 @@ def group_count(elements: int) -> int:
 
 
 def dither(index: Tensor, step: int) -> Tensor:
-    """32 bits for each element that cover their range evenly, along the tensor and over time."""
+    """32 bits of low-discrepancy noise for each element, uniform across elements and steps."""
     signed_stride = _INDEX_STRIDE - 2**32  # keeps the product within int64
     return ((index % 2**32) * signed_stride + step * _STEP_STRIDE % 2**32) % 2**32
 
@@ -48,9 +49,9 @@ def encode_nearest(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def encode_dithered(x: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-    """E4M3 codes that are right on average, and their scale."""
+    """Stochastically rounded E4M3 codes, which are unbiased, and their scale."""
     scale = e4m3_scale(x)
-    # Over 256, an E4M3 value is an fp16 value whose last seven bits are 0, subnormals included.
+    # An E4M3 value / 256 is an fp16 value whose last seven bits are 0, subnormals included.
     bits = (x * (scale * 256).reciprocal()).half().view(torch.int16).long()
     codes = ((bits & 0x7FFF) + (noise >> 25)) >> 7 | (bits >> 8) & 0x80
     return codes.masked_fill(x.isnan(), E4M3.nan_code).to(torch.uint8), scale

@@ -10,11 +10,13 @@ from kvq_plugin.formats.rounding import narrow
 from kvq_plugin.training import adamw_moments as codecs
 from kvq_plugin.training.adamw_moments import GROUP_SIZE
 
-# Bounds the temporaries, which would otherwise dwarf the state.
+# Bounds the fp32 temporaries, which would otherwise be far larger than the state.
 _GROUPS_AT_ONCE = 2**11
 
 
 class Rule(NamedTuple):
+    """The update rule's hyperparameters."""
+
     lr: float
     beta1: float
     beta2: float
@@ -65,7 +67,7 @@ def step_groups(
 
 
 def _rows(x: Tensor) -> Tensor:
-    """One group a row. Zeros fill the last, and change no scale."""
+    """One group a row. The last is padded with zeros, which do not affect its scale."""
     return torch.nn.functional.pad(x, (0, -len(x) % GROUP_SIZE)).view(-1, GROUP_SIZE)
 
 

@@ -1,7 +1,7 @@
 """Parameters that FSDP2 has sharded. Each rank steps its own shard, with groups of its own.
 
-A checkpointer takes a plain tensor to be the same on every rank, and keeps one copy. So state
-leaves the optimizer as DTensors.
+A checkpointer assumes that a plain tensor is the same on every rank, and keeps one copy. So
+state is saved as DTensors.
 """
 
 import math
@@ -37,11 +37,11 @@ def saved_scales_shape(param: Any) -> tuple[int, ...]:
     return (*shards, group_count(math.prod(largest)))
 
 
-def share_codes(codes: Tensor, param: Any) -> Tensor:
-    return _distributed(codes, param, param.placements, param.shape)
+def wrap_codes(codes: Tensor, param: Any) -> Tensor:
+    return _as_dtensor(codes, param, param.placements, param.shape)
 
 
-def share_scales(scales: Tensor, param: Any) -> Tensor:
+def wrap_scales(scales: Tensor, param: Any) -> Tensor:
     from torch.distributed.tensor import Shard
 
     shape = saved_scales_shape(param)
@@ -50,10 +50,10 @@ def share_scales(scales: Tensor, param: Any) -> Tensor:
         placement if placement.is_replicate() else Shard(dim)
         for dim, placement in enumerate(param.placements)
     ]
-    return _distributed(row.view(*[1] * len(placements), shape[-1]), param, placements, shape)
+    return _as_dtensor(row.view(*[1] * len(placements), shape[-1]), param, placements, shape)
 
 
-def _distributed(shard: Tensor, param: Any, placements: Any, shape: tuple[int, ...]) -> Tensor:
+def _as_dtensor(shard: Tensor, param: Any, placements: Any, shape: tuple[int, ...]) -> Tensor:
     from torch.distributed.tensor import DTensor
 
     whole = torch.empty(shape, device="meta")

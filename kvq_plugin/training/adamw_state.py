@@ -31,13 +31,13 @@ def saved_state(state: State, param: Tensor) -> State:
     if not shards.is_sharded(param):
         return state
     return state | {
-        name: (shards.share_scales if _is_scale(name) else shards.share_codes)(state[name], param)
+        name: (shards.wrap_scales if _is_scale(name) else shards.wrap_codes)(state[name], param)
         for name in Moments._fields
     }
 
 
 def restored_state(saved: State, param: Tensor, coat: bool) -> State:
-    """A checked copy of `saved`, beside `param`."""
+    """A validated copy of `saved`, on `param`'s device."""
     state = new_state(param, coat)
     if not isinstance(saved, dict) or saved.keys() != state.keys():
         raise ValueError(f"its state must hold exactly {', '.join(state)}")
@@ -70,7 +70,7 @@ def _restore(target: Tensor, saved: object, name: str, param: Tensor) -> None:
 
 
 def _check_values(moments: Moments, coat: bool) -> None:
-    """Refuse what no step writes, and what would spoil a whole group."""
+    """Refuses values that a step never writes, and that would corrupt a whole group."""
     scales = {"exp_avg_scale": moments.exp_avg_scale}
     if coat:
         scales["exp_avg_sq_scale"] = moments.exp_avg_sq_scale

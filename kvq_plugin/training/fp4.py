@@ -68,8 +68,8 @@ class _Estimator(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, scale = ctx.saved_tensors
-        through = _run_dge(x, scale, matrix.as_matrix(gradient), ctx.k, ctx.clamp_max)
-        return through, None, None, None, None, None
+        input_gradient = _run_dge(x, scale, matrix.as_matrix(gradient), ctx.k, ctx.clamp_max)
+        return input_gradient, None, None, None, None, None
 
 
 _estimate: Callable[..., Tensor] = _Estimator.apply
@@ -119,7 +119,7 @@ def _bin_width(x: Tensor) -> Tensor:
 def _round(x: Tensor, *, ties_up: bool) -> Tensor:
     width = _bin_width(x)
     bins = x / width
-    # Unlike floor(bins + 0.5), this rounds nothing on the way.
+    # floor(bins + 0.5) would round in the addition.
     nearest = bins.floor() + (bins >= bins.floor() + 0.5) if ties_up else bins.round()
     return (nearest * width).copysign(x)
 

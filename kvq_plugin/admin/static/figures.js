@@ -4,7 +4,7 @@ const MAX_DRIFT = 2; // as in the shipped alert
 const numberFormat = (options) => new Intl.NumberFormat("en", options).format;
 const whole = numberFormat();
 const compact = numberFormat({ notation: "compact", maximumSignificantDigits: 3 });
-// Rounding up could carry a figure across the limit that its colour is about.
+// Rounding up could move a value across the threshold that sets its colour.
 const compactDown = numberFormat({ notation: "compact", maximumSignificantDigits: 3, roundingMode: "floor" });
 const percentDown = numberFormat({ style: "percent", minimumFractionDigits: 1, roundingMode: "floor" });
 const headroomText = (room) => `${room < 1 ? Math.min(room, 0.99).toPrecision(2) : compactDown(room)}×`;
@@ -28,5 +28,5 @@ function clippedFigure({ clipped }, { tokens }) {
   return [compact(clipped), clipped === 0 ? "good" : clipped * 100 > tokens ? heavy : "tight"];
 }
 
-// A head that wrote NaN may have any headroom, which must not make it look well.
+// A head that wrote NaN may have any headroom, which must not make it look healthy.
 const unlessNonFinite = (figureOf) => (head, layer) => head.non_finite ? ["NaN", "broken"] : figureOf(head, layer);

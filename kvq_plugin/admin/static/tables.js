@@ -67,7 +67,7 @@ function headTable({ status, layers }, figureOf) {
     const [text, className] = clippedFigure({ clipped: layer.q_clipped }, layer);
     return element("td", text, { id: cellId(layer, "q"), className: `query ${className}` });
   };
-  // Each column names its side, so that it can be told wherever the table is scrolled to.
+  // Each column says K or V, which then shows however far the table is scrolled.
   const titles = (side) => heads.map((number) => side + number);
   return table(
     [...titles("K"), "", ...titles("V"), ...hasQuery ? ["Q clipped"] : [], ...hasSteps ? ["Steps on Q and K"] : []],

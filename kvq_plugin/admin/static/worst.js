@@ -1,4 +1,4 @@
-// Names the worst few places of each kind of trouble, with links to their cells.
+// Lists the worst few layers or heads for each kind of problem, with links to their cells.
 
 const MOST_NAMED = 3; // of each kind, so that hundreds of one cannot hide another
 

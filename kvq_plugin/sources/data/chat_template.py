@@ -19,11 +19,11 @@ class ChatTemplate:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         self._source = str(tokenizer.chat_template or "")
-        # A record's options are variables of the template. They must not steer the call itself.
+        # A record's options are variables of the template. They must not override the call's own.
         self._reserved = {*inspect.signature(tokenizer.apply_chat_template).parameters}
         self._reserved -= {"documents"}
-        self._takes_strings = self._shows_only_the_text(_MARK.format(0))
-        self._takes_parts = self._shows_only_the_text(_parts([_MARK.format(0)]))
+        self._takes_strings = self._renders_content(_MARK.format(0))
+        self._takes_parts = self._renders_content(_parts([_MARK.format(0)]))
 
     def render(self, chat: Chat) -> str:
         if not self._source:
@@ -43,11 +43,11 @@ class ChatTemplate:
                     **options,
                 )
             )
-        except Exception as error:  # Templates raise their own.
+        except Exception as error:  # A template can raise anything.
             raise InputError(f"is refused by the model's chat template: {error}") from error
 
     def count_dropped(self, chat: Chat, omissions: Omissions) -> None:
-        """Render it again with a mark in each field, since templates escape and trim the text."""
+        """Renders again with a marker in each field, since templates escape and trim the text."""
         if not self._source:
             omissions.add(Omission.TEMPLATE)
             return
@@ -75,11 +75,11 @@ class ChatTemplate:
             mapping |= dict.fromkeys(names, message.reasoning)
         return mapping
 
-    def _shows_only_the_text(self, content: str | list[dict[str, str]]) -> bool:
+    def _renders_content(self, content: str | list[dict[str, str]]) -> bool:
         try:
             messages = [{"role": "user", "content": content}]
             rendered = self._tokenizer.apply_chat_template(messages, tokenize=False)
-        except Exception:  # Templates raise their own.
+        except Exception:  # A template can raise anything.
             return False
         # A template that expects a string prints a list's repr.
         return bool(re.search(f"(?<!['\"]){_MARK.format(0)}", rendered))

@@ -1,4 +1,4 @@
-"""Streams a data file as prose or as records. Its format is told by its content."""
+"""Streams a data file as prose or as records. Its format is detected from its content."""
 
 import gzip
 import io
@@ -34,7 +34,7 @@ _UNSUPPORTED = {
     _GZIP: "is gzipped twice; decompress it",
 }
 _LINES_SUFFIXES = {".jsonl", ".ndjson"}
-# Python's repr of records counts too: as prose, its escapes would be calibrated on.
+# Python's repr of records matches too, so that it is refused and not read as prose.
 _RECORD_START = re.compile(r'[\s[]*\{\s*"|\[\s*\{\s*\'\w+\':|\{\'\w+\':')
 
 

@@ -16,7 +16,7 @@ _NOT_PROMPT = {
 
 
 class Fields:
-    """Only the keys of this one object are folded. Null, and the NaN of pandas, are absent."""
+    """Keys are lower-cased, but not those of nested objects. Null and NaN count as missing."""
 
     def __init__(self, members: dict[str, Any]) -> None:
         self._unread: dict[str, Any] = {}
@@ -34,7 +34,7 @@ class Fields:
         return list(self._unread)
 
     def take(self, *names: str) -> Any:
-        """The first of these that holds something; failing that, the first that is present."""
+        """Removes and returns the first of these fields that is set, preferring non-empty ones."""
         present = [name for name in names if name in self._unread]
         present.sort(key=lambda name: self._unread[name] in ("", []))
         return self._unread.pop(present[0]) if present else None

@@ -1,4 +1,4 @@
-"""Counts what a data file holds that calibration does not see."""
+"""Counts the parts of a data file that calibration leaves out."""
 
 from collections import Counter
 from enum import Enum
@@ -35,12 +35,12 @@ class Omissions:
     def add(self, kind: Omission, example: str = "", count: int = 1) -> None:
         self._counts[kind] += count
         examples = self._examples[kind]
-        # A fault's example is a whole clause, so one is enough.
-        room = 1 if kind in (Omission.UNUSABLE, Omission.REFUSED) else _MAX_EXAMPLES
-        if example and len(examples) < room and (example := one_line(example)) not in examples:
+        # An error's example is a whole clause, so one is enough.
+        limit = 1 if kind in (Omission.UNUSABLE, Omission.REFUSED) else _MAX_EXAMPLES
+        if example and len(examples) < limit and (example := one_line(example)) not in examples:
             examples.append(example)
 
-    def first_fault(self) -> str | None:
+    def first_error(self) -> str | None:
         return next(
             iter(self._examples[Omission.REFUSED] + self._examples[Omission.UNUSABLE]), None
         )

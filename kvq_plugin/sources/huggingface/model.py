@@ -1,4 +1,4 @@
-"""A transformers model that is ready to run with its attention tapped."""
+"""A loaded transformers model, which runs with a hook (a `Tap`) in place of its attention."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -40,18 +40,18 @@ class LoadedModel:
 
     def run(self, tap: Tap, tokens: list[int], positions: Tensor | None = None) -> Tensor:
         """The output layer's input, [1, tokens, hidden]. Rows of `positions` make a batch."""
-        inputs, placement, states = self.inputs(tokens), {}, []
+        inputs, extras, states = self.inputs(tokens), {}, []
         if positions is not None:
             positions = torch.atleast_2d(positions).to(inputs)
             inputs = inputs.repeat(len(positions), 1)
             # Without a mask, transformers takes a gap for the start of another sequence.
-            placement = {"position_ids": positions, "attention_mask": torch.ones_like(inputs)}
+            extras = {"position_ids": positions, "attention_mask": torch.ones_like(inputs)}
 
-        def keep_one(found: Tensor) -> Tensor:
+        def capture_states(found: Tensor) -> Tensor:
             states.append(found)
             return found[:1, -1:]
 
-        self._logits(tap, inputs, keep_one, placement)
+        self._logits(tap, inputs, capture_states, extras)
         return states[0]
 
     def log_probs(self, states: Tensor) -> Tensor:
@@ -65,11 +65,15 @@ class LoadedModel:
 
     @contextmanager
     def tapped(self, tap: Tap) -> Iterator[None]:
-        with tapped(self.network, tap), precision.fast_products(self.network.device, self.dtype):
+        with tapped(self.network, tap), precision.fast_matmuls(self.network.device, self.dtype):
             yield
 
     def _logits(
-        self, tap: Tap, inputs: Tensor, swap: Callable[[Tensor], Tensor], placement: dict[str, Any]
+        self,
+        tap: Tap,
+        inputs: Tensor,
+        swap: Callable[[Tensor], Tensor],
+        extras: dict[str, Any],
     ) -> Tensor:
         def before_output_layer(_: Any, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
             return swap(arguments[0]), *arguments[1:]
@@ -77,7 +81,7 @@ class LoadedModel:
         # Always the whole network: quantised weights are unpacked by a hook on it.
         output_layer = self.network.get_output_embeddings()
         with self.tapped(tap), output_layer.register_forward_pre_hook(before_output_layer):
-            logits: Tensor = self.network(input_ids=inputs, use_cache=False, **placement).logits
+            logits: Tensor = self.network(input_ids=inputs, use_cache=False, **extras).logits
         return logits
 
 
@@ -100,7 +104,7 @@ def load_model(
         chosen = precision.choose(dtype, config, device, lambda: auto.from_config(config, **trust))
         # Torch's fused attention cannot cap logits.
         is_capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
-        with weights.own_report():
+        with weights.without_load_report():
             network, loading = auto.from_pretrained(
                 name,
                 config=config,
@@ -111,7 +115,7 @@ def load_model(
                 output_loading_info=True,
                 **trust,
             )
-        weights.require_whole(network, loading)
+        weights.require_all_tensors(network, loading)
     except Exception as error:  # The hub, safetensors and torch each have errors of their own.
         raise InputError(f"cannot load {name}: {error}") from error
     identity = ModelIdentity.from_config(config.to_dict(), name)

@@ -14,9 +14,9 @@ from torch.overrides import TorchFunctionMode
 from kvq_plugin.errors import InputError
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-_ROOM_FOR_WORK = 1.3  # activations, logits and moments, over the weights
+_MEMORY_OVERHEAD = 1.3  # peak memory over the weights': activations, logits and statistics
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
-_PRODUCTS = {functional.linear, functional.scaled_dot_product_attention, torch.addmm, torch.matmul}
+_MATMULS = {functional.linear, functional.scaled_dot_product_attention, torch.addmm, torch.matmul}
 
 
 def check(name: str) -> None:
@@ -34,7 +34,7 @@ def choose(name: str, config: Any, device: str, build: Callable[[], Any]) -> tor
         return half
     with torch.device("meta"):
         parameters = sum(one.numel() for one in build().parameters())
-    return torch.float32 if 4 * parameters * _ROOM_FOR_WORK <= free_bytes(device) else half
+    return torch.float32 if 4 * parameters * _MEMORY_OVERHEAD <= free_bytes(device) else half
 
 
 def free_bytes(device: str) -> int:
@@ -46,23 +46,23 @@ def free_bytes(device: str) -> int:
     return sum(torch.cuda.mem_get_info(gpu)[0] for gpu in gpus)
 
 
-def fast_products(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[Any]:
-    return _WidenedProducts() if device.type == "cpu" and dtype != torch.float32 else nullcontext()
+def fast_matmuls(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[Any]:
+    return _Fp32Matmuls() if device.type == "cpu" and dtype != torch.float32 else nullcontext()
 
 
-class _WidenedProducts(TorchFunctionMode):
+class _Fp32Matmuls(TorchFunctionMode):
     """Multiplies 16-bit tensors in fp32 and rounds the result, as a GPU does.
 
     Most CPUs have no 16-bit arithmetic, and torch's emulation is several times slower than this.
     """
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func not in _PRODUCTS:
+        if func not in _MATMULS:
             return func(*args, **kwargs or {})
-        named = {name: _widened(value) for name, value in (kwargs or {}).items()}
-        return func(*map(_widened, args), **named).to(args[0].dtype)
+        named = {name: _upcast(value) for name, value in (kwargs or {}).items()}
+        return func(*map(_upcast, args), **named).to(args[0].dtype)
 
 
-def _widened(value: Any) -> Any:
+def _upcast(value: Any) -> Any:
     is_half = isinstance(value, Tensor) and value.dtype in (torch.float16, torch.bfloat16)
     return value.float() if is_half else value

@@ -23,7 +23,7 @@ _IMPLEMENTATION = "kvq_tap"
 
 @dataclass(frozen=True)
 class _LazyMask:
-    """A long sequence's mask, of which only a few rows ever exist."""
+    """A long sequence's mask, which is built a few rows at a time."""
 
     make: Callable[..., Tensor]
     arguments: dict[str, Any]
@@ -38,7 +38,7 @@ def tapped(network: Any, tap: Tap) -> Iterator[None]:
     """Route every attention layer through `tap`, by transformers' attention interface."""
     own = network.config.get_text_config()._attn_implementation
     names = {module: name for name, module in network.named_modules()}
-    writers = WeakIdKeyDictionary()
+    kv_owners = WeakIdKeyDictionary()
 
     def attention(module: Any, q: Tensor, k: Tensor, v: Tensor, *args: Any, **kw: Any) -> Any:
         eager = getattr(sys.modules[type(module).__module__], "eager_attention_forward", None)
@@ -58,7 +58,7 @@ def tapped(network: Any, tap: Tap) -> Iterator[None]:
         def with_recent(
             q: Tensor, k: Tensor, v: Tensor, k_recent: Tensor, v_recent: Tensor, tokens: int
         ) -> Tensor:
-            # The recent keys follow the others, and the mask shows each position in one of the two.
+            # Recent K and V are appended, and the mask selects one copy of each position.
             outputs = []
             for index, part in enumerate(q.split(QUERIES_AT_ONCE, dim=2)):
                 first = index * QUERIES_AT_ONCE
@@ -74,14 +74,14 @@ def tapped(network: Any, tap: Tap) -> Iterator[None]:
             return torch.cat(outputs, dim=1)
 
         layer = _layer_index(module, names[module])
-        writer = writers.setdefault(k, layer)
-        level_matters = (kw.get("softcap"), kw.get("s_aux"), getattr(module, "sinks", None))
+        kv_owner = kv_owners.setdefault(k, layer)
+        softcap_and_sinks = (kw.get("softcap"), kw.get("s_aux"), getattr(module, "sinks", None))
         facts = Attend(
             attend,
             scaling=kw.get("scaling"),
             window=kw.get("sliding_window"),
-            ignores_a_common_shift=all(one is None for one in level_matters),
-            shares_with=None if writer == layer else writer,
+            ignores_a_common_shift=all(one is None for one in softcap_and_sinks),
+            shares_with=None if kv_owner == layer else kv_owner,
             with_recent=with_recent,
         )
         return tap(layer, q, k, v, facts), None
@@ -89,8 +89,8 @@ def tapped(network: Any, tap: Tap) -> Iterator[None]:
     def make_mask(**arguments: Any) -> Any:
         make = ALL_MASK_ATTENTION_FUNCTIONS[own]
         # Torch's fused attention needs no mask unless there is a window.
-        is_square = own == "eager" or arguments.get("local_size")
-        if is_square and arguments["q_length"] > MAX_WHOLE_MASK_TOKENS:
+        needs_full_mask = own == "eager" or arguments.get("local_size")
+        if needs_full_mask and arguments["q_length"] > MAX_WHOLE_MASK_TOKENS:
             return _LazyMask(make, arguments)
         return make(**arguments)
 
@@ -106,9 +106,9 @@ def tapped(network: Any, tap: Tap) -> Iterator[None]:
 def _split_mask(mask: Any, queries: Tensor, first: int, recent: slice, tokens: int) -> Tensor:
     """The additive mask of queries from `first` on, over all keys and then the `recent` ones."""
     count, positions = queries.shape[2], torch.arange(recent.stop, device=queries.device)
-    back = positions[-count:, None] - positions
+    distance = positions[-count:, None] - positions
     if mask is None:
-        own = (back >= 0)[None, None]
+        own = (distance >= 0)[None, None]
     else:
         rows = (
             mask.rows(first, count)
@@ -116,22 +116,22 @@ def _split_mask(mask: Any, queries: Tensor, first: int, recent: slice, tokens: i
             else mask[:, :, first:][:, :, :count]
         )
         own = rows[..., : recent.stop].to(queries.device)
-    hidden = torch.finfo(queries.dtype).min
+    masked_value = torch.finfo(queries.dtype).min
     if own.dtype == torch.bool:
-        own = queries.new_zeros(own.shape).masked_fill_(~own, hidden)
-    near = own.masked_fill(back >= tokens, hidden)[..., recent]
-    return torch.cat([own.masked_fill(back < tokens, hidden), near], dim=-1)
+        own = queries.new_zeros(own.shape).masked_fill_(~own, masked_value)
+    near = own.masked_fill(distance >= tokens, masked_value)[..., recent]
+    return torch.cat([own.masked_fill(distance < tokens, masked_value), near], dim=-1)
 
 
 def _for_text(network: Any, implementation: str) -> str | dict[str, str]:
-    """A vision or audio tower keeps its own, since it may support no other."""
+    """A vision or audio tower keeps its own attention, since it may support no other."""
     if "text_config" in network.config.sub_configs:
         return {"text_config": implementation}
     return implementation
 
 
 def _layer_index(module: Any, name: str) -> int:
-    # Engines go by the name too. Some modules know no index, and a shared block has several.
+    # Engines also take it from the name. `layer_idx` can be missing, or wrong in a shared block.
     index = getattr(module, "layer_idx", None)
     numbers = numbers_in(name)
     if len(numbers) == 1:

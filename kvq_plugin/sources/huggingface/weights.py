@@ -17,7 +17,7 @@ from kvq_plugin.errors import InputError
 from kvq_plugin.profile.checkpoint_scales import names_a_scale
 
 _REMEDY = "use the unquantised model that it was made from, whose profile serves both"
-# What goes with a KV cache's scales, and constants that older checkpoints saved.
+# KV cache scales and zero points, and constant buffers that older checkpoints saved.
 _NOT_WEIGHTS = re.compile(
     r"\.(?:[qkv]|kv|prob)_(?:scale|zero_point)$|\.[kv]_cache\."
     r"|\.(?:attn|attention)\.(?:masked_)?bias$|\.inv_freq$"
@@ -39,7 +39,7 @@ def prepare_quantisation(config: Any) -> None:
             raise InputError(f"transformers cannot read weights quantised by {method}; {_REMEDY}")
 
 
-def require_whole(network: Any, loading: Mapping[str, Any]) -> None:
+def require_all_tensors(network: Any, loading: Mapping[str, Any]) -> None:
     """`loading` is what `from_pretrained` reports."""
     missing, unexpected = (
         sorted(
@@ -58,8 +58,8 @@ def require_whole(network: Any, loading: Mapping[str, Any]) -> None:
 
 
 @contextmanager
-def own_report() -> Iterator[None]:
-    """Hold back transformers' table of those tensors, since `require_whole` judges them."""
+def without_load_report() -> Iterator[None]:
+    """Hides transformers' table of missing tensors, which `require_all_tensors` checks instead."""
     logger = logging.getLogger("transformers.modeling_utils")
 
     def is_other(record: logging.LogRecord) -> bool:
