@@ -31,5 +31,5 @@ def measure(*, is_precise: bool = False, is_compiled: bool = False) -> Iterator[
         for scenario, sizes in SCENARIOS.items():
             runs = calls(engines, "complete", *sizes)
             if not is_precise:
-                runs[KVQ_POLLED] = partial(runs[KVQ], POLLS_PER_SECOND)
+                runs[KVQ_POLLED] = partial(engines[KVQ], "complete", *sizes, POLLS_PER_SECOND)
             yield Throughput(scenario + ", compiled" * is_compiled, in_turns(runs))
