@@ -1,6 +1,5 @@
 """A whole `optimizer.step()`, against torch's fused AdamW and torchao's FP8 AdamW."""
 
-import importlib
 import importlib.util
 import math
 from collections.abc import Callable, Iterator
@@ -8,7 +7,7 @@ from collections.abc import Callable, Iterator
 import torch
 
 from kvq_plugin.bench.results import KVQ, Measurement
-from kvq_plugin.bench.timing import REPLAYS, summarise
+from kvq_plugin.bench.timing import REPLAYS, summarise, time_once
 from kvq_plugin.training.adamw import FP8AdamW
 from kvq_plugin.training.adamw_moments import group_count
 
@@ -64,7 +63,8 @@ def _measure_case(
     samples: dict[str, list[float]] = {name: [] for name in optimizers}
     for _ in range(REPLAYS):
         for name, optimizer in optimizers.items():
-            samples[name].append(_step_microseconds(optimizer))
+            # No graph: a step that the host cannot issue fast enough must show as slow.
+            samples[name].append(time_once(optimizer.step, STEPS))
 
     sizes, columns = [math.prod(shape) for shape in shapes], shapes[0][-1]
     # A parameter is read and written, as are two codes and two scales; a gradient is read.
@@ -72,14 +72,3 @@ def _measure_case(
     shape = f"{DTYPES[dtype]}, rows x {columns}, {label}"
     timings = {name: summarise(values) for name, values in samples.items()}
     return Measurement(SUITE, shape, sum(sizes) // columns, bytes_moved, timings)
-
-
-def _step_microseconds(optimizer: torch.optim.Optimizer) -> float:
-    """No graph: a step that the host cannot issue fast enough must show as slow."""
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
-    for event, steps in zip(events, (1, STEPS), strict=True):
-        for _ in range(steps):
-            optimizer.step()
-        event.record()
-    torch.cuda.synchronize()
-    return float(events[0].elapsed_time(events[1])) * 1000 / STEPS

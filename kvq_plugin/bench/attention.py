@@ -32,29 +32,21 @@ HEAD_SIZES = (128, 256)
 class AttentionCase:
     """vLLM's packed cache, with its pages at random places, in enough sets to rotate past L2."""
 
-    def __init__(
-        self,
-        lengths: Sequence[int],
-        head_size: int,
-        *,
-        group: int = GROUP,
-        tokens: int = 1,
-        page_size: int = PAGE_SIZE,
-    ) -> None:
+    def __init__(self, lengths: Sequence[int], head_size: int) -> None:
         batch, heads = len(lengths), CHANNELS // head_size
-        self.longest, self.tokens = max(lengths), tokens
+        self.longest = max(lengths)
         self.bytes_moved = 2 * heads * sum(lengths) * DEFAULT_FORMAT.bytes_per_head(head_size)
         self.sets = input_sets(self.bytes_moved // 2)  # kvq4's
         self.lengths = torch.tensor(lengths, dtype=torch.int32, device="cuda")
-        self.starts = torch.arange(batch + 1, device="cuda").int() * tokens
-        self.query = torch.randn(batch * tokens, heads * group, head_size, device="cuda").bfloat16()
+        self.starts = torch.arange(batch + 1, device="cuda").int()
+        self.query = torch.randn(batch, heads * GROUP, head_size, device="cuda").bfloat16()
         self.scale = torch.ones(1, device="cuda")
 
-        width = math.ceil(self.longest / page_size)
-        is_used = torch.arange(width, device="cuda") * page_size < self.lengths[:, None]
+        width = math.ceil(self.longest / PAGE_SIZE)
+        is_used = torch.arange(width, device="cuda") * PAGE_SIZE < self.lengths[:, None]
         order = torch.randperm(self.sets * int(is_used.sum()), device="cuda").int()
         self.tables = order.new_zeros(self.sets, batch, width).masked_scatter_(is_used, order)
-        shape = (len(order), heads, page_size, 2 * head_size)
+        shape = (len(order), heads, PAGE_SIZE, 2 * head_size)
         self.pages = torch.randn(shape, dtype=torch.bfloat16, device="cuda").to(
             DEFAULT_FORMAT.dtype
         )
@@ -81,10 +73,10 @@ class AttentionCase:
             window.ring.random_(0x30, 0x40)  # As either byte of fp16, these give values near 1.
             if window.vector_scales is not None:
                 window.vector_scales.fill_(0.01)
-        spans = torch.stack([self.starts[:-1] // self.tokens, self.lengths - DEFAULT_TOKENS], dim=1)
+        spans = torch.stack([self.starts[:-1], self.lengths - DEFAULT_TOKENS], dim=1)
         output, softmax = torch.empty_like(self.query), Softmax(head_size**-0.5, None, None, None)
         return lambda index: decode(
-            self.query, output, cache, self.tables[index], self.lengths, self.starts, self.tokens,
+            self.query, output, cache, self.tables[index], self.lengths, self.starts, 1,
             softmax, windows[index], spans,
         )  # fmt: skip
 
@@ -95,7 +87,7 @@ class AttentionCase:
         batch, (page_size, heads, head_size) = len(self.lengths), self.caches[0].shape[1:]
         query, scales = self.query.to(self.pages.dtype), self.scale.expand(batch, heads)
         shared = {
-            "max_seqlen_q": self.tokens,
+            "max_seqlen_q": 1,
             "max_seqlen_k": self.longest,
             "cu_seqlens_q": self.starts,
             "causal": True,

@@ -4,7 +4,7 @@ Each time is of the backend's whole call. Ours include the window's write, and k
 cache's. The model has one layer, with Llama-8B's heads.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 from kvq_plugin.bench.contenders import OURS, STOCK, Contender, loaded
 from kvq_plugin.bench.results import INT4, KVQ, KVQ4, NVFP4, VLLM, Measurement
@@ -17,14 +17,14 @@ _ENGINE = {"enforce_eager": True, "kv_cache_memory_bytes": 2**31, "max_num_seqs"
 _FP8_TOKEN_BYTES = 2 * 8 * 128
 
 
-def measure(dtypes: Mapping[str, str] = DTYPES) -> Iterator[Measurement]:
+def measure() -> Iterator[Measurement]:
     contenders = {
         name: Contender(
             OURS if name in (KVQ, KVQ4) else STOCK,
             _ENGINE | {"kv_cache_dtype": dtype},
             is_shaped=name == KVQ4,
         )
-        for name, dtype in dtypes.items()
+        for name, dtype in DTYPES.items()
     }
     requests, context = LONG_BATCH
     rows, timings = requests * context, {}

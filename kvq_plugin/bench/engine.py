@@ -90,9 +90,7 @@ class TimedEngine:
 
     def serve(self, requests: int, prompt: int, new: int) -> float:
         """New tokens a second, from the first request's start to the last one's end."""
-        prompts, start = [self._prompt(prompt) for _ in range(requests)], time.perf_counter()
-        self._generate(prompts, new)
-        return requests * new / (time.perf_counter() - start)
+        return self.complete(requests, prompt, new) * new / (prompt + new)
 
     def complete(self, requests: int, prompt: int, new: int, polls_per_second: int = 0) -> float:
         """Prompt and new tokens a second. A poll reads the worker's counters between two steps."""
@@ -107,8 +105,8 @@ class TimedEngine:
                 polls += 1
         return requests * (prompt + new) / (time.perf_counter() - start)
 
-    def _generate(self, prompts: list[Any], tokens: int = 1) -> Any:
-        return self._llm.generate(prompts, self._sampling(tokens), use_tqdm=False)
+    def _generate(self, prompts: list[Any]) -> Any:
+        return self._llm.generate(prompts, self._sampling(1), use_tqdm=False)
 
     def _tokens(self, count: int) -> list[int]:
         return self._random.choices(self._vocabulary, k=count)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from kvq_plugin.bench.contenders import OURS, STOCK, Contender, Engines, decode, loaded, prefill
+from kvq_plugin.bench.contenders import OURS, STOCK, Contender, decode, loaded, prefill
 from kvq_plugin.bench.results import KVQ4, VLLM, Throughput
 from kvq_plugin.bench.steps import HALF_MODEL, LONG_BATCH, PREFILLS, SHORT_BATCHES
 
@@ -21,25 +21,16 @@ CONTENDERS = {
 
 def measure() -> Iterator[Throughput]:
     with loaded(HALF_MODEL, CONTENDERS) as engines:
-        yield capacity(engines)
-        yield from steps(engines)
-        yield backlog(engines)
+        tokens = {name: [engine("capacity")] for name, engine in engines.items()}
+        yield Throughput(f"capacity of {CACHE_GIB} GiB", tokens, required=1.8, unit="tokens")
 
+        yield decode(engines, *LONG_BATCH, required=1.45)
+        # One request's steps are so short that the host's noise exceeds this margin.
+        yield decode(engines, *SHORT_BATCHES[0], required=0.98, starts=5)
+        for sizes in PREFILLS:
+            yield prefill(engines, *sizes, required=0.93)
 
-def capacity(engines: Engines) -> Throughput:
-    tokens = {name: [engine("capacity")] for name, engine in engines.items()}
-    return Throughput(f"capacity of {CACHE_GIB} GiB", tokens, required=1.8, unit="tokens")
-
-
-def steps(engines: Engines) -> Iterator[Throughput]:
-    yield decode(engines, *LONG_BATCH, required=1.45)
-    # One request's steps are so short that the host's noise exceeds this margin.
-    yield decode(engines, *SHORT_BATCHES[0], required=0.98, starts=5)
-    for sizes in PREFILLS:
-        yield prefill(engines, *sizes, required=0.93)
-
-
-def backlog(engines: Engines) -> Throughput:
-    """Once, because it takes minutes."""
-    rates = {name: [round(engine("serve", *BACKLOG), 1)] for name, engine in engines.items()}
-    return Throughput("{} requests of {:,} in and {:,} out".format(*BACKLOG), rates, required=1.5)
+        # Once, because it takes minutes.
+        rates = {name: [round(engine("serve", *BACKLOG), 1)] for name, engine in engines.items()}
+        scenario = "{} requests of {:,} in and {:,} out".format(*BACKLOG)
+        yield Throughput(scenario, rates, required=1.5)

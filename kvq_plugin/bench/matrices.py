@@ -1,12 +1,12 @@
 """Quantising bf16 matrices per tensor, token and channel; dequantising; simulated FP8 and FP4."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 import kvq_plugin.training  # noqa: F401  Defines the FP4 ops.
-from kvq_plugin.bench.peers import Peers
+from kvq_plugin.bench.peers import Kernel, Peers
 from kvq_plugin.bench.results import COMPILED, KVQ, Measurement
 from kvq_plugin.bench.timing import Call, input_sets, time_calls
 from kvq_plugin.formats.fp8 import E4M3
@@ -23,8 +23,6 @@ CHANNEL_VALUES = 2**27
 CHANNEL_ROWS = (64, 32768, 2**20)  # wide, ordinary and tall
 STREAMING_ROWS = (2048, 8192, 32768)
 
-# Fills its last argument from the others.
-Kernel = Callable[..., object]
 ops = torch.ops.kvq
 BF16, FP8 = torch.bfloat16, E4M3.dtype
 
@@ -36,7 +34,7 @@ def _time(
     kernels: dict[str, Kernel],
     label: str | None = None,
 ) -> Measurement:
-    """Each kernel gets one random matrix of each dtype."""
+    """Each kernel gets one random matrix of each dtype, and fills the last."""
     rows, columns = shape
     bytes_moved = rows * columns * sum(dtype.itemsize for dtype in dtypes)
     sets = input_sets(bytes_moved)

@@ -7,8 +7,9 @@ from types import SimpleNamespace
 
 import torch
 
+from kvq_plugin.bench.peers import Kernel
 from kvq_plugin.bench.results import KVQ, SGLANG, Measurement
-from kvq_plugin.bench.timing import time_calls
+from kvq_plugin.bench.timing import Call, time_calls
 from kvq_plugin.bench.write import MAX_SLOTS, TOKENS, WriteCase
 
 HEADS, HEAD_SIZE = 8, 128
@@ -23,19 +24,17 @@ def measure() -> Iterator[Measurement]:
 
     pool = MHATokenToKVPool(MAX_SLOTS, 1, torch.float8_e4m3fn, HEADS, HEAD_SIZE, 1, "cuda", False)
     stock = inspect.unwrap(MHATokenToKVPool.set_kv_buffer)
+    writers = {KVQ: partial(write_mha, stock), SGLANG: stock}
     layer = SimpleNamespace(layer_id=0)
+
+    def call(write: Kernel, case: WriteCase, scales: tuple[torch.Tensor, ...]) -> Call:
+        return lambda i: write(pool, layer, case.slots[i], case.keys[i], case.values[i], *scales)
+
     # The stock write divides its inputs in place. Any scale but 1 would soon make them infinite.
     one = torch.ones((), device="cuda")
     for shape, scales in ((WITH_SCALES, (one, one)), (WITHOUT_SCALES, ())):
         for tokens in TOKENS:
             case = WriteCase(HEADS, HEAD_SIZE, tokens)
-            calls = {
-                name: case.call_with(
-                    lambda k, v, slots, write=write, scales=scales: write(
-                        pool, layer, slots, k, v, *scales
-                    )
-                )
-                for name, write in ((KVQ, partial(write_mha, stock)), (SGLANG, stock))
-            }
+            calls = {name: call(write, case, scales) for name, write in writers.items()}
             timings = time_calls(calls, sets=case.sets, rows=tokens)
             yield Measurement(SUITE, shape, tokens, case.bytes_moved, timings)

@@ -5,7 +5,6 @@ The model is half of Llama-8B, in layers and vocabulary, so that all contenders 
 """
 
 from collections.abc import Iterator
-from typing import Any
 
 from kvq_plugin.bench.contenders import OURS, STOCK, Contender, decode, loaded, prefill
 from kvq_plugin.bench.models import LLAMA_8B
@@ -24,17 +23,17 @@ _LONG_CACHE_BYTES, _SHORT_CACHE_BYTES = 18 * 2**30, 5 * 2**30
 
 
 def measure() -> Iterator[Throughput]:
-    yield from measure_model(HALF_MODEL, is_wide=False)
-    yield from measure_model(HALF_MODEL | WIDE_HEADS, is_wide=True)
+    yield from _measure_model(is_wide=False)
+    yield from _measure_model(is_wide=True)
 
 
-def measure_model(config: dict[str, Any], *, is_wide: bool) -> Iterator[Throughput]:
+def _measure_model(*, is_wide: bool) -> Iterator[Throughput]:
     long = {"kv_cache_memory_bytes": _LONG_CACHE_BYTES}
     contenders = {VLLM: Contender(STOCK, long), KVQ: Contender(OURS, long)}
     if not is_wide:
         short = {"kv_cache_memory_bytes": _SHORT_CACHE_BYTES}
         contenders[KVQ_PRECISE] = Contender(OURS, short, is_shaped=True)
-    with loaded(config, contenders) as engines:
+    with loaded(HALF_MODEL | WIDE_HEADS if is_wide else HALF_MODEL, contenders) as engines:
         note = ", heads of 256" if is_wide else ""
         with_large_cache = {name: engines[name] for name in (VLLM, KVQ)}
         yield decode(with_large_cache, *LONG_BATCH, note, required=1.5 if is_wide else 1.1)

@@ -54,9 +54,9 @@ def time_calls(
     baseline = _capture(sequence(lambda _: None)) if is_small else None
     samples: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(REPLAYS):
-        overhead = _replay(baseline) if baseline else 0.0
+        overhead = time_once(baseline.replay) if baseline else 0.0
         for name, graph in graphs.items():
-            samples[name].append((_replay(graph) - overhead) / count)
+            samples[name].append((time_once(graph.replay) - overhead) / count)
     return {name: summarise(values) for name, values in samples.items()}
 
 
@@ -68,15 +68,17 @@ def _capture(run: Callable[[], None]) -> torch.cuda.CUDAGraph:
     return graph
 
 
-def _replay(graph: torch.cuda.CUDAGraph) -> float:
+def time_once(run: Callable[[], object], calls: int = 1) -> float:
+    """The GPU's microseconds for each call."""
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    # The untimed replay hides the host's launch, and clears what the last contender left in L2.
-    graph.replay()
+    # The untimed call hides the host's launch, and clears what the last contender left in L2.
+    run()
     start.record()
-    graph.replay()
+    for _ in range(calls):
+        run()
     end.record()
     end.synchronize()
-    return float(start.elapsed_time(end)) * 1000
+    return float(start.elapsed_time(end)) * 1000 / calls
 
 
 def summarise(samples: list[float]) -> Timing:

@@ -41,10 +41,6 @@ class WriteCase:
             self.keys[index], self.values[index], *caches, self.slots[index], *self.scales
         )
 
-    def call_with(self, write: Kernel) -> Call:
-        """For a writer that knows its own cache and scales."""
-        return lambda index: write(self.keys[index], self.values[index], self.slots[index])
-
 
 def measure(peers: Peers) -> Iterator[Measurement]:
     for heads, head_size in SHAPES:
