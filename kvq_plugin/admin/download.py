@@ -1,6 +1,6 @@
 """Streams a large HTTP response."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 from fastapi.responses import StreamingResponse
 
@@ -11,10 +11,6 @@ def in_chunks(
     body: bytes, status: int, headers: Mapping[str, str], media_type: str | None
 ) -> StreamingResponse:
     """Other requests are served between chunks, and a slow client holds no copy of the body."""
-
-    def chunks() -> Iterator[bytes]:
-        for start in range(0, len(body), _CHUNK_BYTES):
-            yield body[start : start + _CHUNK_BYTES]
-
+    chunks = (body[at : at + _CHUNK_BYTES] for at in range(0, len(body), _CHUNK_BYTES))
     headers = {**headers, "Content-Length": str(len(body))}
-    return StreamingResponse(chunks(), status, headers, media_type)
+    return StreamingResponse(chunks, status, headers, media_type)

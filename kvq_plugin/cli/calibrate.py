@@ -87,9 +87,8 @@ def calibrate(
         from kvq_plugin.cli.engine_fit import fit_in_engine
 
         shared = engine.launch.model_flags(max_model_len, None if device == "auto" else device)
-        shared += ["--dtype", dtype] * (dtype != "auto") + [
-            "--trust-remote-code"
-        ] * trust_remote_code
+        shared += ["--dtype", dtype] if dtype != "auto" else []
+        shared += ["--trust-remote-code"] if trust_remote_code else []
         profile = fit_in_engine(engine, [model, *shared, *(engine_flags or ())], settings, text)
     else:
         from kvq_plugin.sources.huggingface.model import load_model

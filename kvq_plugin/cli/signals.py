@@ -10,14 +10,14 @@ _ENDING = (signal.SIGTERM, signal.SIGHUP)
 
 
 def _unclaimed(*numbers: signal.Signals) -> list[signal.Signals]:
-    """Those that nobody ignores or handles. nohup ignores SIGHUP."""
+    """The signals that still have their default handler. nohup ignores SIGHUP."""
     defaults = (signal.SIG_DFL, signal.default_int_handler)
     return [number for number in numbers if signal.getsignal(number) in defaults]
 
 
 @contextlib.contextmanager
 def exit_on_signals() -> Iterator[None]:
-    """They then unwind the stack, as Ctrl-C does."""
+    """Makes SIGTERM and SIGHUP unwind the stack, as Ctrl-C does."""
     with contextlib.ExitStack() as stack:
         for number in _unclaimed(*_ENDING):
             signal.signal(number, lambda received, _: sys.exit(128 + received))

@@ -2,7 +2,7 @@
 
 import itertools
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,9 +18,9 @@ _LISTED_FOR_EACH_ASKED = 2
 @dataclass(frozen=True)
 class RecallText:
     tokens: list[int]
-    copied: list[int]  # the places of the digits that repeat an earlier code
+    copied: list[int]  # the positions of the digits that repeat an earlier code
     repeat_start: int
-    asked: list[tuple[range, str]]  # each repeated code's places, from the colon on, and its digits
+    asked: list[tuple[range, str]]  # each repeated code's positions from its colon, and digits
 
 
 def recall_text(tokenizer: Any, most_tokens: int) -> RecallText | None:
@@ -50,15 +50,13 @@ def _text(tokenizer: Any, all_names: Sequence[str], *, listed: int, asked: int) 
     generator = random.Random(0)
     names = generator.sample(all_names, listed)
     codes = {name: generator.randrange(10 ** (DIGITS - 1), 10**DIGITS) for name in names}
-    return _tokenised(tokenizer, codes, generator.sample(names, asked))
+    repeated = generator.sample(names, asked)
 
-
-def _tokenised(tokenizer: Any, codes: Mapping[str, int], repeated: Sequence[str]) -> RecallText:
     def encode(text: str) -> list[int]:
         return list(tokenizer(text, add_special_tokens=False).input_ids)
 
     tokens, copied = list(tokenizer("The codes:").input_ids), []
-    asked, repeat_start = [], 0
+    answers, repeat_start = [], 0
     for is_repeat, order in enumerate((codes, repeated)):
         repeat_start = len(tokens)
         tokens += encode("\n\nThe same codes in another order:") if is_repeat else []
@@ -69,5 +67,5 @@ def _tokenised(tokenizer: Any, codes: Mapping[str, int], repeated: Sequence[str]
                 if is_repeat and tokenizer.decode(token).strip().isdigit():
                     copied.append(len(tokens))
                 tokens.append(token)
-            asked += [(range(colon, len(tokens)), str(codes[name]))] * is_repeat
-    return RecallText([*tokens, *encode("\n")], copied, repeat_start, asked)
+            answers += [(range(colon, len(tokens)), str(codes[name]))] * is_repeat
+    return RecallText([*tokens, *encode("\n")], copied, repeat_start, answers)

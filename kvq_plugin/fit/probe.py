@@ -1,6 +1,6 @@
 """Runs a probe's tokens, to record them in a profile or to compare a model with one."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import torch
@@ -24,15 +24,13 @@ def with_probe(model: Source, profile: Profile) -> Profile:
     seen = run_probe(model, tokens, profile)
     layers = list(profile.layers)
     spread = layers[:: -max(len(layers) // (_LAYERS_WITH_VALUES - 1), 1)][:_LAYERS_WITH_VALUES]
-    keys, values = (
-        {
-            index: torch.cat(parts, dim=1)
-            for index, parts in join.shards(
-                model.ranks, {index: side[index].bfloat16() for index in wanted if index in side}
-            ).items()
-        }
-        for side, wanted in ((seen.keys, profile.shaping), (seen.values, spread))
-    )
+
+    def all_heads(own: dict[int, Tensor], wanted: Iterable[int]) -> dict[int, Tensor]:
+        kept = {index: own[index].bfloat16() for index in wanted if index in own}
+        shards = join.shards(model.ranks, kept)
+        return {index: torch.cat(parts, dim=1) for index, parts in shards.items()}
+
+    keys, values = all_heads(seen.keys, profile.shaping), all_heads(seen.values, spread)
     return replace(profile, probe=Probe(seen.tokens, keys, values))
 
 
@@ -47,7 +45,7 @@ def run_probe(model: Source, tokens: Sequence[int], profile: Profile) -> Probe:
         )
         return attend(q, k, v)
 
-    # Some RoPEs choose their scale by the last position, as an engine by its limit.
+    # LongRoPE picks its scale by the last position; an engine, by max_model_len.
     last = min(filter(None, (profile.recipe.max_model_len, model.context)), default=1) - 1
     model.run(tap, [*tokens, tokens[-1]], torch.tensor([0] * len(tokens) + [last]))
     return seen

@@ -25,9 +25,9 @@ _MAX_CHANGE = 1e-5
 
 @dataclass(frozen=True)
 class Rotations:
-    """Moving a token on by shift s turns its Q or K into `x * cos[s] + x[partner] * sin[s]`."""
+    """Moving a token on by shift s rotates its Q or K to `x * cos[s] + x[partner] * sin[s]`."""
 
-    partner: Tensor  # [head_size]; a channel that does not turn is its own partner
+    partner: Tensor  # [head_size]; a channel that does not rotate is its own partner
     cos: Tensor  # fp64 [shifts, head_size], by rising shift
     sin: Tensor
 
@@ -44,7 +44,7 @@ class Rotations:
         return "adjacent" if distances == {1} else "halves"
 
     def to_the_end(self, x: Tensor) -> Tensor:
-        """As it would be at the end of the context."""
+        """`x` rotated by the largest shift, to the end of the context."""
         return (x * self.cos[-1].float() + x[..., self.partner] * self.sin[-1].float()).to(x.dtype)
 
     def mean_vector(self, mean: Tensor) -> Tensor:
@@ -62,7 +62,7 @@ class Rotations:
 def measure_rotations(
     model: Source, token: int, *, last_shift: int, max_model_len: int
 ) -> dict[int, Rotations]:
-    """For each attention layer. They do nothing where position acts in another way, as in GPT-2."""
+    """For each attention layer. They are the identity in a model without RoPE, such as GPT-2."""
     shifts, last = _shifts(last_shift), max_model_len - 1
     length = min(_PROBES_AT_ONCE, max_model_len, model.longest_run or max_model_len)
     seen, are_alike = _probe(model, token, shifts.split(max(length - 1, 1)), last)
@@ -77,20 +77,20 @@ def _probe(
     model: Source, token: int, runs: Sequence[Tensor], last_position: int
 ) -> tuple[dict[int, Tensor], bool]:
     """Each layer's Q and K at each shift, and whether V, which RoPE leaves alone, never changed."""
-    turned: dict[int, list[Tensor]] = {}
+    rotated: dict[int, list[Tensor]] = {}
     values: dict[int, list[Tensor]] = {}
 
     def tap(layer: int, q: Tensor, k: Tensor, v: Tensor, attend: Attend) -> Tensor:
-        for found, x in ((turned, torch.cat([q, k], dim=1)), (values, v)):
+        for found, x in ((rotated, torch.cat([q, k], dim=1)), (values, v)):
             found.setdefault(layer, []).append(x[:, :, :-1].transpose(1, 2).flatten(0, 1).clone())
         return attend(q, k, v)
 
     for shifts in runs:
-        # Some RoPEs choose their frequencies by the last position, as an engine by its limit.
+        # LongRoPE picks its frequencies by the last position; an engine, by max_model_len.
         positions = torch.nn.functional.pad(shifts, (0, 1), value=last_position)
         model.run(tap, [token] * positions.shape[-1], positions)
     are_alike = all(_are_alike(torch.cat(parts).float()) for parts in values.values())
-    return {layer: torch.cat(parts) for layer, parts in turned.items()}, are_alike
+    return {layer: torch.cat(parts) for layer, parts in rotated.items()}, are_alike
 
 
 def _are_alike(vectors: Tensor) -> bool:

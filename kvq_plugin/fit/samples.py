@@ -14,12 +14,12 @@ from kvq_plugin.errors import InputError
 from kvq_plugin.sources import text
 
 SEQUENCE_TOKENS = 512
-RUN_TOKENS = 32  # keep their neighbours between two gaps
+RUN_TOKENS = 32  # consecutive positions between two gaps
 MIN_TOKENS = 128
 # A head's moments have head_size² entries, so the text that a fit needs grows with its channels.
 NEEDED_PER_CHANNEL, BUILT_IN_PER_CHANNEL, HELD_OUT_PER_CHANNEL = 32, 80, 16
 _MIN_CHANNELS = 64
-_PHRASE_TOKENS = 4  # a token is new if the phrase that ends in it is
+_NGRAM_TOKENS = 4  # a token is new if the n-gram that ends in it is
 _MIN_NEW_SHARE = 0.1
 
 
@@ -31,7 +31,7 @@ class Sample:
 
 
 class Corpus:
-    """A file's sequences. Too little text, or too repetitive, is made up from the built-in one."""
+    """A file's sequences. Too little text, or too repetitive, is padded with the built-in one."""
 
     def __init__(
         self,
@@ -49,11 +49,11 @@ class Corpus:
 
         needed = NEEDED_PER_CHANNEL * self._channels
         if path == text.CALIBRATION_TEXT:
-            self._whole = self._made_up([])
+            self._whole = self._padded_with_built_in([])
         else:
             varied, new = _varied(self._read(path), enough=needed)
             if new < needed:
-                self._whole = self._made_up(varied)
+                self._whole = self._padded_with_built_in(varied)
                 self.warning = (
                     f"{path} has too little text for heads of {head_size}: {new:,} tokens apart "
                     f"from repeats, where {needed:,} are needed. Built-in text makes up the rest."
@@ -84,7 +84,7 @@ class Corpus:
     def _read(self, path: Path) -> Iterator[list[int]]:
         return text.sequences(path, self._tokenizer, self._length)
 
-    def _made_up(self, sequences: list[list[int]]) -> list[list[int]]:
+    def _padded_with_built_in(self, sequences: list[list[int]]) -> list[list[int]]:
         lacking, built_in = BUILT_IN_PER_CHANNEL * self._channels, []
         lacking -= min(sum(map(len, sequences)), lacking // 2)
         for tokens in self._read(text.CALIBRATION_TEXT):
@@ -99,7 +99,7 @@ def placed(
     tokens: list[int], max_model_len: int, generator: torch.Generator, *, has_gaps: bool
 ) -> Sample:
     positions = _spread(len(tokens), max_model_len if has_gaps else len(tokens), generator)
-    # Some RoPEs choose frequencies by the last position, as an engine by its limit.
+    # LongRoPE picks its frequencies by the last position; an engine, by max_model_len.
     positions[-1] = max_model_len - 1 if len(tokens) > 1 else 0
     return Sample(tokens, positions, has_gaps)
 
@@ -123,7 +123,7 @@ def _varied(sequences: Iterator[list[int]], *, enough: int) -> tuple[list[list[i
     for tokens in sequences:
         before = len(seen)
         ends = range(1, len(tokens) + 1)
-        seen.update(tuple(tokens[max(end - _PHRASE_TOKENS, 0) : end]) for end in ends)
+        seen.update(tuple(tokens[max(end - _NGRAM_TOKENS, 0) : end]) for end in ends)
         if len(seen) - before >= _MIN_NEW_SHARE * len(tokens):
             varied.append(tokens)
         if len(seen) >= enough:
@@ -134,5 +134,5 @@ def _varied(sequences: Iterator[list[int]], *, enough: int) -> tuple[list[list[i
 def _spread(tokens: int, span: int, generator: torch.Generator) -> Tensor:
     runs = math.ceil(tokens / RUN_TOKENS)
     skipped = torch.randint(span - tokens + 1, (runs,), generator=generator).sort().values
-    skipped[0] = 0  # Attention leans on the first token, which is always at 0.
+    skipped[0] = 0  # The first token is an attention sink, so it stays at position 0.
     return torch.arange(tokens) + skipped.repeat_interleave(RUN_TOKENS)[:tokens]

@@ -54,10 +54,6 @@ class Checkpoint:
                 yield LayerTensor(name, match["stack"], int(match["index"]), match["rest"])
 
 
-def open_file(path: Path, names: Iterable[str]) -> Checkpoint:
-    return Checkpoint(dict.fromkeys(names, path), {}, ModelIdentity())
-
-
 def open_folder(folder: Path) -> Checkpoint:
     if index := find(folder, INDEX_NAME):
         files = _indexed_files(index)

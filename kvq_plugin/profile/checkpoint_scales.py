@@ -13,11 +13,10 @@ from kvq_plugin.profile.checkpoint import (
     CONFIG_NAME,
     Checkpoint,
     LayerTensor,
-    open_file,
     open_folder,
     read_object,
 )
-from kvq_plugin.profile.identity import MAX_LAYERS, text_config
+from kvq_plugin.profile.identity import MAX_LAYERS, ModelIdentity, text_config
 from kvq_plugin.profile.profile import Profile, Recipe, layer_from, require_layers
 from kvq_plugin.profile.tensor_file import open_tensors, read_scale
 
@@ -42,7 +41,7 @@ def read_folder(folder: Path) -> Profile:
 
 
 def read_file(path: Path, names: Iterable[str]) -> Profile:
-    profile = read(open_file(path, names))
+    profile = read(Checkpoint(dict.fromkeys(names, path), {}, ModelIdentity()))
     if profile.recipe.name == "tensorrt-llm":  # INT8 scales have the same name.
         _require_fp8(read_object(path.parent, CONFIG_NAME), {})
     return profile

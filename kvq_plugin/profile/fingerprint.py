@@ -7,6 +7,7 @@ import json
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -59,23 +60,23 @@ def tokenizer_fingerprint(folder: Path) -> str:
 
 def fingerprint(facts: Mapping[str, Any]) -> str:
     """Of JSON-like facts, without the keys in which a configuration says where it came from."""
-    return hashlib.sha256(json.dumps(_nameless(facts), sort_keys=True).encode()).hexdigest()
+    return hashlib.sha256(json.dumps(_without_names(facts), sort_keys=True).encode()).hexdigest()
 
 
-def _nameless(value: Any) -> Any:
+def _without_names(value: Any) -> Any:
     if isinstance(value, Mapping):
         named = ((str(key), one) for key, one in value.items())
         return {
-            key: _nameless(one)
+            key: _without_names(one)
             for key, one in named
             if not key.startswith("_") and key not in _NAMING_KEYS
         }
     if isinstance(value, list | tuple):
-        return list(map(_nameless, value))
+        return list(map(_without_names, value))
     if isinstance(value, set | frozenset):
         return sorted(map(str, value))
     if hasattr(value, "to_dict"):
-        return _nameless(value.to_dict())
+        return _without_names(value.to_dict())
     # Another object's text could hold its address, which differs from start to start.
     return value if isinstance(value, str | int | float | None) else type(value).__name__
 
@@ -93,7 +94,7 @@ def _weight_files(model: Path) -> list[Path]:
 
 
 def _tensors(path: Path) -> list[_Extent]:
-    """None of a file that is unreadable, such as an LFS pointer: the engine has not loaded it."""
+    """Empty for an unreadable file, such as an LFS pointer: the engine has not loaded it."""
     try:
         with open_tensors(path) as tensors, path.open("rb") as file:
             if METADATA_KEY in (tensors.metadata() or {}):
@@ -126,11 +127,8 @@ def _whole(path: Path) -> _Extent:
 
 def _sampled(extents: Sequence[_Extent]) -> str:
     share = max(SAMPLED_BYTES // max(len(extents), 1), _LEAST_SHARE)
-    by_path: dict[Path, list[_Extent]] = {}
-    for extent in extents:
-        by_path.setdefault(extent.path, []).append(extent)
     digests = []
-    for path, own in by_path.items():
+    for path, own in groupby(extents, lambda extent: extent.path):
         with about_file(path), path.open("rb") as file:
             for extent in own:
                 pieces = (os.pread(file.fileno(), *piece) for piece in _pieces(extent, share))

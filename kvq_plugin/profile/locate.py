@@ -14,13 +14,9 @@ BUNDLED_NAME = "kvq.profile"
 _HUB = re.compile(r"hf:/+(?P<repository>[^/@]+/[^/@]+)(@(?P<revision>[^/]+))?(/(?P<file>.+))?")
 
 
-def is_bundled(given: Path) -> bool:
-    return str(given).lower() == BUNDLED and not given.exists()
-
-
 def locate(given: Path, model: str | None = None, revision: str | None = None) -> Path:
     """The file or checkpoint on this machine. `model` is the served one's folder or hub name."""
-    if is_bundled(given):
+    if str(given).lower() == BUNDLED and not given.exists():
         if model is None:
             raise InputError(f"{BUNDLED} needs a model; name its folder, or hf://ORG/REPO")
         if not Path(model).exists():

@@ -21,19 +21,19 @@ class _Header(v3.Header):
 
 
 def to_bytes(profile: Profile) -> bytes:
-    probe = profile.probe
-    probed = {"keys": probe.keys, "values": probe.values} if probe else {}
+    probed, stored_probe = {}, None
+    if probe := profile.probe:
+        probed = {"keys": probe.keys, "values": probe.values}
+        stored_probe = v3.StoredProbe(
+            tokens=list(probe.tokens), keys=sorted(probe.keys), values=sorted(probe.values)
+        )
     header = _Header(
         model=v1.StoredModel(**profile.model.model_dump()),
         recipe=v3.StoredRecipe(**profile.recipe.model_dump()),
         layers=list(profile.layers),
         shaped_layers=sorted(profile.shaping) or None,
         latent_layers=sorted(profile.latent_layers) or None,
-        probe=v3.StoredProbe(
-            tokens=list(probe.tokens), keys=sorted(probe.keys), values=sorted(probe.values)
-        )
-        if probe
-        else None,
+        probe=stored_probe,
         expected_error={index: (*pair,) for index, pair in profile.expected_error.items()} or None,
     ).model_dump_json(exclude_none=True)
     tensors = {
@@ -54,10 +54,10 @@ def to_bytes(profile: Profile) -> bytes:
     # safetensors refuses shared memory.
     tensors = {name: tensors[name].cpu().contiguous().clone() for name in sorted(tensors)}
     metadata = {METADATA_KEY: header, v3.CHECKSUM_KEY: v3.checksum(header, tensors.items())}
-    return _in_order(safetensors.torch.save(tensors, metadata), metadata)
+    return _with_ordered_metadata(safetensors.torch.save(tensors, metadata), metadata)
 
 
-def _in_order(file: bytes, metadata: dict[str, str]) -> bytes:
+def _with_ordered_metadata(file: bytes, metadata: dict[str, str]) -> bytes:
     """safetensors shuffles the metadata, which would give one profile several file hashes."""
     size = int.from_bytes(file[:8], "little")
     table = json.loads(file[8 : 8 + size]) | {"__metadata__": metadata}

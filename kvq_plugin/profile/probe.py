@@ -1,4 +1,4 @@
-"""What the calibrated model made of a few tokens, and how far another model is from that."""
+"""The calibrated model's K and V for a few tokens, and another model's distance from them."""
 
 from dataclasses import dataclass
 
@@ -16,7 +16,7 @@ _FAR = 9.99  # stands for NaN and infinity too, which JSON lacks
 class Probe:
     """Tensors are [tokens, KV heads, head_size], by layer.
 
-    All tokens lie at position 0, where RoPE turns nothing. Keys in another order of channels are
+    All tokens lie at position 0, where RoPE is the identity. Keys in another order of channels are
     then the same numbers, whichever channels RoPE pairs.
     """
 

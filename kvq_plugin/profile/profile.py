@@ -34,7 +34,7 @@ class Recipe(BaseModel):
     tokens: int | None = None
     text_sha256: str | None = None
     rope: str | None = None  # what a shaping was fitted for
-    rope_pairs: Literal["halves", "adjacent"] | None = None  # the channels that it turns together
+    rope_pairs: Literal["halves", "adjacent"] | None = None  # the channels that RoPE rotates
     dtype: str | None = None  # in which the model ran
     attention: Literal["kvq"] | None = None  # set where a shaping was fitted for K alone
     engine: str | None = None  # set where an engine ran the model, and not transformers

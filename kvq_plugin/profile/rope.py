@@ -18,7 +18,7 @@ _LOOSE_KEYS = {
     "rotary_dim": "rotary_dim",
 }
 _DEFAULTS = {"rope_type": "default", "partial_rotary_factor": 1}
-# Multimodal positions turn text as plain ones do.
+# On text, M-RoPE rotates as plain RoPE does.
 _SAME_TYPES = {"mrope": "default", "su": "longrope"}
 # In these, one RoPE stated for the whole model is scaled only in the full-attention layers.
 _UNSCALED_SLIDING_LAYERS = ("olmo3",)

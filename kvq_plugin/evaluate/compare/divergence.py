@@ -15,12 +15,12 @@ _Distribution = dict[str | None, float]  # None stands for all the other tokens.
 
 
 def kl_divergence(baseline: Position, candidate: Position) -> float:
-    """About the least that two overlapping lists allow. Tokens in neither count as one."""
+    """About the lowest KL that both top-k lists allow. Tokens in neither share one bucket."""
     ours, theirs = _probabilities(baseline), _probabilities(candidate)
     unclear = {token for token in ours.keys() ^ theirs.keys() if not is_whole(token)}
     unclear |= _overwritten(ours) | _overwritten(theirs)
     is_unrelated = len(ours) + len(theirs) > TOP_TOKENS and ours.keys().isdisjoint(theirs)
-    our_list, their_list = (_List(one, unclear, is_unrelated) for one in (ours, theirs))
+    our_list, their_list = (_TopK(one, unclear, is_unrelated) for one in (ours, theirs))
     p = our_list.known
     for _ in range(_ROUNDS):
         q = their_list.nearest_to(p)
@@ -29,20 +29,21 @@ def kl_divergence(baseline: Position, candidate: Position) -> float:
     return max(sum(a * math.log(a / q[token]) - a + q[token] for token, a in p.items()), 0)
 
 
-class _List:
-    """What one server's list says of its distribution."""
+class _TopK:
+    """What one server's top-k log-probabilities say of its whole distribution."""
 
     def __init__(
         self, listed: dict[str, float], unclear: Collection[str], is_unrelated: bool
     ) -> None:
         self.known: _Distribution = {one: x for one, x in listed.items() if one not in unclear}
         self.known[None] = max(1 - sum(self.known.values()), _LEAST_REST)
-        self._most = min([*listed.values(), max(1 - sum(listed.values()), _LEAST_REST)])
+        # An unlisted token is no likelier than the last listed one, or than all the rest.
+        self._cap = min([*listed.values(), max(1 - sum(listed.values()), _LEAST_REST)])
         if is_unrelated:
             # The other list's tokens are then typical ones. In a tail that falls steeply, those
             # lie below its mean: on real models, by over half the way from the last to the mean.
             mean = self.known[None] / _LEAST_VOCABULARY
-            self._most = min(self._most, mean * math.sqrt(mean / self._most))
+            self._cap = min(self._cap, mean * math.sqrt(mean / self._cap))
         # What one engine leaves without a spelling, another spells in characters beyond ASCII.
         self._unspelt = max((x for one, x in listed.items() if not is_whole(one)), default=0)
 
@@ -55,7 +56,7 @@ class _List:
         return self.known | guessed | {None: rest}
 
     def _ceiling(self, token: str) -> float:
-        return self._most if token.isascii() else max(self._most, self._unspelt)
+        return self._cap if token.isascii() else max(self._cap, self._unspelt)
 
 
 def _probabilities(position: Position) -> dict[str, float]:

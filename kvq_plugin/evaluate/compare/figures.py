@@ -108,7 +108,7 @@ def compare(
 
 
 def _kl(answered: Sequence[_Answered]) -> Figure | None:
-    """A reply that parts early weighs as much as any: its last KL stands for those after it."""
+    """Every reply has the same weight: after the two diverge, the last KL is repeated."""
     groups = []
     for _, ours, theirs in answered:
         seen = [kl_divergence(*pair) for pair in paired(ours, theirs)]
@@ -142,7 +142,7 @@ def _server(recording: Recording, recall: Figure | None) -> Server:
 
 
 def _mean(groups: Sequence[Sequence[float]]) -> Figure | None:
-    """Of all values. Those of one prompt are not independent, so the noise is between groups."""
+    """The mean of all values. One prompt's are correlated, so the error is clustered by group."""
     groups = [group for group in groups if group]
     if not groups:
         return None
@@ -155,7 +155,7 @@ def _mean(groups: Sequence[Sequence[float]]) -> Figure | None:
 
 
 def _share(groups: Sequence[Sequence[float]]) -> Figure | None:
-    """Even where every outcome was the same, up to 3 in n might differ."""
+    """A proportion. If all n outcomes are equal, its error is 3 / n (the rule of three)."""
     share = _mean(groups)
     if share and share.noise == 0:
         share.noise = min(3 / sum(map(len, groups)), 1)

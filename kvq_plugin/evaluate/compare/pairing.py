@@ -34,6 +34,6 @@ def agrees(pair: Pair) -> bool:
 
 
 def _may_differ(pair: Pair) -> bool:
-    """Pieces of characters look alike without ids, and like servers part only near a tie."""
+    """Without ids, partial UTF-8 tokens look equal. Similar servers diverge only near a tie."""
     is_sure = all(any(x > math.log(0.5) for _, x in one.log_probs) for one in pair)
     return not (is_sure or is_whole(pair[0].token) or all(one.id is not None for one in pair))

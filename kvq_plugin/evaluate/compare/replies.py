@@ -54,10 +54,8 @@ def from_completion(reply: Any) -> list[Position]:
     choice = completion.choices[0]
     found = choice.logprobs or _LogProbs()
     _require_all(completion.usage, found.tokens, found.top_logprobs)
-    ids, chosen = (
-        dict(enumerate(choice.token_ids or ())),
-        dict(enumerate(found.token_logprobs or ())),
-    )
+    ids = dict(enumerate(choice.token_ids or ()))
+    chosen = dict(enumerate(found.token_logprobs or ()))
     # A token of the same spelling may have overwritten the chosen one's entry.
     return [
         _position(token, ids.get(at), top and top | {token: chosen.get(at, top.get(token))})
@@ -83,10 +81,8 @@ def _parsed(model: type[Model], reply: Any) -> Model:
 
 
 def _require_all(usage: _Usage, tokens: Sized, tops: Sized) -> None:
-    count, scored = (
-        max(usage.completion_tokens, len(tokens), len(tops)),
-        min(len(tokens), len(tops)),
-    )
+    count = max(usage.completion_tokens, len(tokens), len(tops))
+    scored = min(len(tokens), len(tops))
     if scored < count:
         raise InputError(
             f"the reply has log-probabilities for only {scored} of its {count} tokens; "

@@ -4,7 +4,7 @@ from typing import Any
 
 from kvq_plugin.errors import InputError
 from kvq_plugin.sources.data.omissions import Omission, Omissions
-from kvq_plugin.text_formats import parse_json
+from kvq_plugin.text_formats import parse_json, unique_members
 
 _MEDIA = {"image": Omission.IMAGE, "audio": Omission.AUDIO, "video": Omission.VIDEO}
 # Labels and request options. A server makes no tokens of them, so nothing is lost.
@@ -18,14 +18,11 @@ _NOT_PROMPT = {
 class Fields:
     """Keys are lower-cased, but not those of nested objects. Null and NaN count as missing."""
 
-    def __init__(self, members: dict[str, Any]) -> None:
-        self._unread: dict[str, Any] = {}
-        for key, value in members.items():
-            name = key.strip().lower()
-            if value is None or value != value:
-                continue
-            if self._unread.setdefault(name, value) != value:
-                raise InputError(f"gives {name!r} two different values")
+    def __init__(self, record: Any) -> None:
+        """Anything but an object has no fields."""
+        members = record.items() if isinstance(record, dict) else ()
+        given = ((key, value) for key, value in members if value is not None and value == value)
+        self._unread = unique_members(given, fold_case=True)
 
     def __contains__(self, name: str) -> bool:
         return name in self._unread

@@ -25,7 +25,7 @@ class Message:
 
 
 def parse_message(value: Any, omissions: Omissions) -> Message:
-    fields = Fields(value if isinstance(value, dict) else {})
+    fields = Fields(value)
     role = fields.take_text("role", "from").strip().lower()
     if not role:
         raise InputError('has a message with no "role" or "from"')
@@ -57,14 +57,13 @@ def parse_tool(value: Any) -> dict[str, Any]:
     tool = decoded(value, "tools")
     if not isinstance(tool, dict):
         raise InputError('needs objects in "tools"')
-    is_bare = "name" in tool and "function" not in tool
-    if is_bare:
+    if "name" in tool and "function" not in tool:
         return {"type": "function", "function": {k: v for k, v in tool.items() if k != "type"}}
     return tool
 
 
 def _tool_call(value: Any) -> dict[str, Any]:
-    call = Fields(value if isinstance(value, dict) else {})
+    call = Fields(value)
     nested = call.take("function")
     function = Fields(nested) if isinstance(nested, dict) else call
     name = function.take_text("name")

@@ -41,9 +41,8 @@ class Omissions:
             examples.append(example)
 
     def first_error(self) -> str | None:
-        return next(
-            iter(self._examples[Omission.REFUSED] + self._examples[Omission.UNUSABLE]), None
-        )
+        errors = self._examples[Omission.REFUSED] + self._examples[Omission.UNUSABLE]
+        return errors[0] if errors else None
 
     def sentences(self) -> list[str]:
         return [self._sentence(kind) for kind in Omission if self._counts[kind]]

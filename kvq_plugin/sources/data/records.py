@@ -46,12 +46,12 @@ def parse(record: Any, omissions: Omissions) -> list[Prompt]:
     """Raises InputError, with a clause that follows the record's place, if it cannot be used."""
     if isinstance(record, list) and record and not is_part_of_a_record(record[0]):
         return [prompt for one in record for prompt in parse(one, omissions)]
-    fields = Fields({"prompt": record} if isinstance(record, str | list) else _members(record))
+    fields = Fields({"prompt": record} if isinstance(record, str | list) else record)
     if not any(name in fields for name in (*_CHAT, *_PROMPT, "instruction")):
         url, body = fields.take_text("url"), fields.take("body", "request")
         if isinstance(body, dict):
             return _parse_fields(_request(body, url), omissions, is_request=True)
-        fields = Fields(_members(record))
+        fields = Fields(record)
     return _parse_fields(fields, omissions, is_request=False)
 
 
@@ -62,10 +62,6 @@ def is_part_of_a_record(item: Any) -> bool:
     keys = {key.strip().lower() for key in item}
     is_message = "role" in keys and keys & {"content", "parts", "tool_calls"}
     return bool(is_message) or keys >= {"from", "value"}
-
-
-def _members(record: Any) -> dict[str, Any]:
-    return record if isinstance(record, dict) else {}
 
 
 def _request(body: dict[str, Any], url: str) -> Fields:
@@ -144,7 +140,7 @@ def _chat(turns: list[Any], fields: Fields, omissions: Omissions, is_request: bo
 
     options = {name: fields.take(name) for name in ("documents", "reasoning_effort")}
     for given in fields.take_list("chat_template_kwargs"):
-        options |= _members(given)
+        options |= given if isinstance(given, dict) else {}
     continues = fields.take("continue_final_message") is True
     # A server always prompts for a reply. A data set's last assistant turn is that reply.
     awaits_reply = is_request or messages[-1].role != "assistant"

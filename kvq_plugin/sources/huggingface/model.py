@@ -51,7 +51,7 @@ class LoadedModel:
             states.append(found)
             return found[:1, -1:]
 
-        self._logits(tap, inputs, capture_states, extras)
+        self._logits(tap, inputs, capture_states, **extras)
         return states[0]
 
     def log_probs(self, states: Tensor) -> Tensor:
@@ -60,7 +60,7 @@ class LoadedModel:
         What a model does around its output layer (scaling, capping) differs from model to model.
         So the model itself is run, on one token, with that layer's input swapped for `states`.
         """
-        logits = self._logits(unchanged, self.inputs([0]), lambda _: states, {})
+        logits = self._logits(unchanged, self.inputs([0]), lambda _: states)
         return logits[0].float().log_softmax(-1)
 
     @contextmanager
@@ -69,11 +69,7 @@ class LoadedModel:
             yield
 
     def _logits(
-        self,
-        tap: Tap,
-        inputs: Tensor,
-        swap: Callable[[Tensor], Tensor],
-        extras: dict[str, Any],
+        self, tap: Tap, inputs: Tensor, swap: Callable[[Tensor], Tensor], **extras: Any
     ) -> Tensor:
         def before_output_layer(_: Any, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
             return swap(arguments[0]), *arguments[1:]

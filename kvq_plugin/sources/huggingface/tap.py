@@ -110,11 +110,8 @@ def _split_mask(mask: Any, queries: Tensor, first: int, recent: slice, tokens: i
     if mask is None:
         own = (distance >= 0)[None, None]
     else:
-        rows = (
-            mask.rows(first, count)
-            if isinstance(mask, _LazyMask)
-            else mask[:, :, first:][:, :, :count]
-        )
+        is_lazy = isinstance(mask, _LazyMask)
+        rows = mask.rows(first, count) if is_lazy else mask[:, :, first : first + count]
         own = rows[..., : recent.stop].to(queries.device)
     masked_value = torch.finfo(queries.dtype).min
     if own.dtype == torch.bool:
