@@ -1,8 +1,7 @@
 """A tap that rounds attention's inputs as an engine's cache does, through kvq's own ops."""
 
-import dataclasses
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import torch
@@ -13,13 +12,12 @@ from kvq_plugin.formats.fp8 import PROFILE_FORMAT
 from kvq_plugin.ops.cache.stats import WriteStats
 from kvq_plugin.ops.cache.view import PagedCache
 from kvq_plugin.ops.matrices.quantize import dequantize, quantize
-from kvq_plugin.profile.profile import LayerScales, Profile
+from kvq_plugin.profile.profile import Profile
 from kvq_plugin.shaping.round_trip import Storage, round_trip
 from kvq_plugin.shaping.tables import ShapingTables
-from kvq_plugin.shaping.transform import Shaping
 from kvq_plugin.sources.protocol import Attend
 
-_STOCK = LayerScales(torch.ones(1), torch.ones(1))
+_ONE = torch.ones(1)
 
 
 class Reading(NamedTuple):
@@ -58,40 +56,29 @@ class Fp8Layer:
 
     def __init__(
         self,
-        scales: LayerScales,
-        shaping: Shaping | None,
-        k: Tensor,
-        *,
-        fp8_query: bool = True,
-        format: CacheFormat = PROFILE_FORMAT,
-    ) -> None:
-        tables = ShapingTables.of(shaping, k.device) if shaping else None
-        k_scale = shaping.key_scale if shaping else scales.k_scale
-        self.storage = Storage(format, k_scale.to(k.device), scales.v_scale.to(k.device), tables)
-        q_scale = torch.ones(1) if scales.q_scale is None else scales.q_scale.max()
-        self._q_scale = q_scale.to(k.device)
-        self._fp8_query = fp8_query and format.is_native
-        self.stats = WriteStats(k.shape[1], k.device)
-
-    @classmethod
-    def of(
-        cls,
         profile: Profile | None,
         layer: int,
         k: Tensor,
-        *,
+        reading: Reading,
         shares_with: int | None = None,
-        fp8_query: bool = True,
-    ) -> "Fp8Layer":
+    ) -> None:
         """Without a profile, every scale is 1, as in the engines."""
-        if profile is None:
-            return cls(_STOCK, None, k, fp8_query=fp8_query)
         _, heads, _, head_size = k.shape
-        # A shared cache has its writer's scales. Checkpoints have none for its other readers.
-        scales = profile.layer(layer if shares_with is None else shares_with, heads)
-        scales = dataclasses.replace(scales, q_scale=profile.layers.get(layer, _STOCK).q_scale)
-        shaping = profile.shaping_of(layer, heads, head_size) if layer in profile.shaping else None
-        return cls(scales, shaping, k, fp8_query=fp8_query, format=profile.recipe.format)
+        format: CacheFormat = PROFILE_FORMAT
+        k_scale, v_scale, tables = _ONE, _ONE, None
+        self._q_scale = _ONE.to(k.device)
+        if profile:
+            # A shared cache has its writer's scales. Checkpoints have none for its other readers.
+            scales = profile.layer(layer if shares_with is None else shares_with, heads)
+            format, k_scale, v_scale = profile.recipe.format, scales.k_scale, scales.v_scale
+            if (own := profile.layers.get(layer)) and own.q_scale is not None:
+                self._q_scale = own.q_scale.max().to(k.device)
+        if profile and layer in profile.shaping:
+            shaping = profile.shaping_of(layer, heads, head_size)
+            k_scale, tables = shaping.key_scale, ShapingTables.of(shaping, k.device)
+        self.storage = Storage(format, k_scale.to(k.device), v_scale.to(k.device), tables)
+        self._fp8_query = reading.fp8_query and format.is_native
+        self.stats = WriteStats(heads, k.device)
 
     def rounded(
         self, q: Tensor, k: Tensor, v: Tensor, into: tuple[PagedCache, Tensor] | None = None
@@ -115,24 +102,22 @@ class Fp8Layer:
 
 class Fp8Attention:
     def __init__(
-        self, profile: Profile | None, reading: Reading, *, by_layer: bool = False
+        self,
+        profile: Profile | None,
+        reading: Reading | Mapping[int, Reading],
+        *,
+        by_layer: bool = False,
     ) -> None:
-        self._profile = profile
-        self._reading = reading
-        self._by_layer = by_layer
+        """`reading` is for every layer, or by layer."""
+        self._profile, self._reading, self._by_layer = profile, reading, by_layer
         self._squares: dict[int, Tensor] = defaultdict(lambda: torch.zeros(2, dtype=torch.float64))
         self.layers: dict[int, Fp8Layer] = {}
 
     def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, attend: Attend) -> Tensor:
+        reading = self._reading if isinstance(self._reading, Reading) else self._reading[layer]
         if layer not in self.layers:
-            self.layers[layer] = Fp8Layer.of(
-                self._profile,
-                layer,
-                k,
-                shares_with=attend.shares_with,
-                fp8_query=self._reading.fp8_query,
-            )
-        output = self.layers[layer].rounded(q, k, v).attended(attend, self._reading.recent_tokens)
+            self.layers[layer] = Fp8Layer(self._profile, layer, k, reading, attend.shares_with)
+        output = self.layers[layer].rounded(q, k, v).attended(attend, reading.recent_tokens)
         if self._by_layer:
             exact = attend(q, k, v).float()
             squares = torch.stack([(output - exact).square().sum(), exact.square().sum()])
@@ -142,7 +127,8 @@ class Fp8Attention:
     def layer_errors(self) -> dict[int, float]:
         """The error that each layer adds to its own attention output, relative to that output."""
         return {
-            layer: float((error / total).sqrt()) for layer, (error, total) in self._squares.items()
+            layer: float((error / total).sqrt())
+            for layer, (error, total) in sorted(self._squares.items())
         }
 
     def clipped(self) -> int:

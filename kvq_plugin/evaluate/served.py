@@ -6,10 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
-from kvq_plugin.evaluate.fp8_attention import Fp8Attention, Reading
+from kvq_plugin.evaluate.fp8_attention import Reading
 from kvq_plugin.formats.cache_format import CacheFormat
 from kvq_plugin.profile.identity import text_config
-from kvq_plugin.profile.profile import Profile
 from kvq_plugin.runtime import plan
 from kvq_plugin.runtime.facts import (
     BIDIRECTIONAL_SPANS,
@@ -90,26 +89,3 @@ def _extra_mask(config: Mapping[str, Any], index: int) -> str | None:
         f"the mask of {kind}": kind not in _CAUSAL_LAYER_TYPES,
     }
     return next((name for name, is_used in masks.items() if is_used), None)
-
-
-class ServedAttention:
-    """A tap that gives each layer its own way to read the cache."""
-
-    def __init__(
-        self, profile: Profile | None, readings: Mapping[int, Reading], *, by_layer: bool = False
-    ) -> None:
-        self._readings = readings
-        self._taps = {
-            one: Fp8Attention(profile, one, by_layer=by_layer) for one in set(readings.values())
-        }
-
-    def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, attend: Attend) -> Tensor:
-        return self._taps[self._readings[layer]](layer, q, k, v, attend)
-
-    def layer_errors(self) -> dict[int, float]:
-        return dict(
-            sorted(one for tap in self._taps.values() for one in tap.layer_errors().items())
-        )
-
-    def clipped(self) -> int:
-        return sum(tap.clipped() for tap in self._taps.values())

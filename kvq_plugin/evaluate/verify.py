@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from kvq_plugin.errors import InputError
-from kvq_plugin.evaluate.fp8_attention import Reading
+from kvq_plugin.evaluate.fp8_attention import Fp8Attention, Reading
 from kvq_plugin.evaluate.recall import RecallText, filled_recall_text
-from kvq_plugin.evaluate.served import ServedAttention, plan_serving
+from kvq_plugin.evaluate.served import plan_serving
 from kvq_plugin.evaluate.verification import FP8, UNQUANTISED, Comparison, Recall, Verification
 from kvq_plugin.formats.fp8 import dtype_name
 from kvq_plugin.formats.registry import FITTED
@@ -75,7 +75,7 @@ def verify(
         variants["kvq"] = (None, readings)
     if profile:
         variants["profile"] = (profile, readings)
-    taps = {name: ServedAttention(*one, by_layer=by_layer) for name, one in variants.items()}
+    taps = {name: Fp8Attention(*one, by_layer=by_layer) for name, one in variants.items()}
     scores = []
     for done, sequence in enumerate(sequences, start=1):
         scores.append(score(model, sequence, taps, last_position))
@@ -146,7 +146,7 @@ def _last_position(model: LoadedModel, profile: Profile | None, length: int) -> 
 def _recall(
     model: LoadedModel, codes: RecallText, variants: _Variants, last_position: int | None
 ) -> Recall:
-    taps = {name: ServedAttention(*variant) for name, variant in variants.items()}
+    taps = {name: Fp8Attention(*variant) for name, variant in variants.items()}
     first = codes.repeat_start
     kl, _, _, is_correct = score(model, codes.tokens, taps, last_position, first).double()
 

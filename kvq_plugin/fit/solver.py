@@ -78,11 +78,6 @@ def minimise(problem: Problem, start: Tensor, iterations: int = ITERATIONS) -> T
     return mixing.to(start) @ start
 
 
-def predicted_error(problem: Problem) -> Tensor:
-    """By head, in units of the variance of one rounding's relative error."""
-    return _evaluate(problem).error.flatten()
-
-
 def feedback(cost: Tensor) -> Tensor:
     """The corrections of later channels that leave the least of a rounding error under `cost`."""
     factor = _upper_factor(cost)

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -16,20 +17,24 @@ class CacheFormat(ABC):
 
     name: str  # in the status, and as --kv-cache-dtype where kvq adds it to the engines
     id: int  # its FormatId in csrc/formats/format.h
-    label: str  # in a sentence
     dtype: torch.dtype  # of a cache tensor
-    bits: int  # of one value's code. The recent window has twice as many.
     max: float  # the largest magnitude at a scale of 1
-    range_dtype: torch.dtype  # the FP8 dtype that has that range
     scale_factor: float = 1.0  # turns a profile's scale, which is always E4M3's, into its own
-    input_dtypes: tuple[torch.dtype, ...]  # that its write takes
 
-    has_vector_scales: bool  # one for each vector, under the layer's scale
-    is_uniform: bool  # Its levels are evenly spaced, unlike a float's.
-    is_native: bool  # The engines' kernels read it. If not, only kvq's attention does.
-    needs_profile: bool  # one that was fitted for it
-    needs_window: bool  # for every request, where FP8 only gains from one
-    layout_version: int | None = None  # of a layout that kvq defines
+    label: ClassVar[str]  # in a sentence
+    bits: ClassVar[int]  # of one value's code. The recent window has twice as many.
+    input_dtypes: ClassVar[tuple[torch.dtype, ...]]  # that its write takes
+    has_vector_scales: ClassVar[bool] = False  # one for each vector, under the layer's scale
+    is_uniform: ClassVar[bool] = False  # Its levels are evenly spaced, unlike a float's.
+    is_native: ClassVar[bool] = True  # The engines' kernels read it, and not only kvq's.
+    needs_profile: ClassVar[bool] = False  # one that was fitted for it
+    needs_window: ClassVar[bool] = False  # for every request, where FP8 only gains from one
+    layout_version: ClassVar[int | None] = None  # of a layout that kvq defines
+
+    @property
+    def range_dtype(self) -> torch.dtype:
+        """The FP8 dtype with its range."""
+        return self.dtype if self.is_native else torch.float8_e4m3fn
 
     @property
     def min_scale(self) -> float:
@@ -44,9 +49,9 @@ class CacheFormat(ABC):
         """Of one vector."""
         return head_size * self.bits // 8 + self.has_vector_scales * VECTOR_SCALE_DTYPE.itemsize
 
-    @abstractmethod
     def head_size_problem(self, head_size: int) -> str | None:
         """Why it cannot hold such heads."""
+        return None
 
     @abstractmethod
     def split_pages(self, pages: Tensor, head_size: int) -> tuple[Tensor, Tensor, Tensor | None]:
@@ -74,5 +79,7 @@ class CacheFormat(ABC):
         """The window's rows, in fp32."""
 
     def as_recent(self, rows: Tensor, scale: Tensor, side: int) -> Tensor:
-        """What the window keeps of the rows."""
+        """What the window keeps of the rows, in fp32. fp16 loses nothing that matters."""
+        if 2 * self.bits == 16:
+            return rows.float()
         return self.read_recent(*self.encode_recent(self.normalize(rows, scale, side)), scale, side)

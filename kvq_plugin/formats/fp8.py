@@ -1,6 +1,7 @@
 """The FP8 formats."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,6 +17,8 @@ class Fp8Format(CacheFormat):
     """One byte a value, under one fp32 scale for a tensor or a head. Its window is fp16."""
 
     nan_code: int
+    label, bits = "FP8", 8
+    input_dtypes = (torch.bfloat16, torch.float16, torch.float32)
 
     def encode(self, x: Tensor, scale: Tensor) -> Tensor:
         """The bytes of `round_to_nearest_even(clamp(x / scale))`."""
@@ -27,9 +30,6 @@ class Fp8Format(CacheFormat):
     def decode(self, codes: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
         """`codes * scale` in fp32, rounded once to `dtype`."""
         return narrow(codes.view(self.dtype).float() * scale.float(), dtype)
-
-    def head_size_problem(self, head_size: int) -> None:
-        return None
 
     def split_pages(self, pages: Tensor, head_size: int) -> tuple[Tensor, Tensor, None]:
         key, value = pages.view(self.dtype).transpose(1, 2).split(head_size, dim=-1)
@@ -52,32 +52,14 @@ class Fp8Format(CacheFormat):
         halves: Tensor = (low.int() | high.int() << 8).short().view(torch.float16)
         return halves.float() * scale
 
-    def as_recent(self, rows: Tensor, scale: Tensor, side: int) -> Tensor:
-        """fp16 loses nothing that matters beside FP8."""
-        return rows.float()
-
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _fp8(id: int, dtype: torch.dtype, nan_code: int, scale_factor: float = 1.0) -> Fp8Format:
+def _fp8(id: int, dtype: torch.dtype, **fields: Any) -> Fp8Format:
     return Fp8Format(
-        name=dtype_name(dtype),
-        id=id,
-        label="FP8",
-        dtype=dtype,
-        bits=8,
-        max=torch.finfo(dtype).max,
-        range_dtype=dtype,
-        scale_factor=scale_factor,
-        input_dtypes=(torch.bfloat16, torch.float16, torch.float32),
-        has_vector_scales=False,
-        is_uniform=False,
-        is_native=True,
-        needs_profile=False,
-        needs_window=False,
-        nan_code=nan_code,
+        name=dtype_name(dtype), id=id, dtype=dtype, max=torch.finfo(dtype).max, **fields
     )
 
 

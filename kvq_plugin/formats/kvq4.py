@@ -30,6 +30,11 @@ _HEAD_SIZES = range(64, 257, 8)
 class Kvq4Format(CacheFormat):
     """V is rotated before it is rounded. Its window has 256 levels, in two planes of 16."""
 
+    label, bits, layout_version = "4-bit", 4, LAYOUT_VERSION
+    input_dtypes = (torch.bfloat16, torch.float16)
+    has_vector_scales = is_uniform = needs_profile = needs_window = True
+    is_native = False
+
     def encode(self, x: Tensor, vector_scale: Tensor) -> Tensor:
         return pack(in_levels(x, vector_scale))
 
@@ -65,23 +70,8 @@ class Kvq4Format(CacheFormat):
         return _denormalize(decode_finely(low, high, vector_scale), scale, side)
 
 
-KVQ4 = Kvq4Format(
-    name="kvq4",
-    id=2,
-    label="4-bit",
-    dtype=torch.uint8,
-    bits=4,
-    # It has the range of a profile's scales, so clipping and headroom mean what they do in FP8.
-    max=PROFILE_FORMAT.max,
-    range_dtype=PROFILE_FORMAT.dtype,
-    input_dtypes=(torch.bfloat16, torch.float16),
-    has_vector_scales=True,
-    is_uniform=True,
-    is_native=False,
-    needs_profile=True,
-    needs_window=True,
-    layout_version=LAYOUT_VERSION,
-)
+# It has the range of a profile's scales, so clipping and headroom mean what they do in FP8.
+KVQ4 = Kvq4Format(name="kvq4", id=2, dtype=torch.uint8, max=PROFILE_FORMAT.max)
 
 
 def vector_scale_of(x: Tensor, largest: float = torch.inf) -> Tensor:

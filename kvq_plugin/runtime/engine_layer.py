@@ -1,6 +1,9 @@
 """One attention layer, as an adapter presents it: its facts, and how to carry out a plan."""
 
+import logging
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
 
 from kvq_plugin.ops.cache.stats import WriteStats
 from kvq_plugin.profile.profile import LayerScales
@@ -10,8 +13,27 @@ from kvq_plugin.runtime.sampler import LayerSampler
 from kvq_plugin.shaping.tables import ShapingTables
 
 
+@dataclass
+class LayerHooks:
+    """What kvq does in a layer's calls, and what it finds there. The engine's layer holds it."""
+
+    warn: Callable[[str], None] = logging.getLogger("kvq").warning
+    stats: WriteStats | None = None
+    tables: ShapingTables | None = None
+    has_offset: bool = False
+    attention: LayerAttention | None = None  # in place of the engine's
+    sampler: LayerSampler | None = None
+    was_written: bool = False  # The engine has called kvq's write.
+    was_shaped: bool = False
+
+    @property
+    def has_attended(self) -> bool:
+        return self.attention is not None and self.attention.has_attended
+
+
 class EngineLayer(ABC):
     facts: LayerFacts
+    hooks: LayerHooks
 
     @abstractmethod
     def get_scales(self) -> LayerScales:
@@ -22,29 +44,5 @@ class EngineLayer(ABC):
         """Put them in every place that the engine reads them from."""
 
     @abstractmethod
-    def count_into(self, stats: WriteStats) -> None:
-        """Accumulate this layer's write statistics into `stats`."""
-
-    @abstractmethod
-    def was_written(self) -> bool:
-        """Whether the engine has called kvq's write for this layer."""
-
-    @abstractmethod
-    def shape_with(self, tables: ShapingTables, *, has_offset: bool) -> None:
-        """Shape Q and K in every later call. `count_into` has been called by then."""
-
-    @abstractmethod
-    def was_shaped(self) -> bool:
-        """Whether the engine's Q and K have come to kvq."""
-
-    @abstractmethod
-    def attend_with(self, attention: LayerAttention) -> None:
-        """Use it in place of the engine's. It has the layer's statistics and shaping."""
-
-    @abstractmethod
-    def stop_attending(self) -> None:
-        """Undo `attend_with`, before anything is compiled or captured."""
-
-    @abstractmethod
-    def sample_with(self, sampler: LayerSampler) -> None:
-        """Offer each step's Q, K and V to `sampler`."""
+    def install(self) -> None:
+        """Make the engine follow `hooks`, before anything is compiled or captured."""

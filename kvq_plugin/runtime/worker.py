@@ -11,7 +11,7 @@ import torch
 
 from kvq_plugin.errors import InputError, about_file
 from kvq_plugin.ops import kernels
-from kvq_plugin.ops.cache.stats import WriteCounts, WriteStats
+from kvq_plugin.ops.cache.stats import WriteCounts
 from kvq_plugin.profile.identity import ModelIdentity
 from kvq_plugin.profile.load import load_profile
 from kvq_plugin.profile.locate import locate
@@ -39,8 +39,6 @@ class _Served:
     plan: LayerPlan
     state: LayerState
     scales: LayerScales | None = None  # those in force
-    stats: WriteStats | None = None
-    tables: ShapingTables | None = None
 
 
 class WorkerRuntime:
@@ -119,17 +117,20 @@ class WorkerRuntime:
             facts = [served.layer.facts for served in attended]
             self.attention = AttentionMemory(worker, facts, device, self._warn_of_fallback)
             for served in attended:
-                attention = self.attention.by_name[served.state.name]
-                attention.stats, attention.tables = served.stats, served.tables
-                attention.has_offset = "offset" in served.plan.transforms
-                attention.has_feedback = served.tables.has_feedback() if served.tables else None
-                served.layer.attend_with(attention)
+                hooks = served.layer.hooks
+                attention = hooks.attention = self.attention.by_name[served.state.name]
+                attention.stats, attention.tables = hooks.stats, hooks.tables
+                attention.has_offset = hooks.has_offset
+                attention.has_feedback = hooks.tables.has_feedback() if hooks.tables else None
+                served.layer.install()
         if sampled := self._sampled():
             self._sampler = Sampler(len(sampled), worker.sampling_percent, device)
             for position, served in enumerate(sampled):
-                served.layer.sample_with(
-                    LayerSampler(self._sampler, position, served.state.format, served.tables)
+                hooks = served.layer.hooks
+                hooks.sampler = LayerSampler(
+                    self._sampler, position, served.state.format, hooks.tables
                 )
+                served.layer.install()
 
     def _warn_of_fallback(self, cause: str) -> None:
         self.warn(f"kvq leaves some steps to {self.state.engine}'s kernel: {cause}.")
@@ -143,10 +144,11 @@ class WorkerRuntime:
         if worker.attention == "kvq":
             raise InputError(f"KVQ_ATTENTION=kvq, but {cause}; set KVQ_ATTENTION=auto")
         for served in attended:
-            served.layer.stop_attending()
+            served.layer.hooks.attention = None
+            served.layer.install()
             served.plan = replace(served.plan, attention_fallback_reason=cause)
             served.state.attention_fallback_reason = cause
-            if served.tables and self.profile and self.profile.recipe.attention == "kvq":
+            if served.plan.shaping and self.profile and self.profile.recipe.attention == "kvq":
                 served.state.notes.append(FITTED_FOR_KVQ)
         self.attention = None
         self.warn(f"{self.state.engine}'s attention kernel is used, because {cause}.")
@@ -179,14 +181,13 @@ class WorkerRuntime:
         counted = [served for served in added if served.state.has_counters]
         self._counters.append(Counters([served.state.heads.count for served in counted], device))
         for served, stats in zip(counted, self._counters[-1].layers, strict=True):
-            served.stats = stats
-            served.layer.count_into(stats)
+            hooks = served.layer.hooks
+            hooks.stats, hooks.warn = stats, self.warn
             # Only once, because captured graphs hold the tables' addresses.
             if shaping := served.plan.shaping:
-                served.tables = ShapingTables.of(shaping, device)
-                served.layer.shape_with(
-                    served.tables, has_offset="offset" in served.plan.transforms
-                )
+                hooks.tables = ShapingTables.of(shaping, device)
+                hooks.has_offset = "offset" in served.plan.transforms
+            served.layer.install()
         if counted:
             on_gpu = device.type == "cuda" and kernels.load() is None
             self.state.kernels = "CUDA" if on_gpu else "PyTorch reference"
@@ -237,7 +238,8 @@ class WorkerRuntime:
     def require_shaping_in_force(self) -> None:
         """After a warm-up that has run every layer. It need not reach a draft model."""
         for served in (one for one in self._layers if one.state.index is not None):
-            if served.plan.shaping and not served.layer.was_shaped():
+            hooks = served.layer.hooks
+            if hooks.tables and not (hooks.was_shaped or hooks.has_attended):
                 raise cannot_shape(served.state.name, BYPASSED)
 
     def watch_clipping(self) -> None:
@@ -261,10 +263,11 @@ class WorkerRuntime:
     def report(self) -> tuple[str, bytes]:
         """The state as JSON, and the raw counters. This runs between steps, so it does little."""
         for served in self._layers:
+            hooks = served.layer.hooks
             # Warm-up need not reach a draft model.
             if self._has_run and not served.plan.left_to_engine and served.state.index is not None:
-                served.state.reason = None if served.layer.was_written() else BYPASSED
-            if attention := self.attention and self.attention.by_name.get(served.state.name):
+                served.state.reason = None if hooks.was_written or hooks.has_attended else BYPASSED
+            if attention := hooks.attention:
                 served.state.attention_fallback_reason = (
                     None if attention.has_attended else attention.fallback_reason
                 )

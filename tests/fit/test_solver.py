@@ -22,7 +22,7 @@ def solved(problem, **options):
 
 
 def error(problem, mixing):
-    return solver.predicted_error(problem.mixed(mixing))
+    return solver._evaluate(problem.mixed(mixing)).error.flatten()
 
 
 @pytest.mark.parametrize("size", [32, 80, 128, 256])

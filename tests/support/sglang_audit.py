@@ -72,8 +72,8 @@ def _audited(stock, runner, step, *args, **kwargs):
 
 
 def _check(runner, step, *, is_sabotaged):
-    layer = [one for one in runner.model.modules() if hasattr(one, "kvq_attention")][-1]
-    attention, pool = layer.kvq_attention, runner.token_to_kv_pool
+    layer = [one for one in runner.model.modules() if hasattr(one, "kvq") and one.kvq.attention][-1]
+    attention, pool = layer.kvq.attention, runner.token_to_kv_pool
     ring = attention.window.ring
     if is_sabotaged:
         ring.copy_(ring.roll(1, dims=2))

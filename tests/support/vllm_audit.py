@@ -32,7 +32,7 @@ class Audit:
         return output
 
     def check(self):
-        batch, self.batch, attention = self.batch, None, self.layer.impl.kvq_attention
+        batch, self.batch, attention = self.batch, None, self.layer.impl.kvq.attention
         if batch is None:
             return
         if self.is_sabotaged:

@@ -125,7 +125,9 @@ def audited(engine, layers, text, piece):
     from support.vllm_audit import Audit
 
     (worker,) = engine.collective_rpc(lambda worker: worker)
-    *_, last = (one for one in layers if hasattr(one.impl, "kvq_attention"))  # and no draft's
+    *_, last = (
+        one for one in layers if hasattr(one.impl, "kvq") and one.impl.kvq.attention
+    )  # and no draft's
     audit, stages = Audit(worker, last), {}
 
     def run(name, tokens):

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from kvq_plugin.engines.patch import in_use
-from kvq_plugin.engines.sglang import formats, kernels, sampling
-from kvq_plugin.engines.sglang.writer import PADDING_SLOT
+from kvq_plugin.engines.sglang import formats, kernels, sampling, shaping
+from kvq_plugin.engines.sglang.writer import PADDING_SLOT, hooks_of
 from kvq_plugin.ops.attention.softmax import Softmax
 from kvq_plugin.runtime.attention.batch import SHORT_CHUNK, Batch, chunks_beside
 from kvq_plugin.runtime.attention.layer import LayerAttention
@@ -27,14 +27,14 @@ def forward(
     save_kv_cache: bool = True,
     **options: Any,
 ) -> Any:
-    if (attention := getattr(layer, "kvq_attention", None)) is not None:
+    if attention := hooks_of(layer).attention:
         used = in_use(**options)
         if backend.forward_metadata.image_token_ranges is not None:
             used.append("an image mask")
         if attention.accepts(q, writes_cache=k is not None and save_kv_cache, options=used):
             return _attend(attention, backend, q, k, v, layer, forward_batch, options.get("sinks"))
-        if layer.kvq_shaping:
-            q, k = layer.kvq_shaping.apply(layer, q, k, save_kv_cache, None, options)
+        if attention.tables:
+            q, k = shaping.shape(layer, q, k, save_kv_cache, None, options)
     return stock(backend, q, k, v, layer, forward_batch, save_kv_cache, **options)
 
 

@@ -5,14 +5,9 @@ from typing import Any
 import torch
 
 from kvq_plugin.engines.sglang import writer
-from kvq_plugin.engines.sglang.shaping import LayerShaping
-from kvq_plugin.ops.cache.stats import WriteStats
 from kvq_plugin.profile.profile import LayerScales
-from kvq_plugin.runtime.attention.layer import LayerAttention
 from kvq_plugin.runtime.engine_layer import EngineLayer
 from kvq_plugin.runtime.facts import LayerFacts
-from kvq_plugin.runtime.sampler import LayerSampler
-from kvq_plugin.shaping.tables import ShapingTables
 
 FP8_QUERY_BACKENDS = {"triton", "fa3", "trtllm_mha"}
 
@@ -24,13 +19,13 @@ class SglangLayer(EngineLayer):
         self.facts = facts
         self._modules = modules
         self._device = torch.device(runner.device)
-        self._writes = writer.LayerWrites()
+        rounds_query = not FP8_QUERY_BACKENDS.isdisjoint(facts.backend.names)
+        hooks = self.hooks = writer.SglangHooks(format=facts.format, rounds_query=rounds_query)
         for module in modules:
-            module.kvq_writes, module.kvq_format = self._writes, facts.format
-            module.kvq_shaping = None
+            module.kvq = hooks
         if not (facts.shares_with or facts.write_unsupported_reason):
             address = runner.token_to_kv_pool.get_key_buffer(modules[0].layer_id).data_ptr()
-            writer.writes_by_buffer[address] = self._writes
+            writer.hooks_by_buffer[address] = hooks
 
     def get_scales(self) -> LayerScales:
         scales = (self._modules[0].k_scale, self._modules[0].v_scale)
@@ -45,35 +40,8 @@ class SglangLayer(EngineLayer):
                 setattr(module, name, scale.reshape(()).to(self._device, copy=True))
                 setattr(module, f"{name}_float", float(scale))
 
-    def count_into(self, stats: WriteStats) -> None:
-        self._writes.stats = stats
-
-    def was_written(self) -> bool:
-        return self._writes.was_written or self._has_attended()
-
-    def shape_with(self, tables: ShapingTables, *, has_offset: bool) -> None:
-        self._modules[0].kvq_shaping = LayerShaping(
-            tables,
-            has_offset=has_offset,
-            rounds_query=not FP8_QUERY_BACKENDS.isdisjoint(self.facts.backend.names),
-            stats=self._writes.stats,
-        )
-
-    def was_shaped(self) -> bool:
-        return bool(self._modules[0].kvq_shaping.was_called) or self._has_attended()
-
-    def attend_with(self, attention: LayerAttention) -> None:
-        self._modules[0].kvq_attention = attention
-
-    def stop_attending(self) -> None:
-        del self._modules[0].kvq_attention
-
-    def _has_attended(self) -> bool:
-        attention = getattr(self._modules[0], "kvq_attention", None)
-        return bool(attention and attention.has_attended)
-
-    def sample_with(self, sampler: LayerSampler) -> None:
-        self._modules[0].kvq_sampler = sampler
+    def install(self) -> None:
+        """The patches read the hooks on each call."""
 
 
 class SharingLayer(SglangLayer):

@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from kvq_plugin.engines.sglang import sampling
+from kvq_plugin.engines.sglang import sampling, shaping
+from kvq_plugin.engines.sglang.writer import hooks_of
 
 
 def forward(
@@ -21,11 +22,11 @@ def forward(
     **kwargs: Any,
 ) -> Any:
     # kvq's attention samples and shapes in the backend, around which a prefill's CUDA graph stops.
-    if not hasattr(layer, "kvq_attention"):
+    if (hooks := hooks_of(layer)).attention is None:
         if positions is None:
             sampling.offer(layer, q, k, v, forward_batch)
-        if (shaping := getattr(layer, "kvq_shaping", None)) is not None:
-            q, k = shaping.apply(layer, q, k, save_kv_cache, positions, kwargs)
+        if hooks.tables is not None:
+            q, k = shaping.shape(layer, q, k, save_kv_cache, positions, kwargs)
             positions = None  # RoPE has been applied.
     output = stock(
         layer, q, k, v, forward_batch, save_kv_cache, key_value_num_tokens, positions, **kwargs

@@ -4,14 +4,13 @@ from typing import Any
 
 from torch import Tensor
 
-from kvq_plugin.engines.sglang.writer import scale_on_device
+from kvq_plugin.engines.sglang.writer import hooks_of, scale_on_device
 from kvq_plugin.ops.checks import FLOAT_DTYPES
-from kvq_plugin.runtime.sampler import LayerSampler
 
 
 def offer(layer: Any, q: Tensor, k: Tensor | None, v: Tensor | None, step: Any) -> None:
     """After RoPE, and before any shaping."""
-    sampler: LayerSampler | None = getattr(layer, "kvq_sampler", None)
+    sampler = hooks_of(layer).sampler
     if sampler is None or k is None or v is None or (slots := step.out_cache_loc) is None:
         return
     rows = sampler.rows_due(min(len(k), len(slots)))

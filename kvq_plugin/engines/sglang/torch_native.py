@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
+from kvq_plugin.engines.sglang.writer import hooks_of
+
 
 def attend(
     stock: Callable[..., Tensor],
@@ -16,14 +18,14 @@ def attend(
     *args: Any,
     **kwargs: Any,
 ) -> Tensor:
-    writes = getattr(layer, "kvq_writes", None)
-    if writes is None or layer.k_scale is None or layer.kvq_format is None:
+    hooks = hooks_of(layer)
+    if hooks.format is None or layer.k_scale is None:
         return stock(backend, q, k, v, layer, *args, **kwargs)
     # Attention is linear in V, and K's scale is one more factor of the logits.
     scaling = layer.scaling
     layer.scaling = scaling * layer.k_scale_float
-    writes.forced_scales = (layer.k_scale, layer.v_scale)
+    hooks.forced_scales = (layer.k_scale, layer.v_scale)
     try:
         return stock(backend, q, k, v, layer, *args, **kwargs) * float(layer.v_scale_float)
     finally:
-        layer.scaling, writes.forced_scales = scaling, None
+        layer.scaling, hooks.forced_scales = scaling, None

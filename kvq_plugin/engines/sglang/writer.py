@@ -11,12 +11,13 @@ from sglang.srt.mem_cache.kv.layout.mha import MHAView
 from torch import Tensor
 
 from kvq_plugin.engines.sglang import patches
+from kvq_plugin.formats.cache_format import CacheFormat
 from kvq_plugin.formats.fp8 import KERNEL_FORMATS, dtype_name
 from kvq_plugin.ops import kernels
 from kvq_plugin.ops.cache.mla import write_mla
 from kvq_plugin.ops.cache.op import write_kv
-from kvq_plugin.ops.cache.stats import WriteStats
 from kvq_plugin.ops.checks import FLOAT_DTYPES
+from kvq_plugin.runtime.engine_layer import LayerHooks
 
 PADDING_SLOT = 0
 
@@ -25,18 +26,20 @@ Scale = Tensor | float | None
 
 
 @dataclass
-class LayerWrites:
-    """What the hooks know of one layer, and what they find out."""
-
-    stats: WriteStats | None = None
-    was_written: bool = False
+class SglangHooks(LayerHooks):
+    format: CacheFormat | None = None
+    rounds_query: bool = False  # The backend's kernel takes Q in FP8.
     forced_scales: tuple[Tensor, Tensor] | None = None  # for a backend that passes none
 
 
 # Sliding-window pools do not say which layer they write, so its buffer's address has to.
-writes_by_buffer: dict[int, LayerWrites] = {}
-_UNKNOWN = LayerWrites()  # a draft model's layers, and pools outside a server
+hooks_by_buffer: dict[int, SglangHooks] = {}
+_UNKNOWN = SglangHooks()  # a draft model's layers, and pools outside a server
 _constants: dict[tuple[float, torch.device], Tensor] = {}
+
+
+def hooks_of(layer: Any) -> SglangHooks:
+    return getattr(layer, "kvq", _UNKNOWN)
 
 
 def obstacle(pool: Any) -> str | None:
@@ -66,26 +69,17 @@ def write_mha(
     dcp_kv_mask: Tensor | None = None,
 ) -> None:
     if dcp_kv_mask is not None or not _can_write(stock, pool, loc_info, cache_k, cache_v):
-        if forced := getattr(layer, "kvq_writes", _UNKNOWN).forced_scales:
+        if forced := hooks_of(layer).forced_scales:
             cache_k, cache_v, (k_scale, v_scale) = cache_k.clone(), cache_v.clone(), forced
-        stock(
-            pool,
-            layer,
-            loc_info,
-            cache_k,
-            cache_v,
-            k_scale,
-            v_scale,
-            layer_id_override,
-            dcp_kv_mask,
-        )
+        rows = (layer, loc_info, cache_k, cache_v)
+        stock(pool, *rows, k_scale, v_scale, layer_id_override, dcp_kv_mask)
         return
     index = _buffer_index(pool, layer, layer_id_override)
     caches = [buffer[index].view(pool.dtype) for buffer in (pool.k_buffer, pool.v_buffer)]
     if pool.use_hnd:
         caches = [cache.transpose(1, 2) for cache in caches]
-    writes = _writes_of(layer, caches[0])
-    scales = writes.forced_scales or (k_scale, v_scale)
+    hooks = _hooks_at(layer, caches[0])
+    scales = hooks.forced_scales or (k_scale, v_scale)
     write_kv(
         cache_k.reshape(-1, pool.head_num, pool.head_dim),
         cache_v.reshape(-1, pool.head_num, pool.v_head_dim),
@@ -95,9 +89,9 @@ def write_mha(
         scale_on_device(scales[0], cache_k.device),
         scale_on_device(scales[1], cache_k.device),
         skip_slot=PADDING_SLOT,
-        stats=writes.stats,
+        stats=hooks.stats,
     )
-    writes.was_written = True
+    hooks.was_written = True
 
 
 def write_mla_parts(
@@ -135,18 +129,16 @@ def _write_latent(
     pool: Any, layer: Any, loc_info: Any, latent: Tensor, rope: Tensor, layer_id: int | None
 ) -> None:
     cache = pool.kv_buffer[_buffer_index(pool, layer, layer_id)].view(pool.dtype).flatten(1)
-    writes = _writes_of(layer, cache)
+    hooks = _hooks_at(layer, cache)
     write_mla(
         latent.flatten(1), rope.flatten(1), cache, _slots(loc_info),
-        scale_on_device(1.0, cache.device), skip_slot=PADDING_SLOT, stats=writes.stats,
+        scale_on_device(1.0, cache.device), skip_slot=PADDING_SLOT, stats=hooks.stats,
     )  # fmt: skip
-    writes.was_written = True
+    hooks.was_written = True
 
 
-def _writes_of(layer: Any, cache: Tensor) -> LayerWrites:
-    if layer is None:
-        return writes_by_buffer.get(cache.data_ptr(), _UNKNOWN)
-    return getattr(layer, "kvq_writes", _UNKNOWN)
+def _hooks_at(layer: Any, cache: Tensor) -> SglangHooks:
+    return hooks_by_buffer.get(cache.data_ptr(), _UNKNOWN) if layer is None else hooks_of(layer)
 
 
 def _can_write(stock: Stock, pool: Any, loc_info: Any, first: Tensor, second: Tensor) -> bool:

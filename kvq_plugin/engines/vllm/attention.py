@@ -10,7 +10,6 @@ from kvq_plugin.engines.vllm.writer import CACHELESS_ATTENTION, BypassUnlessQuan
 from kvq_plugin.formats.registry import ADDED
 from kvq_plugin.ops.attention.prefill import Kernel
 from kvq_plugin.ops.attention.softmax import Softmax
-from kvq_plugin.runtime.attention.layer import LayerAttention
 
 
 class AttentionImpl(CacheWriter):
@@ -22,7 +21,6 @@ class AttentionImpl(CacheWriter):
     logits_soft_cap: float | None
     sinks: Tensor | None
     prefill_kernel: Kernel
-    kvq_attention: LayerAttention
     kvq_cast_query: Any = None  # the layer's rounding of Q to FP8, which it no longer does itself
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -55,18 +53,20 @@ class AttentionImpl(CacheWriter):
         **options: Any,
     ) -> Any:
         """A model that writes the cache itself passes None for `key` and `value`."""
-        is_shaped = self.kvq_tables is not None
-        self.kvq_was_called |= is_shaped
+        attention, is_shaped = self.kvq.attention, self.kvq.tables is not None
+        assert attention
+        if is_shaped:
+            self.kvq.was_written = self.kvq.was_shaped = True
         if attn_metadata is None:
             return output.fill_(0)  # a run that only measures memory
         batch: Any = getattr(attn_metadata, "kvq_batch", None)
-        if self.kvq_attention.accepts(
+        if attention.accepts(
             query,
             writes_cache=key is not None and value is not None,
             options=in_use(*args, **options) if batch else ["a mask that is not causal"],
         ):
             softmax = Softmax(self.scale, self.keys_seen, self.logits_soft_cap or None, self.sinks)
-            self.kvq_attention.forward(
+            attention.forward(
                 query, key, value, output, self.paged_cache(layer, kv_cache), softmax, batch,
                 self.prefill_kernel, is_written=not is_shaped,
             )  # fmt: skip

@@ -78,5 +78,5 @@ class BatchBuilder(AttentionMetadataBuilder):
 
 def _attended(vllm_config: Any, names: Iterable[str]) -> list[Any]:
     layers = vllm_config.compilation_config.static_forward_context
-    impls = (getattr(layers.get(name), "impl", None) for name in names)
-    return [impl for impl in impls if hasattr(impl, "kvq_attention")]
+    impls: Any = (getattr(layers.get(name), "impl", None) for name in names)
+    return [impl for impl in impls if hasattr(impl, "kvq") and impl.kvq.attention]

@@ -190,9 +190,7 @@ class WorkerHooks:
     def _attach(self) -> None:
         runtime, parallel = self._runtime, self._config.parallel_config
         device = self._worker.device or torch.device("cpu")
-        layers = [
-            VllmLayer(module, facts, runtime.warn) for module, facts in self._survey().items()
-        ]
+        layers = [VllmLayer(module, facts) for module, facts in self._survey().items()]
         drafts = [one for one in layers if draft_profile_path() and _has_draft_cache(one.facts)]
         # Ranks that split a sequence between them each write different tokens.
         context_rank = self._rank() % parallel.decode_context_parallel_size

@@ -1,7 +1,6 @@
 """Replaces the cache write of a vLLM attention implementation."""
 
 import inspect
-from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
@@ -19,12 +18,11 @@ from kvq_plugin.formats.cache_format import CacheFormat
 from kvq_plugin.formats.registry import ADDED
 from kvq_plugin.ops import kernels
 from kvq_plugin.ops.cache.op import write_kv
-from kvq_plugin.ops.cache.stats import WriteStats
 from kvq_plugin.ops.cache.view import PagedCache
 from kvq_plugin.ops.checks import FLOAT_DTYPES
+from kvq_plugin.runtime.engine_layer import LayerHooks
 from kvq_plugin.runtime.obstacles import cannot_have_format, cannot_shape_a_call
 from kvq_plugin.shaping.op import write_shaped_kv
-from kvq_plugin.shaping.tables import ShapingTables
 
 logger = init_logger("vllm.kvq")
 
@@ -55,10 +53,6 @@ class CacheWriter:
     head_size: int
     kv_cache_dtype: str
     supports_quant_query_input: bool
-    kvq_tables: ShapingTables | None = None
-    kvq_stats: WriteStats | None = None
-    kvq_was_called = False
-    kvq_warn: Callable[[str], None] = staticmethod(logger.warning_once)
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         # Other caches get the stock class itself: some models test for it by identity.
@@ -79,6 +73,7 @@ class CacheWriter:
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        self.kvq = LayerHooks(logger.warning_once)
         self.kvq_writes = (
             self.kv_cache_dtype in CACHE_DTYPES
             and getattr(self.writing_impl, "attn_type", None) not in CACHELESS_ATTENTION
@@ -111,21 +106,21 @@ class CacheWriter:
         **options: Any,
     ) -> None:
         unknown = (args or options) and in_use(*args, **options)
-        if self.kvq_tables and unknown:
+        if self.kvq.tables and unknown:
             raise cannot_shape_a_call(layer.layer_name, f"vLLM writes with {unknown[0]}")
-        if self.kvq_tables:
+        if self.kvq.tables:
             return  # The layer's forward pass writes, once Q is there too.
         is_plain = not unknown and key.dtype in FLOAT_DTYPES and value.dtype == key.dtype
         if self.kvq_writes and is_plain:
             cache, scales = self.paged_cache(layer, kv_cache), (layer._k_scale, layer._v_scale)
             write_kv(
-                key, value, cache.key, cache.value, slot_mapping, *scales, stats=self.kvq_stats
+                key, value, cache.key, cache.value, slot_mapping, *scales, stats=self.kvq.stats
             )
-            self.kvq_was_called = True
+            self.kvq.was_written = True
             return
         if self.kvq_writes:
             given = unknown[0] if unknown else f"K of {key.dtype} and V of {value.dtype}"
-            self.kvq_warn(f"kvq leaves some writes to vLLM: they come with {given}.")
+            self.kvq.warn(f"kvq leaves some writes to vLLM: they come with {given}.")
         arguments = (layer, key, value, kv_cache, slot_mapping, *args)
         self.stock_class.do_kv_cache_update(self, *arguments, **options)
 
@@ -145,10 +140,10 @@ class CacheWriter:
     ) -> Any:
         if key is None or value is None:
             raise cannot_shape_a_call(layer.layer_name, "the model writes its cache")
-        self.kvq_was_called = True
+        self.kvq.was_written = self.kvq.was_shaped = True
         query_dtype = self.cache_format().dtype if self.supports_quant_query_input else query.dtype
         slots = get_forward_context().slot_mapping.get(layer.layer_name)
-        if attn_metadata is None or self.kvq_tables is None:
+        if attn_metadata is None or self.kvq.tables is None:
             query = torch.zeros_like(query, dtype=query_dtype)  # a run that only measures memory
         elif slots is None:
             raise cannot_shape_a_call(
@@ -156,9 +151,9 @@ class CacheWriter:
             )
         else:
             query = write_shaped_kv(
-                query, key, value, self.paged_cache(layer, kv_cache), slots, self.kvq_tables,
+                query, key, value, self.paged_cache(layer, kv_cache), slots, self.kvq.tables,
                 query_dtype=query_dtype, round_query=self.attends_with_fp8_query(attn_metadata),
-                stats=self.kvq_stats,
+                stats=self.kvq.stats,
             )  # fmt: skip
         arguments = (layer, query, key, value, kv_cache, attn_metadata, *args)
         return self.stock_class.forward(self, *arguments, **kwargs)

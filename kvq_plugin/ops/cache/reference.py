@@ -37,17 +37,18 @@ def write_kv(
     mult: int = 1,
     offset: int = 0,
 ) -> None:
-    placement = _place(slots, key_cache, skip_slot, mult, offset)
-    if stats is not None:
-        count_slots(stats, placement.stored, placement.out_of_range)
-    if len(slots) == 0 or key_cache.numel() == 0:
-        return
-    sides = ((key, key_cache, k_scale), (value, value_cache, v_scale))
-    for side, (rows, cache, scale) in enumerate(sides):
-        rows, scale, fp8 = rows[: len(slots)], scale.reshape(-1, 1), format_of(cache.dtype)
-        _scatter(fp8.encode(rows, scale), cache.view(torch.uint8), placement)
-        if stats is not None:
-            count_values(stats, side, rows, scale, placement.stored, fp8)
+    fp8, caches = format_of(key_cache.dtype), (key_cache, value_cache)
+    sides = [
+        (x[: len(slots)], scale.reshape(-1, 1)) for x, scale in ((key, k_scale), (value, v_scale))
+    ]
+    encoded, codes = (
+        [fp8.encode(*side) for side in sides],
+        [one.view(torch.uint8) for one in caches],
+    )
+    stored = write_encoded(encoded, codes, slots, skip_slot, stats, mult, offset)
+    if stats is not None and len(slots) and key_cache.numel():
+        for side, (rows, scale) in enumerate(sides):
+            count_values(stats, side, rows, scale, stored, fp8)
 
 
 def downcast_fp8(
@@ -89,12 +90,14 @@ def write_encoded(
     slots: Tensor,
     skip_slot: int,
     stats: Tensor | None,
+    mult: int = 1,
+    offset: int = 0,
 ) -> Tensor:
     """Scatters each tensor's rows into its cache, and returns which tokens were stored."""
-    placement = _place(slots, caches[0], skip_slot, mult=1, offset=0)
+    placement = _place(slots, caches[0], skip_slot, mult, offset)
     if stats is not None:
         count_slots(stats, placement.stored, placement.out_of_range)
-    if len(slots):
+    if len(slots) and caches[0].numel():
         for rows, cache in zip(encoded, caches, strict=True):
             _scatter(rows, cache, placement)
     return placement.stored

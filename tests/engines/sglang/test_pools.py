@@ -161,8 +161,8 @@ def test_without_scales_the_bytes_are_stocks(device, kind):
 
 def test_a_sliding_window_layer_is_counted_though_its_pool_does_not_name_it(device, monkeypatch):
     pool = SWAKVPool(32, 16, PAGE_SIZE, E4M3, HEADS, HEAD_SIZE, [1], [0], device)
-    writes = writer.LayerWrites(kvq.WriteStats(HEADS, device))
-    monkeypatch.setitem(writer.writes_by_buffer, pool.get_key_buffer(1).data_ptr(), writes)
+    writes = writer.SglangHooks(stats=kvq.WriteStats(HEADS, device))
+    monkeypatch.setitem(writer.hooks_by_buffer, pool.get_key_buffer(1).data_ptr(), writes)
     slots, key, value = inputs(pool.swa_kv_pool, device)
     slots.window_locs = {pool.WINDOW_SUB_POOL: torch.tensor([3, 0, 7], device=device)}
     for layer_id in (0, 1):
@@ -190,12 +190,12 @@ def test_mla_pools_store_both_parts(device, joined):
         torch.randn(3, 1, 576, device=device).bfloat16(),
         torch.tensor([4, 0, 8], device=device),
     )
-    layer = SimpleNamespace(layer_id=1, kvq_writes=writer.LayerWrites())
+    layer = SimpleNamespace(layer_id=1, kvq=writer.SglangHooks())
     if joined:
         pool.set_kv_buffer(layer, slots, rows, rows[..., :512])
     else:
         pool.set_mla_kv_buffer(layer, slots, *rows.split([512, 64], dim=-1))
-    assert layer.kvq_writes.was_written
+    assert layer.kvq.was_written
     assert_same_bytes(pool.kv_buffer[1][[4, 8]], oracle_codes(rows[[0, 2]], torch.ones(1), E4M3))
     assert not pool.kv_buffer[1][0].any()
 

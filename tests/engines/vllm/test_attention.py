@@ -133,7 +133,7 @@ def test_decoded_tokens_are_unrounded_and_a_new_request_inherits_none(
     config = make_config(model=model)
     layer = add_layer(config)
     worker, _ = sized(config, 2**24)
-    has_feedback = layer.impl.kvq_attention.has_feedback
+    has_feedback = layer.impl.kvq.attention.has_feedback
     assert has_feedback.tolist() == [1, 1] if is_shaped else has_feedback is None
     step = stepper(config, worker, layer)
     for span in ((0, 8), (8, 16), (16, 17), (17, 19)):

@@ -55,7 +55,7 @@ def test_llama_4s_keys_are_shaped_as_they_were_fitted(tmp_path, calibrated, load
         stored = weights[f"model.layers.{index}.self_attn.k_proj.weight"]
         loaded, tables = module.qkv_proj.weight[256:384], ShapingTables.of(shaping, "cpu")
         assert not loaded.equal(stored.bfloat16())
-        served = shaped(loaded, module.attn.impl.kvq_tables, shaping.key_scale)
+        served = shaped(loaded, module.attn.impl.kvq.tables, shaping.key_scale)
         assert (served == shaped(stored, tables, shaping.key_scale)).float().mean() > 0.98
     assert len(profile.shaping) == 4
 

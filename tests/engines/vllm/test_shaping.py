@@ -58,9 +58,9 @@ def test_attention_gets_shaped_q_and_k_even_after_a_reload(config, monkeypatch, 
     layer.impl.supports_quant_query_input = backend != "FLASHINFER"  # as on a Hopper
     layer.query_quant = torch.nn.Module()  # which fails if vLLM still rounds the raw Q
     worker = started(config)
-    tables = layer.impl.kvq_tables
+    tables = layer.impl.kvq.tables
     worker.reload_weights()
-    assert layer.impl.kvq_tables is tables
+    assert layer.impl.kvq.tables is tables
     assert_shapes_with(PROFILE.shaping[1], config, layer, monkeypatch)
     assert float(plain._q_scale) == 4
 
@@ -91,8 +91,8 @@ def test_compiled_graphs_are_kept_apart_from_stocks(config):
 def test_a_draft_model_keeps_its_own_plain_cache(config):
     served, draft = add_layer(config), add_layer(config, name="draft.layers.0.self_attn.attn")
     started(config, [served])
-    assert served.impl.kvq_tables
-    assert (draft.impl.kvq_tables, float(draft._k_scale)) == (None, 1)
+    assert served.impl.kvq.tables
+    assert (draft.impl.kvq.tables, float(draft._k_scale)) == (None, 1)
 
 
 def test_a_layer_that_warm_up_never_brought_to_kvq_stops_the_worker(config, monkeypatch):
