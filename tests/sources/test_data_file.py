@@ -81,11 +81,12 @@ def test_an_array_is_read_the_same_wherever_a_read_ends(monkeypatch):
         assert list(json_stream.values(io.StringIO(json.dumps(records)))) == records
 
 
-def test_nan_is_a_missing_value_in_an_array_and_stays_as_it_is_in_text(monkeypatch):
-    text = json.dumps({"input": float("nan")})
+@pytest.mark.parametrize("number", [float("nan"), -float("inf"), 2**64 - 1, -(2**127)])
+def test_a_wild_number_is_a_missing_value_in_an_array_and_stays_in_text(monkeypatch, number):
+    text = json.dumps({"input": number})
     for size in range(1, 60):
         monkeypatch.setattr(json_stream, "_READ_CHARACTERS", size)
-        file = io.StringIO(json.dumps([{"input": float("nan"), "text": text}] * 2))
+        file = io.StringIO(json.dumps([{"input": number, "text": text}] * 2))
         assert list(json_stream.values(file)) == [{"input": None, "text": text}] * 2
 
 

@@ -11,8 +11,9 @@ from kvq_plugin.sources.data.records import is_part_of_a_record
 from kvq_plugin.text_formats import MAX_JSON_BYTES, MAX_NESTING, TOO_DEEP, unique_members
 
 _READ_CHARACTERS = 2**14
-# Python writes a table's missing values as NaN, which ijson refuses.
-_NAN, _LOOKBACK = re.compile(r'([^\\]": ?)NaN'), 8
+# Python writes these numbers in a record's fields, and ijson refuses them. No text is lost.
+_WILD_NUMBER = re.compile(r'([^\\]": ?)(?:NaN|-?Infinity|-?\d{19,40})(?=[\s,}])')
+_LOOKBACK = 48
 _PLAINER_ERRORS = {
     "parse error: premature EOF": "the file ends inside its array or object; copy it again",
     "parse error: after array element, I expect ',' or ']'": "a comma is missing",
@@ -55,9 +56,9 @@ class _Reader:
         more = self._file.read(size and _READ_CHARACTERS + _LOOKBACK)
         self.record_length += len(more)
         # Files joined with cat keep their byte-order marks.
-        text = _NAN.sub(r"\1null", self._tail + more).replace("\n\ufeff", "\n ")
-        # The end waits for the next read, which may complete a NaN.
-        self._tail = text[-_LOOKBACK:] if len(more) > _LOOKBACK else ""
+        text = _WILD_NUMBER.sub(r"\1null", self._tail + more).replace("\n\ufeff", "\n ")
+        # The end waits for the next read, which may complete such a number.
+        self._tail = text[1:][-_LOOKBACK:] if len(more) > _LOOKBACK else ""
         return text.removesuffix(self._tail).encode()
 
 
