@@ -40,7 +40,7 @@ def test_peers_of_another_format_or_layout_have_another_digest(fitted, monkeypat
     assert (profile.recipe.name, profile.recipe.cache) == ("precise", "kvq4")
     for_fp8 = dataclasses.replace(profile, recipe=profile.recipe.model_copy(update={"cache": None}))
     digests = {digest.digest(profile), digest.digest(for_fp8)}
-    monkeypatch.setattr(digest, "LAYOUT_VERSION", 2)
+    monkeypatch.setattr(type(profile.recipe.format), "layout_version", 2)
     assert len(digests | {digest.digest(profile)}) == 3
 
 
