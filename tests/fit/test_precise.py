@@ -169,7 +169,7 @@ def test_a_dead_head_and_a_huge_query_give_a_valid_shaping():
     q, k, v = random_layer(1)
     q[:, 0], k[:, 0], q[:, 1], k[..., 3] = 0, 0, q[:, 1] * 1e5, 0
     found = fitted(q, k, v)
-    assert [bool(one.steps) for one in found] == [True, True, True, False]
+    assert [bool(one.transforms) for one in found] == [True, True, True, False]
     for shaping in found[:-1]:
         shaping.check()
 

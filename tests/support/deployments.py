@@ -62,6 +62,6 @@ def shaped_snapshot():
     """As under a `precise` profile. Layer 1 has clipped 7 values of Q. K's error is the fit's."""
     sampled = SampledError(samples=3, squares=(0.04**2, 0.01**2))
     fields = {"sampled_error": sampled, "expected_error": (0.04, 0.02)}
-    state = snapshot(steps=["offset", "rotation"], **fields)
+    state = snapshot(transforms=["offset", "rotation"], **fields)
     state.scales.layers[0].q_clipped, state.scales.layers[1].q_clipped = 0, 7
     return state
