@@ -12,6 +12,9 @@ from kvq_plugin.cli.output import warn
 from kvq_plugin.engines import flags, settings
 
 CONTEXT = {"allow_extra_args": True, "ignore_unknown_options": True}
+DraftProfile = Annotated[
+    Path | None, typer.Option(help="The draft model's. The same as setting KVQ_DRAFT_PROFILE.")
+]
 
 
 def serve(
@@ -20,11 +23,18 @@ def serve(
         Engine, typer.Option(case_sensitive=False, help="The server to run.")
     ] = Engine.VLLM,
     profile: options.ServedProfile = None,
-    draft_profile: Annotated[
-        Path | None, typer.Option(help="The draft model's. The same as setting KVQ_DRAFT_PROFILE.")
-    ] = None,
+    draft_profile: DraftProfile = None,
 ) -> None:
     """Run an engine's server with a quantised cache and kvq's endpoint. The page is at /kvq."""
+    environment, cache = environment_for(engine, arguments, profile, draft_profile)
+    command = engine.launch.command(arguments, cache)
+    os.execve(command[0], command, environment)
+
+
+def environment_for(
+    engine: Engine, arguments: list[str], profile: str | None, draft_profile: Path | None
+) -> tuple[dict[str, str], str | None]:
+    """The engine's variables, and the cache dtype that the profile needs, if it needs one."""
     from kvq_plugin.profile.load import load_profile
     from kvq_plugin.profile.locate import locate
 
@@ -43,7 +53,6 @@ def serve(
             # Workers on other nodes fetch a profile from the hub themselves.
             is_here = chosen.expanduser().exists()
             environment[variable] = str(chosen.expanduser().absolute() if is_here else chosen)
-    command = engine.launch.command(arguments, caches.get("KVQ_PROFILE"))
     for path in flags.unread_configs(arguments):
         warn(f"the engine ignores --config={path}; write --config {path}")
-    os.execve(command[0], command, environment)
+    return environment, caches.get("KVQ_PROFILE")

@@ -1,7 +1,7 @@
 """An engine's flags and its --config file, which both engines spell alike."""
 
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ import yaml
 from kvq_plugin.errors import InputError, about_file
 
 _DTYPE_FLAG = "--kv-cache-dtype"
+_MAX_CONFIG_BYTES, _MAX_CONFIG_NODES = 2**18, 20_000
 
 
 def with_cache_dtype(arguments: Sequence[str], dtype: str) -> list[str]:
@@ -71,8 +72,12 @@ def _flags_in(path: Path) -> dict[str, Any]:
 def _read_yaml(path: Path) -> Any:
     if path.exists() and not path.is_file():
         raise InputError("--config needs a regular file")
+    if path.stat().st_size > _MAX_CONFIG_BYTES:
+        raise InputError(f"--config takes at most {_MAX_CONFIG_BYTES // 1024} KiB")
     try:
-        return yaml.safe_load(path.read_text())
+        text = path.read_text()
+        if _is_small(yaml.compose(text, yaml.SafeLoader)):
+            return yaml.safe_load(text)
     except UnicodeDecodeError:
         raise InputError("the engine cannot read this encoding; save it as UTF-8") from None
     except yaml.MarkedYAMLError as error:
@@ -81,3 +86,14 @@ def _read_yaml(path: Path) -> Any:
     # PyYAML lets the errors of an impossible date and of deep nesting through.
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise InputError(f"is not valid YAML: {error}") from None
+    raise InputError(f"has over {_MAX_CONFIG_NODES:,} values, once its aliases are expanded")
+
+
+def _is_small(root: yaml.Node | None) -> bool:
+    nodes = [root]
+    for node in nodes:
+        if isinstance(node, yaml.CollectionNode):
+            nodes += chain(*node.value) if isinstance(node, yaml.MappingNode) else node.value
+        if len(nodes) > _MAX_CONFIG_NODES:
+            return False
+    return True

@@ -36,10 +36,19 @@ def test_only_a_top_level_value_in_a_config_file_chooses_it(tmp_path, contents, 
         (b"- a", "one `flag: value` on each line"),
         (b"[" * 5000, "not valid YAML"),
         ("a: 1".encode("utf-16"), "save it as UTF-8"),
+        (b"a: &a [*a]", "aliases"),
+        (b" " * 2**19, "at most 256 KiB"),
     ],
-    ids=["syntax", "list", "nesting", "UTF-16"],
+    ids=["syntax", "list", "nesting", "UTF-16", "cycle", "size"],
 )
 def test_a_bad_config_file_is_named_with_its_cause(tmp_path, contents, cause):
     (tmp_path / "c.yaml").write_bytes(contents)
     with pytest.raises(ValueError, match=f"c.yaml: .*{cause}"):
+        is_added("--config", str(tmp_path / "c.yaml"))
+
+
+def test_an_alias_bomb_is_refused_before_it_is_expanded(tmp_path):
+    lines = [f"k{at}: &k{at} {{<<: [{f'*k{at - 1}, ' * 9}]}}" for at in range(1, 30)]
+    (tmp_path / "c.yaml").write_text("\n".join(["k0: &k0 {a: 1}", *lines]))
+    with pytest.raises(ValueError, match="once its aliases are expanded"):
         is_added("--config", str(tmp_path / "c.yaml"))

@@ -164,9 +164,3 @@ def test_verify_takes_a_stored_profile_of_version_3_and_keeps_its_fields():
     flags = ["--profile", HERE / "precise_version_3.safetensors", "--tokens=512", "--length=512"]
     found = json.loads(succeed("verify", HERE / "model", "--json", *flags))
     assert_has_fields(found, LATEST["verify_fields"])
-
-
-def test_check_keeps_its_fields():
-    assert_has_fields(
-        json.loads(succeed("check", HERE / "model", "--json")), LATEST["check_fields"]
-    )

@@ -1,20 +1,19 @@
 """What the tests of both real engines do as an operator would."""
 
-import json
 from pydoc_data.topics import topics
 
-from support.commands import succeed
+from support.check import check_command
 
 FORESEEN = ("index", "backend", "written_by_kvq", "reason", "attended_by_kvq", "attention_reason")
 
 
-def assert_as_forecast(status, *arguments):
+def assert_as_checked(status, *arguments):
     """Returns all that `kvq check` said."""
-    forecast = json.loads(succeed("check", *arguments, "--json"))
-    for foreseen, layer in zip(forecast["layers"], status["layers"], strict=True):
+    outcome = check_command(*arguments)
+    for foreseen, layer in zip(outcome["layers"], status["layers"], strict=True):
         assert [foreseen[name] for name in FORESEEN] == [layer[name] for name in FORESEEN]
         assert foreseen["is_shaped"] == bool(layer["steps"])
-    return forecast
+    return outcome
 
 
 def send_ordinary_text(server, prompts=8):

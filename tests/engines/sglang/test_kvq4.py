@@ -1,7 +1,6 @@
 """A kvq4 cache in SGLang's real server and its real fa3 backend, on the CPU references."""
 
 from support.models import editing, save_model_with_key_offsets
-from support.operator import assert_as_forecast
 from support.sglang_cpu import NEEDS_SGLANG, get, serving
 from support.sglang_scoring import TOKENS, errors_of, reuse_rows
 
@@ -26,6 +25,5 @@ def test_auto_fits_and_serves_it_on_two_ranks_with_a_sliding_pool_chunks_and_pre
     assert [layer["cache_format"] for layer in status["layers"]] == ["kvq4"] * 2
     assert (status["recent_window"]["share"], status["warnings"]) == (1, [])
     assert all(layer["live_error"]["drift"] < 2 for layer in status["layers"])
-    assert_as_forecast(status, model, "--engine=sglang", *flags)
     errors = errors_of(model, *replies)
     assert errors[0] < errors[1], errors

@@ -13,7 +13,7 @@ import pytest
 from kvq_plugin.evaluate.compare import recording
 from support.commands import succeed
 from support.models import save_model_with_key_offsets
-from support.operator import assert_as_forecast, send_ordinary_text
+from support.operator import assert_as_checked, send_ordinary_text
 from support.other_weights import other_keys_copy
 from support.sglang_cpu import FLAGS, NEEDS_SGLANG, get, serving
 
@@ -39,9 +39,10 @@ def server(model, tmp_path_factory):
 
 
 def test_check_foresees_the_start_and_the_log_says_how_to_open_the_page(model, server):
-    forecast = assert_as_forecast(get(server, "status"), model, "--engine=sglang", *OURS, *FLAGS)
+    flags = ["--engine=sglang", *OURS, *(flag for flag in FLAGS if flag != "--device=cpu")]
+    outcome = assert_as_checked(get(server, "status"), model, *flags)
     info = json.loads(server.request("/server_info", key="secret")[1])
-    assert forecast["capacity"]["tokens"] == info["max_total_num_tokens"]
+    assert outcome["capacity"]["tokens"] == info["max_total_num_tokens"]
     assert f"run: kvq admin --url {server.url}\n" in server.log.read_text()
 
 

@@ -13,7 +13,7 @@ from kvq_plugin.shaping.op import shape_qk
 from kvq_plugin.shaping.tables import ShapingTables
 from support.commands import succeed
 from support.models import make_shaped_profile, save_gemma4, save_model
-from support.operator import assert_as_forecast
+from support.operator import assert_as_checked
 from support.reordered_models import HEAD_SIZE, save_llama4
 
 
@@ -85,4 +85,4 @@ def test_check_foresees_gemma_4s_shared_caches(tmp_path, calibrated, load_model)
     calibrated(model)
     config = make_config(model=model)
     status = snapshot(started(config, load_model(config, "TRITON_ATTN"))).status
-    assert_as_forecast(status.model_dump(), model, "--attention-backend=TRITON_ATTN")
+    assert_as_checked(status.model_dump(), model, "--attention-backend=TRITON_ATTN")

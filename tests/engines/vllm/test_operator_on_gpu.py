@@ -12,7 +12,7 @@ import kvq_plugin as kvq
 from kvq_plugin.admin.source import MAX_AGE_SECONDS
 from kvq_plugin.profile.native import save_profile
 from support.commands import KVQ, succeed
-from support.operator import assert_as_forecast, send_ordinary_text
+from support.operator import assert_as_checked, send_ordinary_text
 from support.scoring import BASE_MODEL
 from support.servers import running
 from support.vllm_gpu import MARKS
@@ -86,10 +86,10 @@ def test_the_live_error_drifts_only_under_a_profile_of_other_weights(servers):
 @pytest.mark.parametrize("name", ["bf16", "flag", "kvq4"])
 def test_check_foresees_the_start(servers, setups, name):
     log = servers[name].log.read_text()
-    forecast = assert_as_forecast(status_of(servers[name]), BASE_MODEL, *FLAGS, *setups[name])
+    outcome = assert_as_checked(status_of(servers[name]), BASE_MODEL, *FLAGS, *setups[name])
     tokens = int(re.findall(r"KV cache size: ([\d,]+) tokens", log)[0].replace(",", ""))
-    print(f"{name}: vLLM holds {tokens} tokens, and the forecast was {forecast['capacity']}")
-    assert forecast["capacity"]["tokens"] == pytest.approx(tokens, rel=0.01)
+    print(f"{name}: vLLM holds {tokens} tokens, and check said {outcome['capacity']}")
+    assert outcome["capacity"]["tokens"] == pytest.approx(tokens, rel=0.01)
     assert f"kvq's page is at {servers[name].url}/kvq" in log
 
 

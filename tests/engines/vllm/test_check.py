@@ -1,0 +1,113 @@
+"""`kvq check` with the real vLLM. test_models.py compares the command with a worker's status."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from support.check import CONFIGS, FP8_BYTES, LLAMA, check_all
+
+pytest.importorskip("vllm")
+
+RELEASED = json.loads((Path(__file__).parents[2] / "released/83e801c.json").read_text())
+SPARSE_MLA = LLAMA | {
+    "model_type": "deepseek_v32",
+    "architectures": ["DeepseekV32ForCausalLM"],
+    "num_key_value_heads": 8,
+    "q_lora_rank": 256,
+    "first_k_dense_replace": 4,
+    "index_n_heads": 8,
+}
+WITH_SINKS = LLAMA | {
+    "model_type": "gpt_oss",
+    "architectures": ["GptOssForCausalLM"],
+    "num_local_experts": 4,
+}
+MODELS = CONFIGS | {
+    "sparse-mla": SPARSE_MLA,
+    "sinks": WITH_SINKS,
+    "linear-rope": LLAMA | {"rope_scaling": {"type": "linear", "factor": 4.0}},
+}
+DRAFT = '{"method": "eagle3", "model": "eagle", "num_speculative_tokens": "9"}'
+NIXL = '{"kv_connector": "NixlConnector", "kv_role": "kv_both"}'
+CASES = {
+    "flags": "linear-rope --config c.yaml -tp 4 --kv-cache-dtype-skip-layers 1",
+    "kvq4": "KVQ_PROFILE=auto llama --kv-cache-dtype kvq4 -pp 2",
+    "draft": f"llama --speculative-config '{DRAFT}'",
+    "sparse": "sparse-mla",
+    "peers": f"KVQ_PROFILE=auto llama --kv-transfer-config '{NIXL}'",
+    "context": "llama --max-model-len 9000",
+    "too large": "too-large",
+    "too deep": "too-deep",
+    "tight": "llama --gpu-memory-utilization 0.02",
+    "misspelt": "llama --max-model-len many",
+}
+
+
+@pytest.fixture(scope="module")
+def outcomes(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("check")
+    (folder / "c.yaml").write_text("tensor-parallel-size: 2\nkv_cache_memory_bytes: 1G\n")
+    return check_all(folder, "vllm", "h100", CASES, MODELS)
+
+
+def test_vllm_reads_the_flags_and_the_config(outcomes):
+    outcome = outcomes["flags"]
+    assert (outcome["cache"], outcome["max_model_len"]) == ("fp8", 4 * 8192)
+    assert [layer["written_by_kvq"] for layer in outcome["layers"]] == [True, False, True, True]
+    room, size = outcome["capacity"], FP8_BYTES // 4 * 5 // 4
+    assert (room["bytes_per_token"], room["is_estimate"]) == (size, False)
+    assert 0.98 < room["tokens"] * size / 2**30 < 1
+
+
+def test_the_json_keeps_its_released_fields(outcomes):
+    outcome, released = outcomes["flags"], RELEASED["check_fields"]
+    assert outcome.keys() >= released.keys()
+    assert outcome["layers"][0].keys() >= set(released["layers"])
+    assert outcome["capacity"].keys() >= set(released["capacity"])
+
+
+def test_kvq4_in_each_stage_of_a_pipeline(outcomes):
+    layers, room = outcomes["kvq4"]["layers"], outcomes["kvq4"]["capacity"]
+    assert [one["index"] for one in layers if one["is_shaped"] and one["attended_by_kvq"]] == [
+        0,
+        1,
+        2,
+        3,
+    ]
+    assert (room["bytes_per_token"], room["requests_with_window"]) == (2 * 4 * 2 * 66, 1024)
+
+
+def test_a_draft_has_a_cache_and_adds_query_rows(outcomes):
+    outcome = outcomes["draft"]
+    assert [layer["index"] for layer in outcome["layers"]] == [0, 1, 2, 3, None]
+    assert "20 query rows" in outcome["layers"][0]["attention_reason"]
+    assert outcome["capacity"]["bytes_per_token"] == FP8_BYTES * 5 // 4
+
+
+def test_sparse_mla_has_a_format_of_its_own(outcomes):
+    outcome = outcomes["sparse"]
+    assert ["fp8_ds_mla" in layer["reason"] for layer in outcome["layers"]] == [True] * 4
+    assert outcome["capacity"]["bytes_per_token"] > 4 * 656
+
+
+@pytest.mark.parametrize(
+    ("case", "field", "cause"),
+    [
+        ("peers", "refusal", "set KVQ_PEERS_PROFILE="),
+        ("context", "refusal", "greater than the derived max_model_len"),
+        ("too large", "refusal", "No available memory"),
+        ("too deep", "refusal", "less than or equal to 10000"),
+        ("tight", "cannot_tell", "only a GPU can measure"),
+        ("misspelt", "bad_input", "--max-model-len"),
+    ],
+)
+def test_what_would_not_start(outcomes, case, field, cause):
+    assert cause in (outcomes[case].get(field) or ""), outcomes[case]
+
+
+def test_the_card_decides_the_backend(tmp_path):
+    outcomes = check_all(tmp_path, "vllm", "a100:40", {"plain": "llama", "sinks": "sinks"}, MODELS)
+    assert {layer["backend"] for layer in outcomes["plain"]["layers"]} == {"FLASHINFER"}
+    assert 35 < outcomes["plain"]["capacity"]["tokens"] * FP8_BYTES / 2**30 < 40
+    assert "requires SM89" in outcomes["sinks"]["refusal"]
