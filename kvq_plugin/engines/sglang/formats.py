@@ -12,7 +12,6 @@ import torch
 from sglang.srt.runtime_context import get_memory
 
 from kvq_plugin.engines.live.model import replaced
-from kvq_plugin.engines.sglang.limits import KVQ4_STAYS_ON_THE_GPU
 from kvq_plugin.engines.sglang.peers import has_peers
 from kvq_plugin.engines.sglang.writer import scale_on_device
 from kvq_plugin.formats.cache_format import VECTOR_SCALE_DTYPE, CacheFormat
@@ -74,7 +73,7 @@ def layout_unsupported_reason(owner: Any, pool: Any = None) -> str | None:
     if pool is not None and layout != ("nhd", _SCALE_BYTES):
         return "SGLang keeps it in another pool than its plain NHD one"
     if has_peers(owner.server_args) or get_memory().enable_hierarchical_cache:
-        return KVQ4_STAYS_ON_THE_GPU
+        return "SGLang's KV transfer and host caches are not known to keep its layout"
     return None
 
 

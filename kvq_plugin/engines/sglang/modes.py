@@ -5,7 +5,7 @@ from typing import Any
 from sglang.srt.environ import envs
 from sglang.srt.runtime_context import get_exec, get_memory, get_model, get_parallel, get_spec
 
-from kvq_plugin.engines.sglang import limits, patches
+from kvq_plugin.engines.sglang import patches
 from kvq_plugin.runtime.facts import LOCAL_CHUNKS
 
 # This one only hands its attention layers on.
@@ -15,24 +15,26 @@ _HYBRID = "HybridLinearAttnBackend"
 def attention_unsupported_reason(owner: Any, backend_names: tuple[str, ...]) -> str | None:
     """`owner` is the model's runner, or what sizes its cache."""
     if backend_names != ("fa3",):
-        return limits.NEEDS_FA3
+        return "kvq attends only beside FlashAttention-3, which the fa3 backend runs"
     run = get_exec()
     causes = {
         # Each length of match adds a branch, and SGLang then moves the accepted tokens.
-        limits.NGRAM: owner.spec_algorithm.is_ngram(),
-        limits.TREE: ((get_spec().speculative_eagle_topk or 1) > 1),
+        "n-gram drafts branch, even at a breadth of 1": owner.spec_algorithm.is_ngram(),
+        "speculation drafts a tree; use a top-k of 1": (
+            (get_spec().speculative_eagle_topk or 1) > 1
+        ),
         "UNO drafts with the served layers": owner.spec_algorithm.is_uno(),
         "SGLANG_RAGGED_VERIFY_MODE=compact adds padding to a request's draft tokens": (
             not owner.spec_algorithm.is_none() and envs.SGLANG_RAGGED_VERIFY_MODE.get() == "compact"
         ),
-        limits.DETERMINISTIC: (run.deterministic.enable_deterministic_inference),
-        limits.TWO_BATCHES: run.overlap.enable_two_batch_overlap,
-        limits.DATA_PARALLEL: get_parallel().attn_dp_size > 1,
-        limits.COMPILED: run.graph.enable_torch_compile,
+        "inference is deterministic, and kvq's rounding depends on the batch": run.deterministic.enable_deterministic_inference,
+        "--enable-two-batch-overlap splits each step": run.overlap.enable_two_batch_overlap,
+        "data-parallel attention pads each step": get_parallel().attn_dp_size > 1,
+        "--enable-torch-compile traces the backend": run.graph.enable_torch_compile,
         "prefill runs in full CUDA graphs, and kvq plans it on the host": (
             run.graph.cuda_graph_config.prefill.backend == "full"
         ),
-        limits.UNIFIED_MEMORY: get_memory().enable_unified_memory,
+        "unified memory does not say how large the cache is": get_memory().enable_unified_memory,
     }
     return _first(causes) or patches.problem(patches.ATTENTION) or _other_backend(owner)
 
@@ -46,7 +48,8 @@ def fit_unsupported_reason(runner: Any) -> str | None:
             "the cache has no memory until graphs are captured": (
                 runner.token_to_kv_pool.post_capture_active
             ),
-            limits.CONTEXT_PARALLELISM: (parallel.dcp_enabled or parallel.attn_cp_size > 1),
+            "context parallelism splits each request": parallel.dcp_enabled
+            or parallel.attn_cp_size > 1,
             "elastic ranks do not start together": run.moe.elastic_ep_backend,
             "the model has an encoder": runner.model_config.is_encoder_decoder,
             "the model generates by diffusion": run.dllm.dllm_algorithm,

@@ -21,13 +21,17 @@ from kvq_plugin.engines.settings import (
     recent_tokens,
     sampling_percent,
 )
-from kvq_plugin.engines.sglang import formats, limits, modes, patches, writer
+from kvq_plugin.engines.sglang import formats, modes, patches, writer
 from kvq_plugin.engines.sglang.attention import keys_seen
 from kvq_plugin.engines.sglang.layer import SglangLayer, SharingLayer
 from kvq_plugin.formats.fp8 import FORMATS
 from kvq_plugin.profile.identity import numbers_in, text_config
 from kvq_plugin.runtime.facts import BackendFacts, LayerFacts, WorkerFacts
 from kvq_plugin.runtime.sharding import HeadShard
+
+_SCALING_BACKENDS = ("triton", "fa3", "flashinfer", "trtllm_mha", "torch_native")
+_BACKENDS_WITH_OWN_WRITE = ("trtllm_mha", "hpc_ops")
+_FA3_LARGEST_SCALED_HEAD = 256
 
 
 def worker_facts(owner: Any, max_requests: int | None = None) -> WorkerFacts:
@@ -124,8 +128,15 @@ def _layers(owner: Any, backend_names: Iterable[str]) -> Iterator[tuple[list[Any
 
 def _backend(names: tuple[str, ...], module: Any) -> BackendFacts:
     parallel = get_parallel()
-    splits_context = parallel.dcp_enabled or parallel.attn_cp_size > 1
-    return limits.backend_facts(names, module.head_dim, splits_context=splits_context)
+    return BackendFacts(
+        names=names,
+        scaling_backends=_SCALING_BACKENDS,
+        ignores_scales_at_this_head_size="fa3" in names
+        and module.head_dim > _FA3_LARGEST_SCALED_HEAD,
+        splits_context=parallel.dcp_enabled or parallel.attn_cp_size > 1,
+        scales_split_context=False,
+        own_writers=tuple(name for name in names if name in _BACKENDS_WITH_OWN_WRITE),
+    )
 
 
 def _heads(owner: Any, module: Any, place: Place) -> HeadShard:

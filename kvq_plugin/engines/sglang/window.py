@@ -7,7 +7,7 @@ from sglang.srt.constants import GPU_MEMORY_TYPE_KV_CACHE
 from sglang.srt.runtime_context import get_parallel, get_schedule
 
 from kvq_plugin.engines.live.ranks import gather
-from kvq_plugin.engines.sglang import formats, limits, patches
+from kvq_plugin.engines.sglang import formats, patches
 from kvq_plugin.engines.startup import require_profile_for
 from kvq_plugin.runtime.announcement import announce_window
 from kvq_plugin.runtime.attention.memory import (
@@ -18,6 +18,9 @@ from kvq_plugin.runtime.attention.memory import (
 )
 from kvq_plugin.runtime.plan import attention_fallback_reason
 from kvq_plugin.runtime.worker_report import WorkerState
+
+_MOST_REQUESTS = 4096  # that SGLang chooses by itself, once it has sized the cache
+_MOST_WINDOWS = 1024  # where each request needs one, unless the user chooses
 
 _budget: int | None = None
 _needed_rows: int | None = None  # where the format needs a window for every request
@@ -37,7 +40,7 @@ def leave_room(stock: Callable[[Any, int], int], sizer: Any, pre_model_load_memo
     from kvq_plugin.engines.sglang import survey  # It needs all that the hooks have confirmed.
 
     require_profile_for(format)
-    default = limits.MOST_KVQ4_REQUESTS if format.needs_window else limits.MOST_REQUESTS
+    default = _MOST_WINDOWS if format.needs_window else _MOST_REQUESTS
     requests = get_schedule().max_running_requests or default
     worker = survey.worker_facts(sizer, requests)
     layers = [

@@ -5,7 +5,7 @@ from typing import Any
 from vllm.model_executor.layers.attention import Attention
 from vllm.platforms import current_platform
 
-from kvq_plugin.engines.vllm import BACKENDS, limits, mla, patches, peers
+from kvq_plugin.engines.vllm import BACKENDS, COMPOSITE_BACKENDS, mla, patches, peers
 from kvq_plugin.engines.vllm.formats import CACHE_DTYPES
 from kvq_plugin.engines.vllm.writer import (
     CACHELESS_ATTENTION,
@@ -19,6 +19,16 @@ from kvq_plugin.runtime.facts import BIDIRECTIONAL_SPANS, BackendFacts, LayerFac
 from kvq_plugin.runtime.sharding import HeadShard
 from kvq_plugin.shaping.channel_order import EngineChannels
 
+# These write and read by the layer's scales, as they would by a checkpoint's.
+_SCALING_BACKENDS = (
+    *BACKENDS,
+    *COMPOSITE_BACKENDS,
+    "FLASH_ATTN_DIFFKV",
+    "TRITON_ATTN_DIFFKV",
+    "ROCM_ATTN",
+)
+_LATENT_SCALING_BACKENDS = ("FLASHMLA", "FLASHINFER_MLA", "TRITON_MLA")
+_MICROBATCHING = "microbatching splits each step"
 _FUSED_WRITES = ("fuse_rope_kvcache", "fuse_qk_norm_rope_kvcache")
 
 
@@ -53,8 +63,8 @@ def fit_unsupported_reason(worker: Any) -> str | None:
     model, parallel = worker.vllm_config.model_config, worker.vllm_config.parallel_config
     context_ranks = parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size
     causes = {
-        limits.CONTEXT_PARALLELISM: context_ranks > 1,
-        limits.MICROBATCHING: parallel.use_ubatching,
+        "context parallelism splits each request": context_ranks > 1,
+        _MICROBATCHING: parallel.use_ubatching,
         "elastic ranks do not start together": parallel.enable_elastic_ep,
         "the model has an encoder": model.is_encoder_decoder,
         "the model pools, and does not generate": model.runner_type == "pooling",
@@ -116,12 +126,12 @@ def _backend(layer: Any, config: Any) -> BackendFacts:
     ranks = max(parallel.decode_context_parallel_size, parallel.prefill_context_parallel_size)
     return BackendFacts(
         names=(backend.get_name(),),
-        scaling_backends=limits.SCALING_BACKENDS,
+        scaling_backends=_SCALING_BACKENDS,
         reads_per_head_scales=backend.get_name() == "FLASH_ATTN"
         and isinstance(layer.impl, CacheWriter)
         and backend.supports_per_head_quant_scales(),
         # An FP8 prefill gathers the cached latents without their scale.
-        reads_latent_scale=backend.get_name() in limits.LATENT_SCALING_BACKENDS
+        reads_latent_scale=backend.get_name() in _LATENT_SCALING_BACKENDS
         and not config.attention_config.use_prefill_query_quantization,
         splits_context=ranks > 1,
     )
@@ -148,8 +158,11 @@ def _write_unsupported_reason(layer: Any) -> str | None:
         return obstacle
     if backend.is_mla():
         return mla.obstacle(layer.impl)
-    if unserved := limits.unserved(backend.get_name()):
-        return unserved
+    if backend.get_name() not in BACKENDS | COMPOSITE_BACKENDS:
+        return (
+            f"kvq does not serve the {backend.get_name()} backend; "
+            f"choose one of {', '.join(BACKENDS)} with --attention-backend"
+        )
     if not isinstance(layer.impl, CacheWriter):
         ours = backend.get_impl_cls()
         if issubclass(ours, CacheWriter) and (
@@ -163,13 +176,13 @@ def _write_unsupported_reason(layer: Any) -> str | None:
 def _attention_unsupported_reason(layer: Any, config: Any) -> str | None:
     backend = layer.get_attn_backend()
     if backend.get_name() != "FLASH_ATTN" or getattr(layer.impl, "prefill_version", 0) != 3:
-        return limits.NEEDS_FA3
+        return "kvq attends only beside FlashAttention-3, which FLASH_ATTN runs on Hopper"
     if f"{backend.__module__}.{backend.__name__}" != BACKENDS["FLASH_ATTN"]:
         return f"{backend.__name__} rearranges each step"
     if layer.impl.batch_invariant_enabled:
-        return limits.BATCH_INVARIANT
+        return "VLLM_BATCH_INVARIANT is set, and kvq's rounding depends on the batch"
     if config.parallel_config.use_ubatching:
-        return limits.MICROBATCHING
+        return _MICROBATCHING
     return None
 
 
