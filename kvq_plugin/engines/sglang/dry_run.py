@@ -11,7 +11,7 @@ import torch
 
 from kvq_plugin.engines.dry_run.gpu import join_ranks
 from kvq_plugin.engines.dry_run.outcome import Capacity, Outcome
-from kvq_plugin.engines.dry_run.stubs import override, stub
+from kvq_plugin.engines.dry_run.stubs import Stub, override, stub
 from kvq_plugin.engines.sglang import launch
 from kvq_plugin.profile.identity import ModelIdentity
 
@@ -88,6 +88,7 @@ def start(flags: Any, stage: int, outcome: Outcome) -> Capacity:
     publish(flags, role="scheduler", ranks=SpawnRanks(world_rank=rank, dp_rank=None, gpu_id=0))
     join_ranks(rank, get_parallel().tp_size * get_parallel().pp_size)
     scheduler = object.__new__(Scheduler)
+    scheduler.ipc_channels = Stub()
     with suppress(StopIteration):
         scheduler.__init__(flags, SimpleNamespace(nccl_port=0))
     runner = scheduler.tp_worker.model_runner

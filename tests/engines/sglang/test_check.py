@@ -11,6 +11,7 @@ pytestmark = pytest.mark.skipif(not find_spec("sglang"), reason="needs SGLang")
 CASES = {
     "kvq4": "KVQ_PROFILE=auto llama --kv-cache-dtype kvq4 --tp 2 --pp-size 2",
     "draft": "llama --speculative-algorithm EAGLE3 --speculative-draft-model-path eagle",
+    "ngram": "llama --speculative-algorithm NGRAM",
     "data parallel": "llama --tp 2 --attn-dp-size 2",
     "too large": "too-large",
     "too deep": "too-deep",
@@ -37,6 +38,10 @@ def test_kvq4_in_each_stage_of_a_pipeline(outcomes):
 def test_a_draft_has_a_cache_and_is_a_tree_by_default(outcomes):
     assert "drafts a tree" in outcomes["draft"]["layers"][0]["attention_reason"]
     assert outcomes["draft"]["capacity"]["bytes_per_token"] == FP8_BYTES * 5 // 4
+
+
+def test_ngram_drafts_keep_sglangs_attention(outcomes):
+    assert "n-gram" in outcomes["ngram"]["layers"][0]["attention_reason"]
 
 
 def test_data_parallel_attention_keeps_all_heads_on_each_rank(outcomes):
