@@ -13,6 +13,8 @@ from support import cards
 
 # Keep vLLM from reporting usage, and from probing NVIDIA's server for prebuilt kernels.
 os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HAS_FLASHINFER_CUBIN="1")
+# A fit takes time, so only the tests of the default leave it on.
+os.environ["KVQ_PROFILE"] = "none"
 
 settings.register_profile(
     "seeded",

@@ -114,6 +114,8 @@ class _SnapshotCollector(Collector):
         info = GaugeMetricFamily("kvq_info", "What is running.", labels=list(facts))
         info.add_metric(list(facts.values()), 1)
         yield info
+        yield CounterMetricFamily("kvq_refits", "Profiles fitted to new weights.", status.refits)
+        yield GaugeMetricFamily("kvq_refit_waiting", "1 if a refit is due.", status.refit_waiting)
         if (drift := status.error_drift) is not None:
             yield GaugeMetricFamily("kvq_error_drift", "The live error over the fit's.", drift)
         if window:

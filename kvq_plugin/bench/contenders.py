@@ -47,7 +47,7 @@ def loaded(config: dict[str, Any], contenders: Mapping[str, Contender]) -> Itera
         for name, (environment, changes, is_shaped) in contenders.items():
             arguments = _ENGINE | {"model": scratch} | changes
             is_kvq4 = arguments["kv_cache_dtype"] == kvq4.KVQ4.name
-            profile = write_profile(folder, config, is_kvq4=is_kvq4) if is_shaped else ""
+            profile = write_profile(folder, config, is_kvq4=is_kvq4) if is_shaped else "none"
             load = partial(TimedEngine, arguments)
             variables = environment | {"KVQ_PROFILE": profile}
             engines[name] = stack.enter_context(started(load, variables, folder / name))

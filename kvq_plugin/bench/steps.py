@@ -6,6 +6,8 @@ The model is half of Llama-8B, in layers and vocabulary, so that all contenders 
 
 from collections.abc import Iterator
 
+import torch
+
 from kvq_plugin.bench.contenders import OURS, STOCK, Contender, decode, loaded, prefill
 from kvq_plugin.bench.models import LLAMA_8B
 from kvq_plugin.bench.results import KVQ, KVQ_PRECISE, VLLM, Throughput
@@ -20,6 +22,7 @@ LONG_BATCH = (32, 16384)  # requests, context
 SHORT_BATCHES = ((1, 128), (128, 128), (256, 128))
 PREFILLS = ((2, 0, 8192), (4, 4096, 4096), (8, 4096, 256))  # requests, cached tokens, new tokens
 _LONG_CACHE_BYTES, _SHORT_CACHE_BYTES = 18 * 2**30, 5 * 2**30
+_THREE_LONG_CACHES_BYTES = 100 * 2**30  # with their engines
 
 
 def measure() -> Iterator[Throughput]:
@@ -30,12 +33,15 @@ def measure() -> Iterator[Throughput]:
 def _measure_model(*, is_wide: bool) -> Iterator[Throughput]:
     long = {"kv_cache_memory_bytes": _LONG_CACHE_BYTES}
     contenders = {VLLM: Contender(STOCK, long), KVQ: Contender(OURS, long)}
+    timed_long = [VLLM, KVQ]
     if not is_wide:
-        short = {"kv_cache_memory_bytes": _SHORT_CACHE_BYTES}
-        contenders[KVQ_PRECISE] = Contender(OURS, short, is_shaped=True)
+        has_room = torch.cuda.get_device_properties(0).total_memory > _THREE_LONG_CACHES_BYTES
+        cache = long if has_room else {"kv_cache_memory_bytes": _SHORT_CACHE_BYTES}
+        contenders[KVQ_PRECISE] = Contender(OURS, cache, is_shaped=True)
+        timed_long += [KVQ_PRECISE] * has_room
     with loaded(HALF_MODEL | WIDE_HEADS if is_wide else HALF_MODEL, contenders) as engines:
         note = ", heads of 256" if is_wide else ""
-        with_large_cache = {name: engines[name] for name in (VLLM, KVQ)}
+        with_large_cache = {name: engines[name] for name in timed_long}
         yield decode(with_large_cache, *LONG_BATCH, note, required=1.5 if is_wide else 1.1)
         for batch in SHORT_BATCHES:
             yield decode(engines, *batch, note, required=1)

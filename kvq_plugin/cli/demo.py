@@ -16,9 +16,9 @@ def demo(
     prompt: Annotated[str, typer.Option(help="What to ask the model.")] = PROMPT,
     tokens: Annotated[int, typer.Option(min=1, max=2048, help="The most to generate.")] = 64,
 ) -> None:
-    """Generate text through a paged FP8 cache: stock FP8, kvq and `precise`, side by side.
+    """Generate text through a paged FP8 cache: stock FP8 and kvq, side by side.
 
-    It calibrates a small model first, which takes about a minute on two cores.
+    It first fits the default profile to a small model, which takes about a minute on two cores.
     """
     from kvq_plugin.demo.generate import chat_tokens, reply
     from kvq_plugin.demo.paged_cache import PagedFp8Cache, PlainCache
@@ -56,16 +56,15 @@ def demo(
         ["KL (nats)", "0", *(f"{found.kl[name]:.5f}" for name in found.kl)],
         ["Same top token", "100%", *(f"{found.top1[name]:.1%}" for name in found.kl)],
     ]
-    print_table(["", "Unquantised", "Stock FP8", "kvq", "kvq precise"], rows)
+    print_table(["", "Unquantised", "Stock FP8", "kvq, no profile", "kvq, default"], rows)
     gain = {name: found.kl["stock"] / kl for name, kl in found.kl.items()}
     writer = "the PyTorch references, on the CPU"
     if has_gpu:
         writer = f"the PyTorch references: {why}" if (why := kernels.load()) else "the CUDA kernels"
     typer.echo(
-        f"Where kvq's attention serves, the flag alone has {gain['kvq']:.1f} times less error "
-        "than stock FP8.\n"
-        f"precise has {gain['profile']:.1f} times less error than stock FP8, "
-        f"over {found.tokens:,} tokens that calibration did not see.\n"
+        f"Where kvq's attention serves, the default has {gain['profile']:.1f} times less error "
+        f"than stock FP8, over {found.tokens:,} tokens that calibration did not see.\n"
+        f"With no profile (KVQ_PROFILE=none), kvq has {gain['kvq']:.1f} times less.\n"
         f"kvq also keeps the last {DEFAULT_TOKENS} tokens unrounded. "
         f"The FP8 caches were written by {writer}."
     )

@@ -25,7 +25,7 @@ _HARMLESS = re.compile(r"(?im)^.*(?:warn|failed to import$).*(?:\nTraceback.*\n(
 _RAY_PREFIXES = "VLLM_RAY_EXTRA_ENV_VAR_PREFIXES_TO_COPY"  # Ray's workers inherit nothing else.
 _WITHOUT_PROFILE = {
     "KVQ_DISABLE": "0",
-    "KVQ_PROFILE": "",
+    "KVQ_PROFILE": "none",
     "KVQ_DRAFT_PROFILE": "",
     "KVQ_PEERS_PROFILE": "",
     "KVQ_ATTENTION": "auto",

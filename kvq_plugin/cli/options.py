@@ -20,8 +20,9 @@ ModelAndFlags = Annotated[
 ServedProfile = Annotated[
     str | None,
     typer.Option(
-        help="A profile's path or hf://ORG/REPO; bundled, for the model's own kvq.profile; or "
-        "auto, to fit one at the first start and reuse it. The same as setting KVQ_PROFILE."
+        help="By default, one is fitted at the first start and reused. Or none; auto, which stops "
+        "where the default would serve without one; a path or hf://ORG/REPO; or bundled, for the "
+        "model's own kvq.profile. The same as setting KVQ_PROFILE."
     ),
 ]
 Text = Annotated[

@@ -40,8 +40,8 @@ def environment_for(
 
     environment = {**os.environ, **engine.launch.environment()}
     paths = {"KVQ_DRAFT_PROFILE": draft_profile or settings.draft_profile_path()}
-    if profile and profile.strip().lower() == settings.AUTO:
-        environment["KVQ_PROFILE"] = settings.AUTO
+    if profile and profile.strip().lower() in (settings.AUTO, settings.NONE):
+        environment["KVQ_PROFILE"] = profile
     else:
         paths["KVQ_PROFILE"] = Path(profile) if profile else settings.profile_path()
     models = {"KVQ_PROFILE": flags.model_of(flags.values_of(arguments))}

@@ -11,7 +11,7 @@ from kvq_plugin.runtime import sampler
 from kvq_plugin.runtime.facts import AttentionMode
 
 REMEDY = "Upgrade kvq-plugin, or set KVQ_DISABLE=1."  # when an engine has changed under kvq
-AUTO = "auto"
+AUTO, NONE = "auto", "none"
 PEERS_VARIABLE = "KVQ_PEERS_PROFILE"
 DISABLED_PEER = (
     f"{PEERS_VARIABLE} says that the peers' caches hold a profile, which this engine cannot read "
@@ -31,15 +31,29 @@ def is_probe_on() -> bool:
 
 
 def profile_path() -> Path | None:
-    return None if is_profile_auto() else _path_in("KVQ_PROFILE")
+    return None if _profile_word() in (AUTO, NONE) else _path_in("KVQ_PROFILE")
 
 
 def is_profile_auto() -> bool:
-    return os.environ.get("KVQ_PROFILE", "").strip().lower() == AUTO
+    """Unlike the default, it stops a start that cannot have its profile."""
+    return _profile_word() == AUTO
+
+
+def is_profile_default() -> bool:
+    return not _profile_word()
+
+
+def fits_own_profile() -> bool:
+    return is_profile_auto() or is_profile_default()
+
+
+def is_profile_required() -> bool:
+    """Whether the operator has asked for one."""
+    return _profile_word() not in ("", NONE) or bool(peers_profile())
 
 
 def profile_store() -> Path:
-    """Where `auto` keeps its profiles."""
+    """Where an engine keeps the profiles that it fits."""
     cache = _path_in("XDG_CACHE_HOME") or Path("~/.cache")
     return (_path_in("KVQ_PROFILE_DIR") or cache / "kvq" / "profiles").expanduser().absolute()
 
@@ -75,6 +89,10 @@ def sampling_percent() -> float:
     if not re.fullmatch(r"[0-9]*\.?[0-9]+", text) or float(text) > 100:
         raise InputError(f"KVQ_SAMPLING_PERCENT must be a number from 0 to 100, not {text!r}")
     return float(text)
+
+
+def _profile_word() -> str:
+    return os.environ.get("KVQ_PROFILE", "").strip().lower()
 
 
 def _path_in(variable: str) -> Path | None:

@@ -2,89 +2,108 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kvq_plugin.engines.job import Job
 from kvq_plugin.engines.live.ranks import gather
-from kvq_plugin.engines.settings import is_probe_on, is_profile_auto, profile_path
+from kvq_plugin.engines.refit import Refitter
+from kvq_plugin.engines.settings import (
+    PEERS_VARIABLE,
+    fits_own_profile,
+    is_probe_on,
+    is_profile_auto,
+    is_profile_default,
+    peers_profile,
+    profile_path,
+)
 from kvq_plugin.errors import InputError, about_file, one_line
 from kvq_plugin.formats.cache_format import CacheFormat
-from kvq_plugin.runtime.announcement import UNUSED_PROFILE
+from kvq_plugin.runtime.announcement import UNUSED_PROFILE, fits_nothing
 from kvq_plugin.runtime.obstacles import SCALES_ONLY, needs_profile
 from kvq_plugin.runtime.worker import WorkerRuntime
 
 if TYPE_CHECKING:
     from kvq_plugin.engines.live.model import LiveModel
 
+LORA = "a LoRA adapter can change Q and K, and a fit sees only the base model"
+
 
 def require_profile_for(format: CacheFormat) -> None:
     """The plan would refuse too, but only once the weights are loaded."""
-    if format.needs_profile and not (profile_path() or is_profile_auto() or Job.from_environment()):
+    if format.needs_profile and not (
+        profile_path() or fits_own_profile() or Job.from_environment()
+    ):
         raise InputError(needs_profile(format))
 
 
-def cannot_fit_auto(cause: str) -> InputError:
-    return InputError(
-        f"KVQ_PROFILE=auto cannot fit inside this engine: {cause}; "
-        "make a profile with `kvq calibrate`, and name that"
-    )
-
-
-def require_real_weights(*, has_dummy_weights: bool, has_quantized_cache: bool) -> None:
-    """A fit to random weights would ruin the real ones that follow."""
+def require_real_weights(*, has_dummy_weights: bool) -> None:
     if has_dummy_weights and (job := Job.from_environment()):
         from kvq_plugin.engines.live.calibration import refuse
 
         refuse(job, "dummy weights cannot be fitted; leave out --load-format dummy")
-    if has_dummy_weights and has_quantized_cache and is_profile_auto():
+
+
+@dataclass(frozen=True, kw_only=True)
+class StartFacts:
+    """What decides whether a worker fits a profile, before it has looked at its layers."""
+
+    has_quantized_cache: bool
+    needs_profile: bool  # Its format does.
+    has_dummy_weights: bool
+    has_peers: bool
+    fit_unsupported_reason: str | None  # why the adapter cannot run this worker's model
+    refit_unsupported_reason: str | None  # why it cannot do so once it serves
+    default_unsupported_reason: str | None  # why a profile is unsafe unless it is asked for
+
+
+def no_fit_reason(facts: StartFacts) -> str | None:
+    """Why a worker that would fit its own profile does not. Raises where it must have one."""
+    is_strict = is_profile_auto() or facts.needs_profile
+    cause = facts.fit_unsupported_reason
+    if facts.has_dummy_weights:
+        peers = "the peers could not follow a refit" if facts.has_peers else None
+        if later := facts.refit_unsupported_reason or peers:
+            cause = cause or f"dummy weights cannot be fitted, and {later}"
+    if is_strict and cause:
         raise InputError(
-            "KVQ_PROFILE=auto cannot fit dummy weights. Run `kvq calibrate MODEL --recipe precise "
-            "-o FILE` on the real ones, with `--cache kvq4` for that cache, and set "
-            "KVQ_PROFILE=FILE; it is probed when the weights arrive"
+            f"KVQ_PROFILE=auto cannot fit inside this engine: {cause}; "
+            "make a profile with `kvq calibrate`, and name that"
         )
+    if is_strict:
+        return None
+    if facts.has_peers and not peers_profile():
+        return f"cached bytes leave this engine, and {PEERS_VARIABLE} is not set"
+    return cause or facts.default_unsupported_reason
 
 
 class Startup:
     """The imports wait until they are needed, because a start without a profile needs none."""
 
-    def __init__(
-        self,
-        runtime: WorkerRuntime,
-        *,
-        has_quantized_cache: bool,
-        has_dummy_weights: bool,
-        fit_unsupported_reason: str | None,
-    ) -> None:
-        """`fit_unsupported_reason` says why the adapter cannot run this worker's model."""
-        require_real_weights(
-            has_dummy_weights=has_dummy_weights, has_quantized_cache=has_quantized_cache
-        )
-        self._runtime, self._job = runtime, Job.from_environment()
-        self._fit_unsupported_reason = fit_unsupported_reason
-        self._can_run = not fit_unsupported_reason and (
-            has_quantized_cache or self._job is not None
-        )
-        self._is_auto = is_profile_auto() and has_quantized_cache
-        self._may_probe = has_quantized_cache and is_probe_on() and not has_dummy_weights
-        has_probe = (
-            has_quantized_cache
-            and is_probe_on()
-            and bool(runtime.profile and runtime.profile.probe)
-        )
-        self.will_fit = self._is_auto or self._job is not None
-        self.knows_model = self._can_run and (self.will_fit or has_probe)
-
-        if is_profile_auto() and not has_quantized_cache:
-            runtime.warn(UNUSED_PROFILE)
-        if fit_unsupported_reason and self._job:
+    def __init__(self, runtime: WorkerRuntime, facts: StartFacts) -> None:
+        require_real_weights(has_dummy_weights=facts.has_dummy_weights)
+        self._runtime, self._facts, self._job = runtime, facts, Job.from_environment()
+        is_quantized, unsupported = facts.has_quantized_cache, facts.fit_unsupported_reason
+        if unsupported and self._job:
             from kvq_plugin.engines.live.calibration import refuse
 
-            refuse(self._job, f"cannot fit inside this engine: {fit_unsupported_reason}")
-        if fit_unsupported_reason and self._is_auto:
-            raise cannot_fit_auto(fit_unsupported_reason)
-        if has_probe and (cause := fit_unsupported_reason or has_dummy_weights):
-            when = f": {cause}" if fit_unsupported_reason else " until real weights arrive"
+            refuse(self._job, f"cannot fit inside this engine: {unsupported}")
+        if is_profile_auto() and not is_quantized:
+            runtime.warn(UNUSED_PROFILE)
+        self.fits_own = fits_own_profile() and is_quantized and not self._job
+        if self.fits_own and (cause := no_fit_reason(facts)):
+            runtime.warn(fits_nothing(cause))
+            self.fits_own = False
+
+        has_probe = (
+            is_quantized and is_probe_on() and bool(runtime.profile and runtime.profile.probe)
+        )
+        self._can_run = not unsupported and (is_quantized or self._job is not None)
+        self.will_fit = self.fits_own or self._job is not None
+        self.knows_model = self._can_run and (self.will_fit or has_probe)
+        if has_probe and (unsupported or facts.has_dummy_weights):
+            when = f": {unsupported}" if unsupported else " until real weights arrive"
             runtime.logger.info("kvq does not probe the model against the profile%s.", when)
 
     def run(
@@ -100,7 +119,7 @@ class Startup:
             self._test_attention(live())
         elif runtime.attention:
             runtime.logger.info(
-                "kvq cannot test its attention here: %s.", self._fit_unsupported_reason
+                "kvq cannot test its attention here: %s.", self._facts.fit_unsupported_reason
             )
 
     def _attach_with_profile(self, model: "LiveModel", attach: Callable[[], None]) -> None:
@@ -109,10 +128,18 @@ class Startup:
         runtime = self._runtime
         if self._job:
             calibration.carry_out(self._job, model)
-        is_fresh = self._is_auto and auto.provide(runtime, model)
+        has_dummy_weights, is_unprobed = self._facts.has_dummy_weights, True
+        if self.fits_own:
+            is_unprobed = auto.provide(runtime, model, has_dummy_weights=has_dummy_weights)
         attach()
         profile, info = runtime.profile, runtime.state.profile
-        if not (self._may_probe and profile and profile.probe and info) or is_fresh:
+        if (
+            not (is_unprobed and is_probe_on() and profile and profile.probe and info)
+            or has_dummy_weights
+        ):
+            return
+        if is_profile_default() and runtime.may_refit:
+            Refitter(runtime, lambda: model).refit()  # It keeps a profile that suits.
             return
         try:
             finding = probing.probe(profile, model)
@@ -131,7 +158,7 @@ class Startup:
             )
         if finding.harm:
             with about_file(Path(info.path)):
-                raise InputError(finding.harm + ", after deleting this file" * self._is_auto)
+                raise InputError(finding.harm + ", after deleting this file" * self.fits_own)
         probing.record(finding, runtime)
 
     def _test_attention(self, model: "LiveModel") -> None:
@@ -152,7 +179,13 @@ class Startup:
     def _ranks_agree(self, world: Any) -> bool:
         """Ranks run the model together, so one that skipped it would leave the others waiting."""
         profile = self._runtime.state.profile
+        is_optional = is_profile_default() and not (self._facts.needs_profile or self._job)
         plans = gather(world, (self.will_fit, self.knows_model, profile and profile.sha256))
-        if len(set(plans)) > 1 and any(will_fit for will_fit, *_ in plans):
-            raise InputError("only some workers are asked to fit; set KVQ_PROFILE on every node")
+        if len(set(plans)) > 1:
+            if any(gather(world, self.will_fit and not is_optional)):
+                raise InputError(
+                    "only some workers are asked to fit; set KVQ_PROFILE on every node"
+                )
+            if self.will_fit:
+                self._runtime.warn(fits_nothing("KVQ_PROFILE differs between the workers"))
         return len(set(plans)) == 1

@@ -21,11 +21,18 @@ HEADER = (
 LABELS = {
     UNQUANTISED: "Unquantised",
     "stock": "Stock FP8",
-    "kvq": "kvq, flag alone",
+    "kvq": "kvq, no profile",  # KVQ_PROFILE=none would be cut short in 80 columns.
+    "default": "kvq, default",
     "profile": "With the profile",
     "kvq4": "kvq4",
 }
-COLOURS = {"stock": "#d55e00", "kvq": "#56b4e9", "profile": "#0072b2", "kvq4": "#009e73"}
+COLOURS = {
+    "stock": "#d55e00",
+    "kvq": "#56b4e9",
+    "default": "#0072b2",
+    "profile": "#0072b2",
+    "kvq4": "#009e73",
+}
 _FLOAT_NOISE = 1e-7  # A KL inside the window is 0 but for this, and would stretch the log axis.
 
 

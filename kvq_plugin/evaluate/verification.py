@@ -21,7 +21,7 @@ class Comparison(BaseModel):
 
 
 class Verification(BaseModel):
-    """Figures are by variant: "stock", "kvq" (the flag alone) and "profile"."""
+    """Figures are by variant: "stock", "kvq" (KVQ_PROFILE=none) and "profile"."""
 
     format_version: int = 1
     model: str
@@ -46,12 +46,18 @@ class Verification(BaseModel):
     noise: float  # a smaller gap between the last two variants' KLs means nothing
     verdict: str  # the last variant against the one before, but "worse" if it is worse than stock
     max_kl: float  # the most that counts as enough
-    flag_is_enough: bool | None  # None where the flag alone was not measured, or inside the window
+    flag_is_enough: bool | None  # of "kvq"; None where that was not measured, or inside the window
     positions: list[int]  # where each bin of kl_by_position starts
     kl_by_position: dict[str, list[float]]
     error_by_layer: dict[str, dict[int, float]]
     recall: Recall | None
+    is_default_profile: bool = False  # "profile" was fitted here, as an engine would fit it
+    fit_failure: str | None = None  # why the default has no profile for this model
 
     def kind_of(self, variant: str) -> str:
-        """A profile for another format than FP8 goes by that format's name."""
-        return self.cache if variant == "profile" and self.cache != FP8 else variant
+        """A profile goes by its format's name, or by "default" if it is FP8's default one."""
+        if variant != "profile":
+            return variant
+        if self.cache != FP8:
+            return self.cache
+        return "default" if self.is_default_profile else variant

@@ -1,7 +1,7 @@
 """What FP8 costs a model: as the engines ship it, with kvq's attention and with a profile."""
 
 import math
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from pathlib import Path
 
 import torch
@@ -59,11 +59,9 @@ def verify(
     """Scores every token as if it had been decoded. Stock attention needs a profile."""
     if profile:
         profile.model.require_same_as(model.identity)
-    if model.context and length > model.context:
-        raise InputError(f"--length is {length}, but the model holds {model.context} tokens")
+    sequences = select_sequences(model, path, length, max_tokens)
     last_position = _last_position(model, profile, length)
     cache = (profile and profile.recipe.cache) or FP8
-    sequences = _select(text.sequences(path, model.tokenizer, length), max_tokens, path)
     serving = plan_serving(
         model, mode if attention == "kvq" else "stock", draft_tokens, FITTED[cache]
     )
@@ -164,8 +162,13 @@ def _recall(
     )
 
 
-def _select(sequences: Iterator[list[int]], max_tokens: int, path: Path) -> list[list[int]]:
+def select_sequences(
+    model: LoadedModel, path: Path, length: int, max_tokens: int
+) -> list[list[int]]:
     """Whole sequences, until they hold `max_tokens`."""
+    if model.context and length > model.context:
+        raise InputError(f"--length is {length}, but the model holds {model.context} tokens")
+    sequences = text.sequences(path, model.tokenizer, length)
     selected, tokens = [], 0
     for sequence in (sequence for sequence in sequences if len(sequence) > 1):
         selected.append(sequence)

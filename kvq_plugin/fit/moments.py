@@ -15,6 +15,7 @@ from kvq_plugin.sources.protocol import Attend
 
 GAPPED_SHARE = 0.2
 _TINY = 1e-30
+_HEADS_AT_ONCE = 8
 
 # Stacks a tensor with those of the other ranks that hold the same KV heads.
 Copies = Callable[[Tensor], Tensor]
@@ -74,9 +75,13 @@ class MomentSums:
         return not self._sums
 
     def add(self, q: Tensor, k: Tensor, v: Tensor, attend: Attend) -> None:
-        by_head = zip(q[0].unflatten(0, (k.shape[1], -1)), k[0], v[0], strict=True)
-        sums = zip(*(_head_sums(*head, attend) for head in by_head), strict=True)
-        found = [torch.stack(one, dim=1) for one in sums]
+        # A GPU is bound by launches, and a CPU by its cache.
+        heads = _HEADS_AT_ONCE if k.is_cuda else 1
+        parts = (x.split(heads) for x in (q[0].unflatten(0, (k.shape[1], -1)), k[0], v[0]))
+        sums = zip(
+            *(_head_sums(q, k, v, attend) for q, k, v in zip(*parts, strict=True)), strict=True
+        )
+        found = [torch.cat(one, dim=1) for one in sums]
         self._sums = list(map(torch.add, self._sums, found)) if self._sums else found
 
     def means(self, copies: Copies = no_copies) -> Moments:
@@ -86,27 +91,27 @@ class MomentSums:
 
 
 def _head_sums(q: Tensor, k: Tensor, v: Tensor, attend: Attend) -> list[Tensor]:
-    """Q is [group, tokens, head_size]. K's offset can be huge, so fp32 never sees it."""
-    centred, v = k.float() - k.float().mean(0), v.float()
-    position = torch.arange(len(k), device=k.device)
+    """Q is [heads, group, tokens, head_size]. K's offset can be huge, so fp32 never sees it."""
+    centred, v = k.float() - k.float().mean(1, keepdim=True), v.float()
+    position = torch.arange(k.shape[1], device=k.device)
     distance = position[:, None] - position
-    is_hidden = (distance < 0) | (distance >= (attend.window or len(k)))
-    logits = q.float() @ centred.T * (attend.scaling or k.shape[-1] ** -0.5)
-    p = logits.masked_fill_(is_hidden, -torch.inf).softmax(-1).flatten(0, 1)
+    is_hidden = (distance < 0) | (distance >= (attend.window or k.shape[1]))
+    logits = q.float() @ centred.mT[:, None] * (attend.scaling or k.shape[-1] ** -0.5)
+    p = logits.masked_fill_(is_hidden, -torch.inf).softmax(-1).flatten(1, 2)
     # Denormal numbers are very slow on a CPU.
     p.masked_fill_(p < 1e-9, 0)
     cost = (p * torch.cdist(p @ v, v)).square_()
 
-    # [weighting, queries or keys, 1]
-    by_query = torch.stack([cost.sum(1), p.sum(1)])[..., None].double() + _TINY
-    by_key = torch.stack([cost.sum(0), p.sum(0)])[..., None].double() + _TINY
+    # [weighting, heads, queries or keys, 1]
+    by_query = torch.stack([cost.sum(-1), p.sum(-1)])[..., None].double() + _TINY
+    by_key = torch.stack([cost.sum(-2), p.sum(-2)])[..., None].double() + _TINY
     attended = p @ centred
     cross = torch.stack([cost @ centred, attended]).double().mT @ attended.double()
     spread = _outer(centred, by_key) + _outer(attended, by_query) - cross - cross.mT
-    by_key[1] = len(q)  # Any key may matter in other text.
-    key_sum = (k.double() * by_key).sum(1, keepdim=True)
-    weight = by_query.sum(1, keepdim=True)
-    return [weight, _outer(q.flatten(0, 1), by_query), key_sum, _outer(k, by_key), spread]
+    by_key[1] = q.shape[1]  # Any key may matter in other text.
+    key_sum = (k.double() * by_key).sum(-2, keepdim=True)
+    weight = by_query.sum(-2, keepdim=True)
+    return [weight, _outer(q.flatten(1, 2), by_query), key_sum, _outer(k, by_key), spread]
 
 
 def _outer(rows: Tensor, weights: Tensor) -> Tensor:

@@ -1,7 +1,8 @@
 """The precise recipe: absmax's scales, and for each head the shaping that serves it best."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import groupby
 from pathlib import Path
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 from kvq_plugin.errors import InputError
 from kvq_plugin.fit import absmax, join
 from kvq_plugin.fit.candidates import candidates, uniform_candidates
-from kvq_plugin.fit.moments import ContextMoments
+from kvq_plugin.fit.moments import ContextMoments, Moments
 from kvq_plugin.fit.rotary import Rotations, measure_rotations
 from kvq_plugin.fit.samples import SEQUENCE_TOKENS, Corpus, Sample, first_tokens
 from kvq_plugin.fit.settings import Settings
@@ -22,6 +23,8 @@ from kvq_plugin.shaping.transform import MAX_HEAD_SIZE, Shaping
 from kvq_plugin.sources import text
 from kvq_plugin.sources.protocol import Attend, Source
 
+_GPU_BATCH_ENTRIES = 2**21  # of one matrix for each head; the solver holds about 50 of those
+
 
 class _Fit:
     """What the passes over the text gather: first moments, and then trials."""
@@ -29,6 +32,8 @@ class _Fit:
     def __init__(self, model: Source, rotations: dict[int, Rotations]) -> None:
         self._model, self._rotations = model, rotations
         self._may_offset: dict[int, bool] = {}
+        self._heads: dict[int, int] = {}
+        self._batch_entries = 0
         self.maxima = absmax.Maxima()
         self.moments = {
             layer: ContextMoments(one)
@@ -47,22 +52,42 @@ class _Fit:
                 self.moments.pop(layer, None)
             if layer in self.moments:
                 self.moments[layer].add(q, k, v, attend, has_gaps=sample.has_gaps)
+            self._heads[layer], self._batch_entries = k.shape[1], _GPU_BATCH_ENTRIES * k.is_cuda
             self._may_offset[layer] = attend.ignores_a_common_shift
             return self.maxima(layer, q, k, v, attend)
 
         self._model.run(tap, sample.tokens, sample.positions)
         self.maxima.require_finite()
 
-    def solve(self, layer: int, settings: Settings) -> None:
-        moments = self.moments.pop(layer).means(partial(self._model.ranks.copies, layer))
-        may_offset, rounds_query = self._may_offset[layer], settings.attention == "stock"
+    def groups(self) -> Iterator[list[int]]:
+        """Layers that are solved as one batch of heads, since a GPU's launches outlast its sums."""
+
+        def kind(layer: int) -> tuple[int, bool]:
+            return self._rotations[layer].head_size, self._may_offset[layer]
+
+        for (head_size, _), alike in groupby(
+            sorted(self.moments, key=lambda one: (kind(one), one)), kind
+        ):
+            layers = list(alike)
+            count = max(self._batch_entries // (self._heads[layers[0]] * head_size**2), 1)
+            yield from (layers[first : first + count] for first in range(0, len(layers), count))
+
+    def solve(self, layers: list[int], settings: Settings) -> None:
+        copies = self._model.ranks.copies
+        parts = [self.moments.pop(layer).means(partial(copies, layer)) for layer in layers]
+        moments = Moments(*map(torch.cat, zip(*(vars(one).values() for one in parts), strict=True)))
+        may_offset, rounds_query = self._may_offset[layers[0]], settings.attention == "stock"
         if settings.format.is_uniform:
             found = uniform_candidates(moments, may_offset=may_offset)
         else:
             found = candidates(moments, may_offset=may_offset, rounds_query=rounds_query)
-        self.trials[layer] = Trial(
-            found, settings.headroom, settings.format, rounds_query=rounds_query
-        )
+        first = 0
+        for layer in layers:
+            own = [shaping.of_heads(first, self._heads[layer]) for shaping in found]
+            first += self._heads[layer]
+            self.trials[layer] = Trial(
+                own, settings.headroom, settings.format, rounds_query=rounds_query
+            )
 
     def unsupported_reason(self, format: CacheFormat) -> str | None:
         """Why a layer cannot be shaped for the format, once a sample has been surveyed."""
@@ -128,9 +153,9 @@ def calibrate(
     if settings.format.needs_profile:
         for cause in filter(None, model.ranks.gather(fit.unsupported_reason(settings.format))):
             raise InputError(f"this model cannot have a {settings.cache} cache: {cause}; use FP8")
-    for done, layer in enumerate(layers := sorted(fit.moments), start=1):
-        fit.solve(layer, settings)
-        stage(1)(done / len(layers))
+    for done, group in enumerate(groups := list(fit.groups()), start=1):
+        fit.solve(group, settings)
+        stage(1)(done / len(groups))
     for sample in corpus.samples(held_out=True, on_progress=stage(2)):
         fit.try_on(sample)
 

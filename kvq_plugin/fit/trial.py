@@ -11,6 +11,7 @@ from kvq_plugin.fit.moments import Copies, no_copies
 from kvq_plugin.formats.cache_format import CacheFormat
 from kvq_plugin.ops.attention.window import DEFAULT_TOKENS
 from kvq_plugin.profile.profile import scale_for
+from kvq_plugin.shaping.op import shape_qk
 from kvq_plugin.shaping.round_trip import Storage, round_trip
 from kvq_plugin.shaping.tables import ShapingTables
 from kvq_plugin.shaping.transform import KEY, QUERY, Shaping
@@ -74,11 +75,13 @@ class Trial:
         """Q, cached K, and K as the recent window holds it."""
         tables, scale = ShapingTables.of(shaping, k.device), shaping.key_scale
         query, key = (x[0].transpose(0, 1) for x in (q, k))
-        storage = Storage(self._format, scale, scale, tables)
-        seen = round_trip(query, key, key, storage, round_query=self._rounds_query)
-        return [
-            x.transpose(0, 1)[None].to(q.dtype) for x in (seen.query, seen.key, seen.recent_key)
-        ]
+        if self._rounds_query:  # Then there is no window, and one launch does it.
+            query, key = shape_qk(query.to(k.dtype), key, scale, tables)
+            recent_key = key
+        else:
+            storage = Storage(self._format, scale, scale, tables)
+            query, key, _, recent_key, _ = round_trip(query, key, key, storage)
+        return [x.transpose(0, 1)[None].to(q.dtype) for x in (query, key, recent_key)]
 
     def _in_range(self, shaping: Shaping, peaks: Tensor) -> Shaping:
         """Q must fit at scale 1, because some engines cast it as it is. K takes up the excess."""

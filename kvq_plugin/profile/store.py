@@ -1,4 +1,4 @@
-"""Where KVQ_PROFILE=auto keeps a profile. The first that is stored under a key stays."""
+"""Where an engine keeps a profile that it fitted. The first that is stored under a key stays."""
 
 import tempfile
 from pathlib import Path
@@ -26,7 +26,7 @@ class StoredProfile:
                 return None
         except OSError as error:
             raise InputError(
-                f"KVQ_PROFILE=auto has no profile for this model yet, and cannot store one in "
+                f"kvq has no profile for this model yet, and cannot store one in "
                 f"{self.path.parent}: {error.strerror}. Set KVQ_PROFILE_DIR to a folder that "
                 "it can write."
             ) from None
@@ -34,7 +34,7 @@ class StoredProfile:
             return load_profile(self.path)
         except InputError as error:
             raise InputError(
-                f"KVQ_PROFILE=auto cannot use its stored profile. Delete {self.path.parent}, and "
+                f"kvq cannot use its stored profile. Delete {self.path.parent}, and "
                 f"the next start fits it again. {error}"
             ) from None
 

@@ -15,6 +15,10 @@ UNUSED_PROFILE = "KVQ_PROFILE is not used, because the KV cache is not FP8."
 NO_DRAFT = "KVQ_DRAFT_PROFILE is not used, because no draft model has an FP8 cache of its own."
 
 
+def fits_nothing(cause: str) -> str:
+    return f"kvq fits nothing, and serves without a profile: {cause}."
+
+
 def announce(
     state: WorkerState,
     logger: Logger,

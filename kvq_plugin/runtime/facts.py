@@ -74,6 +74,8 @@ class WorkerFacts:
     has_quantized_cache: bool  # in a format that kvq knows
     stage: Collection[int] | None = None  # under pipeline parallelism, its layers with such caches
     profile_is_auto: bool = False  # then a layer that cannot be shaped keeps scales alone
+    profile_is_optional: bool = False  # and one that cannot take its scales keeps the engine's
+    may_refit: bool = False  # The profile may be replaced while the engine runs.
 
     attention: AttentionMode = "stock"
     recent_tokens: int = 0

@@ -58,6 +58,8 @@ def merge(reports: Sequence[tuple[WorkerState, bytes]]) -> Snapshot:
         # Under pipeline parallelism, only the last stage has the draft model.
         draft_profile=next(filter(None, (worker.draft_profile for worker, _ in reports)), None),
         probe_distance=first.probe_distance,
+        refits=first.refits,
+        refit_waiting=any(worker.refit_waiting for worker, _ in reports),
         workers=len(reports),
         recent_window=_window([worker for worker, _ in reports]),
         warnings=list(_warnings([worker for worker, _ in reports])),

@@ -8,7 +8,6 @@ from kvq_plugin.formats.fp8 import SHAPED_FORMAT
 from kvq_plugin.ops.attention.checks import MAX_HEAD_SIZE, PACK
 from kvq_plugin.ops.attention.heuristics import most_query_rows
 from kvq_plugin.runtime.facts import LayerFacts, WorkerFacts
-from kvq_plugin.shaping.transform import Shaping
 
 SCALES_ONLY = "a profile made with --recipe absmax has no such limit"
 
@@ -65,7 +64,7 @@ def to_scaling_a_latent(layer: LayerFacts) -> str | None:
     return f"as it is set up here, {layer.backend.name} reads no scale for MLA's latent"
 
 
-def to_shaping(layer: LayerFacts, shaping: Shaping, *, is_shared: bool) -> str | None:
+def to_shaping(layer: LayerFacts, *, has_offset: bool, is_shared: bool) -> str | None:
     """Why an unshaped Q or K could meet a shaped one here, or the result would change."""
     if is_shared or layer.shares_with or layer.has_several_modules:
         return "several layers attend to its cache"
@@ -74,7 +73,7 @@ def to_shaping(layer: LayerFacts, shaping: Shaping, *, is_shared: bool) -> str |
         return f"kvq does not write its cache ({layer.write_unsupported_reason})"
     if layer.format and layer.format.range_dtype != SHAPED_FORMAT.dtype:
         return f"its cache is {layer.format.name}; use --kv-cache-dtype fp8_e4m3"
-    if layer.has_sinks_or_softcap and shaping.offset.any():
+    if layer.has_sinks_or_softcap and has_offset:
         return "an offset changes attention with sinks or capped logits; calibrate on this model"
     if layer.backend.splits_context:
         return "context parallelism attends to keys that are not in the cache; turn it off"
@@ -178,6 +177,10 @@ def to_drafting(*, reads_served_cache: bool, has_profile_scales: bool) -> str | 
             "unset KVQ_PROFILE, or turn off speculative decoding"
         )
     return None
+
+
+def without_remedy(cause: str) -> str:
+    return cause.partition("; ")[0]
 
 
 def own_write(backend: str) -> str:

@@ -15,6 +15,7 @@ from kvq_plugin.shaping.channel_order import channel_order
 from kvq_plugin.shaping.transform import Shaping
 
 STOCK_MODE = "KVQ_ATTENTION is stock"
+_ROOM = 16  # It leaves a layer's largest value nine octaves above FP8's subnormals.
 _DRAFT = "it is a draft model's, whose errors the served model corrects"
 FITTED_FOR_KVQ = (
     "the profile was fitted for kvq's attention, and gains less under the engine's; "
@@ -32,6 +33,7 @@ class LayerPlan:
     attention_fallback_reason: str | None = None  # why the engine keeps its own attention kernel
     is_sampled: bool = False  # for the live error
     expected_error: CacheError | None = None
+    has_fixed_scales: bool = False  # A refit must keep them: graphs may hold them as constants.
 
 
 @dataclass(frozen=True)
@@ -116,9 +118,13 @@ def _plan_layer(
     writer = next((one for one in layers if one.name == layer.shares_with), layer)
     if profile is None or layer.format is None or writer.index is None:
         return LayerPlan(left_to_engine, notes=tuple(notes))
-    if cause := obstacles.to_scales(layer, are_for_latent=writer.index in profile.latent_layers):
-        raise InputError(f"cannot be used for {layer.name}: {cause}")
     users = [one for one in layers if writer.name in (one.name, one.shares_with)]
+    for user in users if worker.profile_is_optional else [layer]:
+        if cause := obstacles.to_scales(user, are_for_latent=writer.index in profile.latent_layers):
+            if not worker.profile_is_optional or layer.format.needs_profile:
+                raise InputError(f"cannot be used for {layer.name}: {cause}")
+            notes.append(f"no profile, because {obstacles.without_remedy(cause)}")
+            return LayerPlan(left_to_engine, notes=tuple(notes))
 
     stored = profile.layer(writer.index, writer.heads.total)
     shaping, transforms = None, []
@@ -139,6 +145,9 @@ def _plan_layer(
         own = None if layer.index is None else profile.layers.get(layer.index)
         wanted = LayerScales(stored.k_scale, stored.v_scale, own.q_scale if own else None)
 
+    is_fixed = worker.may_refit and any(attention_fallback_reason(worker, one) for one in users)
+    if is_fixed:
+        wanted = _with_room_to_grow(wanted, is_shaped=shaping is not None)
     per_head = all(one.backend.reads_per_head_scales for one in users)
     notes += collapse_notes(wanted, layer.backend.name, per_head=per_head)
     scales = scales_for_rank(wanted, layer.heads, per_head=per_head, format=layer.format)
@@ -147,8 +156,22 @@ def _plan_layer(
     )
     expected = profile.expected_error.get(writer.index) if is_as_fitted else None
     return LayerPlan(
-        left_to_engine, scales, shaping, tuple(transforms), tuple(notes), expected_error=expected
+        left_to_engine,
+        scales,
+        shaping,
+        tuple(transforms),
+        tuple(notes),
+        expected_error=expected,
+        has_fixed_scales=is_fixed,
     )
+
+
+def _with_room_to_grow(scales: LayerScales, *, is_shaped: bool) -> LayerScales:
+    """Towards stock's scale of 1. Shaped K has the size of shaped Q, which is at 1 already."""
+    roomy = {name: one.maximum((one * _ROOM).clamp_max(1)) for name, one in scales.items()}
+    if is_shaped:
+        roomy["k_scale"] = scales.k_scale.clamp_min(1)
+    return LayerScales(**roomy)
 
 
 def _notes(layer: LayerFacts) -> list[str]:
@@ -162,7 +185,9 @@ def _shaping(
     worker: WorkerFacts, layer: LayerFacts, index: int, profile: Profile, *, is_shared: bool
 ) -> tuple[Shaping, str | None]:
     shaping = profile.shaping_of(index, layer.heads.total, layer.head_size)
-    if cause := obstacles.to_shaping(layer, shaping, is_shared=is_shared):
+    if cause := obstacles.to_shaping(
+        layer, has_offset=bool(shaping.offset.any()), is_shared=is_shared
+    ):
         raise _CannotShape(cause)
     try:
         channels = channel_order(

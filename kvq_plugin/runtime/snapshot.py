@@ -54,6 +54,10 @@ class Status(BaseModel):
         description="How far the model's keys and values were from the profile's, at start-up or "
         "after the last weight update. Null if these weights were not probed.",
     )
+    refits: int = Field(default=0, description="How often new weights have had a new profile.")
+    refit_waiting: bool = Field(
+        default=False, description="Whether a refit waits for the cache to be empty."
+    )
     workers: int
     recent_window: WindowState | None = Field(
         default=None, description="Null unless kvq's attention is used."

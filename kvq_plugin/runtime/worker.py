@@ -15,7 +15,7 @@ from kvq_plugin.ops.cache.stats import WriteCounts
 from kvq_plugin.profile.identity import ModelIdentity
 from kvq_plugin.profile.load import load_profile
 from kvq_plugin.profile.locate import locate
-from kvq_plugin.profile.profile import LayerScales, Profile
+from kvq_plugin.profile.profile import DEFAULT_HEADROOM, LayerScales, Profile
 from kvq_plugin.runtime.announcement import warn, warn_while
 from kvq_plugin.runtime.attention.memory import AttentionMemory
 from kvq_plugin.runtime.clipping import ClippingWatch
@@ -31,6 +31,7 @@ from kvq_plugin.shaping.tables import ShapingTables
 from kvq_plugin.version import __version__
 
 BYPASSED = "the model, its backend or a compiler pass writes the cache without calling kvq"
+IN_MEMORY = Path("a profile in memory")
 
 
 @dataclass
@@ -60,7 +61,8 @@ class WorkerRuntime:
         self.attention: AttentionMemory | None = None  # of the layers that use kvq's attention
         self.profile: Profile | None = None
         self._layers: list[_Served] = []
-        self._has_run = self._has_quantized_cache = False
+        self._has_run = False
+        self._worker = WorkerFacts(config=model_config, max_model_len=0, has_quantized_cache=False)
         self._counters: list[Counters] = []
         self._sampler: Sampler | None = None
         self._clipping: ClippingWatch | None = None  # once graphs are captured
@@ -93,7 +95,11 @@ class WorkerRuntime:
     @property
     def uses_profile(self) -> bool:
         """In any rank's layers, since a pipeline stage may have none of its own."""
-        return self.profile is not None and self._has_quantized_cache
+        return self.profile is not None and self._worker.has_quantized_cache
+
+    @property
+    def may_refit(self) -> bool:
+        return self.uses_profile and self._worker.may_refit
 
     def attach(
         self,
@@ -111,7 +117,7 @@ class WorkerRuntime:
             with about_file(Path(about.path)) if about else nullcontext():
                 raise InputError(plans.cause)
         self.state.workers, self.state.replica = workers, replica
-        self._has_quantized_cache = worker.has_quantized_cache
+        self._worker = worker
         self._carry_out(plans, layers, device)
         if attended := [one for one in self._layers if not one.plan.attention_fallback_reason]:
             facts = [served.layer.facts for served in attended]
@@ -152,6 +158,49 @@ class WorkerRuntime:
                 served.state.notes.append(FITTED_FOR_KVQ)
         self.attention = None
         self.warn(f"{self.state.engine}'s attention kernel is used, because {cause}.")
+
+    def outgrown_layer(self, profile: Profile) -> str | None:
+        """One whose fixed scales would clip what the profile was fitted to, unlike stock's."""
+        for served, new in self._replanned(profile):
+            if served.plan.has_fixed_scales and served.scales and new.scales:
+                for (_, held), (_, wanted) in zip(
+                    served.scales.items(), new.scales.items(), strict=False
+                ):
+                    if ((held < 1) & (wanted > held * DEFAULT_HEADROOM)).any():
+                        return served.state.name
+        return None
+
+    @torch.inference_mode()
+    def replace_profile(self, profile: Profile) -> None:
+        """In place, so graphs stay valid. The cache must be empty, and the same layers shaped."""
+        for served, new in self._replanned(profile):
+            hooks = served.layer.hooks
+            if hooks.tables and new.shaping:
+                fresh = ShapingTables.of(new.shaping, hooks.tables.gain.device)
+                for table, contents in zip(hooks.tables, fresh, strict=True):
+                    table.copy_(contents)
+                if hooks.attention and hooks.attention.has_feedback is not None:
+                    hooks.attention.has_feedback.copy_(fresh.has_feedback())
+            scales = served.plan.scales if served.plan.has_fixed_scales else new.scales
+            served.plan = replace(served.plan, scales=scales)
+            served.state.transforms = list(new.transforms)
+            served.state.expected_error = new.expected_error
+        self.profile, self.state.profile = profile, describe(profile, IN_MEMORY)
+        self.adopt_scales()
+        self.watch_clipping()
+        if self._sampler:
+            self._sampler.reset()
+
+    def _replanned(self, profile: Profile) -> list[tuple[_Served, LayerPlan]]:
+        facts = [served.layer.facts for served in self._layers]
+        plans = plan(replace(self._worker, may_refit=False), facts, profile)
+        if isinstance(plans, Refusal):
+            raise InputError(plans.cause)
+        # A draft model's own cache keeps its own profile.
+        followers = (
+            one for one in self._layers if one.state.index is not None or one.state.shares_with
+        )
+        return [(served, plans[served.state.name]) for served in followers]
 
     def warn(self, warning: str) -> None:
         warn(self.state, self.logger, warning)

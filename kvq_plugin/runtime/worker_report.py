@@ -82,6 +82,8 @@ class WorkerState(BaseModel):
     profile: ProfileInfo | None
     draft_profile: ProfileInfo | None = None
     probe_distance: float | None = None
+    refits: int = 0
+    refit_waiting: bool = False
     workers: int  # in the whole deployment
     replica: str  # workers of one replica see the same tokens
     layers: list[LayerState]

@@ -1,5 +1,6 @@
 """A Shaping on a device, padded and in the order in which the tensor cores read it."""
 
+import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -62,6 +63,7 @@ def width_for(head_size: int) -> int:
     return next(width for width in _WIDTHS if width >= head_size)
 
 
+@functools.cache
 def _orders(width: int, device: torch.device | str) -> tuple[Tensor, Tensor]:
     """Where each weight of the mixing and of the feedback lies in its matrix.
 

@@ -20,8 +20,8 @@ def test_demo_shows_kvq_beside_stock_fp8_in_half_the_memory():
     assert result.stdout.count("Paris") == 4
     assert re.search(r"23,040 \(bf16\) +11,520 +11,520 +11,520", result.stdout)
     kls = re.search(r"KL \(nats\) +0 +(\S+) +(\S+) +(\S+)", result.stdout).groups()
-    stock, flag_alone, precise = map(float, kls)
-    assert 0 < 3.5 * precise < flag_alone < stock / 3.5 < 0.03
+    stock, no_profile, precise = map(float, kls)
+    assert 0 < 3.5 * precise < no_profile < stock / 3.5 < 0.03
 
 
 def test_doctor_reports_each_subject():

@@ -282,11 +282,11 @@ def test_recall_follows_the_length_and_counts_whole_codes(tmp_path, monkeypatch)
     assert found.correct["kvq"] == pytest.approx(1 - 1 / (6 * found.codes))
 
 
-def test_max_kl_is_a_gate_and_the_flag_alone_is_judged_by_it(tiny_model):
+def test_max_kl_is_a_gate_and_kvq_without_a_profile_is_judged_by_it(tiny_model):
     flags = ["verify", tiny_model, "--tokens=128", "--length=128", "--no-recall"]
     kl = json.loads(succeed(*flags, "--json"))["kl"]["kvq"]
-    assert "The flag alone is enough" in succeed(*flags, f"--max-kl={1.01 * kl}")
+    assert "KVQ_PROFILE=none is enough" in succeed(*flags, f"--max-kl={1.01 * kl}")
     failed = run(*flags, f"--max-kl={0.99 * kl}")
     assert (failed.exit_code, "is above --max-kl" in failed.stderr) == (1, True)
-    assert "needs precise: serve it with --profile auto" in failed.stdout
+    assert "needs the default profile: leave KVQ_PROFILE unset" in failed.stdout
     assert "0 or more" in refusal(*flags, "--max-kl=nan")

@@ -4,11 +4,20 @@ import json
 
 import pytest
 
-from kvq_plugin.evaluate import verify
+from kvq_plugin.errors import InputError
+from kvq_plugin.evaluate import report, verify
+from kvq_plugin.evaluate.verification import Verification
+from kvq_plugin.fit import precise
 from kvq_plugin.profile.native import save_profile
 from support.architectures import save_gemma3
 from support.commands import refusal, run, succeed
-from support.models import make_kvq4_profile, make_profile, save_gemma4, save_model
+from support.models import (
+    make_kvq4_profile,
+    make_profile,
+    save_gemma4,
+    save_model,
+    save_model_with_key_offsets,
+)
 from support.reordered_models import save_llama4
 
 SHORT = ["--tokens=128", "--length=128", "--no-recall"]
@@ -20,12 +29,35 @@ def verified(model, *flags):
     return json.loads(result.stdout), result
 
 
+def test_the_default_is_fitted_in_memory_and_judged(tmp_path, monkeypatch):
+    monkeypatch.delenv("KVQ_PROFILE")
+    model = save_model_with_key_offsets(tmp_path, num_hidden_layers=1)
+    found, bare = verified(model)[0], verified(model, "--profile=None")[0]
+    assert (found["is_default_profile"], found["verdict"]) == (True, "better")
+    assert found["kl"] == bare["kl"] | {"profile": found["kl"]["profile"]}
+    assert (bare["is_default_profile"], list(bare["kl"])) == (False, ["stock", "kvq"])
+    said = report.summary(Verification(**found | {"max_kl": found["kl"]["profile"]}))
+    assert said.startswith("The default is enough")
+    assert "KVQ_PROFILE=none is not enough" in said
+
+
+def test_a_failed_fit_leaves_fp8_without_a_profile_and_says_why(tiny_model, monkeypatch):
+    def fail(*_, **__):
+        raise InputError("layer 0 produced NaN")
+
+    monkeypatch.setattr(precise, "calibrate", fail)
+    found, result = verified(tiny_model, "--profile=auto")
+    assert (list(found["kl"]), found["fit_failure"]) == (["stock", "kvq"], "layer 0 produced NaN")
+    assert "the same as KVQ_PROFILE=none: layer 0 produced NaN" in result.stderr
+    assert "produced NaN" in refusal("verify", tiny_model, "--profile=auto", "--cache=kvq4")
+
+
 def test_enough_is_said_only_of_kvqs_attention_and_of_this_length(tiny_model):
     kl = verified(tiny_model)[0]["kl"]
     said = succeed("verify", tiny_model, *SHORT, f"--max-kl={(kl['kvq'] + kl['stock']) / 2}")
     (headline,) = (line for line in said.splitlines() if "is enough" in line)
     assert headline.endswith("That holds for up to 128 tokens, where kvq's attention serves.")
-    assert "the flag alone is stock FP8, whose KL is above" in said
+    assert "KVQ_PROFILE=none is stock FP8, whose KL is above" in said
     assert "`kvq check` says whether it serves with your card" in said
 
 
@@ -40,7 +72,7 @@ def test_enough_is_said_only_of_kvqs_attention_and_of_this_length(tiny_model):
         ({"model_type": "falcon", "alibi": True}, ["--max-kl=0.001"], "", "ALiBi"),
     ],
 )
-def test_where_the_engine_attends_the_flag_alone_is_stock_fp8(
+def test_where_the_engine_attends_no_profile_is_stock_fp8(
     tmp_path, monkeypatch, shape, flags, mode, reason
 ):
     monkeypatch.setenv("KVQ_ATTENTION", mode)
@@ -103,9 +135,7 @@ def test_no_verdict_is_said_in_words_too(tiny_model):
     assert ("No verdict" in said, "enough" in said) == (True, False)
 
 
-def test_a_profile_that_beats_the_flag_alone_but_not_stock_is_worse(
-    tiny_model, tmp_path, monkeypatch
-):
+def test_a_profile_that_beats_no_profile_but_not_stock_is_worse(tiny_model, tmp_path, monkeypatch):
     save_profile(make_profile(), tmp_path / "p")
     scored = verify.score
 

@@ -9,12 +9,11 @@ import safetensors.torch
 import torch
 
 import kvq_plugin as kvq
-from kvq_plugin.engines.live import auto
+from kvq_plugin.engines.live import store
 from kvq_plugin.engines.live.checkpoint import Checkpoint
 from kvq_plugin.fit.settings import Settings
 from kvq_plugin.formats.kvq4 import split_pages
 from kvq_plugin.profile.digest import digest
-from kvq_plugin.profile.store import StoredProfile
 from kvq_plugin.shaping.op import write_shaped_kv
 from kvq_plugin.shaping.tables import ShapingTables
 from support.attention import assert_close
@@ -23,7 +22,7 @@ from support.tensors import assert_same_bytes, paged
 HERE = Path(__file__).parent
 
 
-def test_auto_finds_its_stored_profile_under_the_same_key(tmp_path):
+def test_auto_finds_its_stored_profile_under_the_same_key(tmp_path, monkeypatch):
     name = str(HERE / "model")
     checkpoint = Checkpoint(
         name=name, revision=None, download_dir=None, tokenizer_name=name, tokenizer_revision=None,
@@ -36,8 +35,8 @@ def test_auto_finds_its_stored_profile_under_the_same_key(tmp_path):
         longest_run=1024,
         worker=SimpleNamespace(engine="vLLM"),
     )
-    key = auto._key(model, Settings(recipe="precise", attention="kvq"))
-    profile = StoredProfile(shutil.copytree(HERE / "store", tmp_path / "store"), key).find()
+    monkeypatch.setenv("KVQ_PROFILE_DIR", str(shutil.copytree(HERE / "store", tmp_path / "store")))
+    _, profile = store.find(model, Settings(recipe="precise"))
     assert digest(profile) == json.loads((HERE / "83e801c.json").read_text())["auto_sha256"]
 
 

@@ -320,3 +320,18 @@ def test_only_plain_layers_that_kvq_writes_are_sampled():
     plans = plan(replace(WORKER, sampling_percent=1), layers, None).values()
     assert [one.is_sampled for one in plans] == [True, False, False, False]
     assert not planned(None).is_sampled
+
+
+def test_the_default_serves_a_layer_that_cannot_take_its_scales_without_them():
+    worker = replace(WORKER, profile_is_auto=True, profile_is_optional=True)
+    (found,) = plan(worker, [replace(LAYER, has_block_scales=True)], SHAPED).values()
+    assert (found.scales, found.shaping) == (None, None)
+    assert found.notes == ("no profile, because this cache has block scales of its own",)
+
+
+def test_scales_that_a_refit_cannot_change_have_room_to_grow():
+    worker = replace(WORKER, may_refit=True)
+    fitted, fixed = (attention(mode, SHAPED, worker) for mode in ("auto", "stock"))
+    assert (fitted.has_fixed_scales, fixed.has_fixed_scales) == (False, True)
+    assert fixed.scales.k_scale == 1
+    assert fixed.scales.v_scale.equal(16 * fitted.scales.v_scale)

@@ -34,4 +34,5 @@ def _call(pickled):
 
     for name in [name for name in os.environ if name.startswith("KVQ_")]:
         del os.environ[name]  # They are of whichever test came first.
+    os.environ["KVQ_PROFILE"] = "none"
     cloudpickle.loads(pickled)()

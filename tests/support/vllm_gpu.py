@@ -25,6 +25,7 @@ MARKS = [
 MODEL = os.environ.get("KVQ_TEST_MODEL", "EleutherAI/pythia-14m")
 CHAT_MODEL = os.environ.get("KVQ_TEST_CHAT_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
 STOCK = {"KVQ_DISABLE": "1"}
+UNSET = {"KVQ_PROFILE": ""}
 LAYERS = 6
 TAKEOVER = f"FP8 KV cache of {LAYERS} of {LAYERS} layers"
 ENGINE = {
@@ -72,7 +73,11 @@ def run_all(folder, arguments, **variants):
 def run_both(folder, *, profile=None, stock_only=None, **arguments):
     """Stock vLLM's run and kvq's, after checking who wrote each cache."""
     arguments = {"uneven_scales": profile is None, "compilation_config": UNCOMPILED, **arguments}
-    environment = {"KVQ_DISABLE": "0", "KVQ_ATTENTION": "stock", "KVQ_PROFILE": str(profile or "")}
+    environment = {
+        "KVQ_DISABLE": "0",
+        "KVQ_ATTENTION": "stock",
+        "KVQ_PROFILE": str(profile or "none"),
+    }
     with ThreadPoolExecutor() as pool:
         stock = pool.submit(
             run_engine, folder, "stock", {"KVQ_DISABLE": "1"}, arguments | (stock_only or {})

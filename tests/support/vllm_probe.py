@@ -1,14 +1,17 @@
 """Generates in a real vLLM engine, and saves its tokens, its cache and the kernels that ran.
 
 Usage: vllm_probe.py OUTPUT ENGINE_ARGUMENTS_AS_JSON
-Among the arguments, "uneven_scales", "fault", "weights", "score" and "audit" are the probe's own.
-"weights" are loaded after the start. The last two are a text and a piece length, and "score" may
-add a second text. Otherwise, with sleep mode on, it sleeps instead.
+Some arguments are the probe's own: "uneven_scales", "fault", "weights" to load after the start,
+"updates" with vllm_trainer's options, "adapter" for every request, and "score" and "audit". The
+last two are a text and a piece length, and "score" may add a second text. Otherwise, with sleep
+mode on, it sleeps instead.
 """
 
+import functools
 import json
 import os
 import sys
+from pathlib import Path
 
 import torch
 
@@ -170,9 +173,23 @@ def main(output, arguments):
         use_uneven_scales(MLAAttention)
     if fault := arguments.pop("fault", None):
         plant(fault).start()
-    weights = arguments.pop("weights", None)
+    weights, updates, adapter = (
+        arguments.pop(one, None) for one in ("weights", "updates", "adapter")
+    )
     scored, audit = arguments.pop("score", None), arguments.pop("audit", None)
     engine = LLM(**arguments, enable_trace_replay=True) if scored or audit else LLM(**arguments)
+    if updates:
+        from support.vllm_trainer import follow_updates
+
+        folder = Path(output).with_suffix("")
+        memory = follow_updates(engine, Path(arguments["model"]), folder, **updates)
+        return torch.save({"memory": memory}, output)
+    if adapter:
+        from vllm.lora.request import LoRARequest
+
+        engine.generate = functools.partial(
+            engine.generate, lora_request=LoRARequest("a", 1, adapter)
+        )
     if weights:
         engine.collective_rpc("update_config", args=({"load_config": {"load_format": "auto"}},))
         engine.collective_rpc("reload_weights", kwargs={"weights_path": weights})

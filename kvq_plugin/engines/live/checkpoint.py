@@ -61,6 +61,6 @@ class Checkpoint:
             )
         except Exception as error:  # The hub has errors of its own.
             raise InputError(
-                f"KVQ_PROFILE=auto finds no files of {name} on this machine to fingerprint; "
+                f"kvq finds no files of {name} on this machine to fingerprint; "
                 f"make a profile with `kvq calibrate --engine`, and name that ({error})"
             ) from error

@@ -123,6 +123,8 @@ class LiveModel(ABC):
         key: Tensor | None,
         value: Tensor | None,
         sinks: Tensor | None = None,
+        *,
+        may_be_shaped: bool = True,
     ) -> Tensor:
         """The attention's output, [rows, channels]. Rows past the request's tokens are padding."""
         facts = layer.facts
@@ -154,7 +156,7 @@ class LiveModel(ABC):
             window=softmax.sliding_window,
             ignores_a_common_shift=not softmax.cap and softmax.sinks is None,
             shares_with=writer.index if writer else None,
-            may_be_shaped=obstacles.may_ever_shape(facts),
+            may_be_shaped=may_be_shaped and obstacles.may_ever_shape(facts),
         )
         output = self._tap(layer.index, q, k, v, attend)[0].flatten(1).to(query.dtype)
         return torch.nn.functional.pad(output, (0, 0, 0, len(query) - self._tokens))

@@ -39,6 +39,8 @@ class EngineRanks(Ranks):
                 outcome = [action()]
             except InputError as error:
                 outcome = [error]
+            except OSError as error:  # The others would wait for ever.
+                outcome = [InputError(str(error))]
         if self._world.world_size > 1:
             group = self._world.cpu_group
             distributed.broadcast_object_list(outcome, self._world.ranks[0], group)

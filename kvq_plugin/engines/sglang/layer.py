@@ -18,7 +18,10 @@ class SglangLayer(EngineLayer):
     def __init__(self, runner: Any, modules: list[Any], facts: LayerFacts) -> None:
         self.facts = facts
         self._modules = modules
-        self._device = torch.device(runner.device)
+        # Captured graphs hold their addresses.
+        self._scales = {
+            name: torch.ones((), device=runner.device) for name in ("k_scale", "v_scale")
+        }
         rounds_query = not FP8_QUERY_BACKENDS.isdisjoint(facts.backend.names)
         hooks = self.hooks = writer.SglangHooks(format=facts.format, rounds_query=rounds_query)
         for module in modules:
@@ -37,7 +40,7 @@ class SglangLayer(EngineLayer):
             module.quant_method = None
             for name, scale in (("k_scale", scales.k_scale), ("v_scale", scales.v_scale)):
                 delattr(module, name)
-                setattr(module, name, scale.reshape(()).to(self._device, copy=True))
+                setattr(module, name, self._scales[name].copy_(scale.reshape(())))
                 setattr(module, f"{name}_float", float(scale))
 
     def install(self) -> None:

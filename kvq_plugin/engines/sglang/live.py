@@ -87,8 +87,10 @@ class SglangModel(LiveModel):
     ) -> Any:
         if positions is not None:
             q, k = layer.module.rotary_emb(positions, q, k)
-        output = self.observe(layer, q, k, v, options.get("sinks"))
-        if layer.is_plain and all(one is None or name == "sinks" for name, one in options.items()):
+        is_plain_call = all(one is None or name == "sinks" for name, one in options.items())
+        may_be_shaped = is_plain_call and save_kv_cache
+        output = self.observe(layer, q, k, v, options.get("sinks"), may_be_shaped=may_be_shaped)
+        if layer.is_plain and is_plain_call:
             return output
         return stock(q, k, v, forward_batch, save_kv_cache, key_value_num_tokens, **options)
 

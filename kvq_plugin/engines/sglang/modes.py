@@ -3,9 +3,17 @@
 from typing import Any
 
 from sglang.srt.environ import envs
-from sglang.srt.runtime_context import get_exec, get_memory, get_model, get_parallel, get_spec
+from sglang.srt.runtime_context import (
+    get_exec,
+    get_lora,
+    get_memory,
+    get_model,
+    get_parallel,
+    get_spec,
+)
 
 from kvq_plugin.engines.sglang import patches
+from kvq_plugin.engines.startup import LORA
 from kvq_plugin.runtime.facts import LOCAL_CHUNKS
 
 # This one only hands its attention layers on.
@@ -27,7 +35,9 @@ def attention_unsupported_reason(owner: Any, backend_names: tuple[str, ...]) -> 
         "SGLANG_RAGGED_VERIFY_MODE=compact adds padding to a request's draft tokens": (
             not owner.spec_algorithm.is_none() and envs.SGLANG_RAGGED_VERIFY_MODE.get() == "compact"
         ),
-        "inference is deterministic, and kvq's rounding depends on the batch": run.deterministic.enable_deterministic_inference,
+        "inference is deterministic, and kvq's rounding depends on the batch": (
+            run.deterministic.enable_deterministic_inference
+        ),
         "--enable-two-batch-overlap splits each step": run.overlap.enable_two_batch_overlap,
         "data-parallel attention pads each step": get_parallel().attn_dp_size > 1,
         "--enable-torch-compile traces the backend": run.graph.enable_torch_compile,
@@ -54,6 +64,24 @@ def fit_unsupported_reason(runner: Any) -> str | None:
             "the model has an encoder": runner.model_config.is_encoder_decoder,
             "the model generates by diffusion": run.dllm.dllm_algorithm,
         }
+    )
+
+
+def refit_unsupported_reason(runner: Any) -> str | None:
+    """Why kvq cannot run the model once it serves."""
+    if get_parallel().pp_size > 1 or get_parallel().attn_dp_size > 1:
+        return "pipeline stages and data-parallel attention ranks are not updated together"
+    return fit_unsupported_reason(runner)
+
+
+def default_unsupported_reason(runner: Any) -> str | None:
+    drafts = runner.spec_algorithm
+    causes = {
+        LORA: get_lora().enable_lora,
+        "the draft reads the served cache": drafts.is_frozen_kv_mtp() or drafts.is_uno(),
+    }
+    return _first(causes) or patches.problem(
+        (*patches.PROFILE, *patches.WEIGHT_UPDATES, *patches.REFITS)
     )
 
 

@@ -17,9 +17,7 @@ from kvq_plugin.engines.patch import Patch, wrapped
 from kvq_plugin.engines.settings import (
     DISABLED_PEER,
     REMEDY,
-    is_profile_auto,
-    peers_profile,
-    profile_path,
+    is_profile_required,
 )
 from kvq_plugin.formats.registry import ADDED
 
@@ -132,6 +130,14 @@ WEIGHT_UPDATES = (
         "weight_updates:admit",
     ),
 )
+REFITS = (
+    Hook(
+        f"{_SCHEDULER}.flush_cache",
+        "self ...",
+        "a refit may be waiting for this",
+        "weight_updates:flush",
+    ),
+)
 WINDOW = (
     Hook(
         f"{_SIZER}._profile_available_bytes",
@@ -182,7 +188,7 @@ ADDED_FORMATS = (
         "formats:build_pool",
     ),
 )
-_INSTALLED = (START, WRITE, PROFILE, ENDPOINT, WEIGHT_UPDATES, WINDOW, ADDED_FORMATS)
+_INSTALLED = (START, WRITE, PROFILE, ENDPOINT, WEIGHT_UPDATES, REFITS, WINDOW, ADDED_FORMATS)
 
 _changed: dict[Hook, str] = {}
 
@@ -201,7 +207,7 @@ def install() -> None:
             _changed[hook] = f"SGLang has changed what kvq needs for {hook.target} ({error})"
     if change := _first_change(START):
         message = f"kvq cannot work with this SGLang: {change}. {REMEDY}"
-        if profile_path() or is_profile_auto() or peers_profile():
+        if is_profile_required():
             raise SystemExit(message)
         logger.error("%s SGLang keeps its own write.", message)
         return

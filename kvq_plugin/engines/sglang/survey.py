@@ -17,13 +17,15 @@ from kvq_plugin.engines.channels import channels_of
 from kvq_plugin.engines.model_tree import Place, places_in
 from kvq_plugin.engines.settings import (
     attention_mode,
-    is_profile_auto,
+    fits_own_profile,
+    is_profile_default,
     recent_tokens,
     sampling_percent,
 )
 from kvq_plugin.engines.sglang import formats, modes, patches, writer
 from kvq_plugin.engines.sglang.attention import keys_seen
 from kvq_plugin.engines.sglang.layer import SglangLayer, SharingLayer
+from kvq_plugin.engines.sglang.peers import has_peers
 from kvq_plugin.formats.fp8 import FORMATS
 from kvq_plugin.profile.identity import numbers_in, text_config
 from kvq_plugin.runtime.facts import BackendFacts, LayerFacts, WorkerFacts
@@ -40,9 +42,12 @@ def worker_facts(owner: Any, max_requests: int | None = None) -> WorkerFacts:
     config, parallel, schedule = owner.model_config, get_parallel(), get_schedule()
     stage = range(owner.layer_info.start_layer, owner.layer_info.end_layer)
     chunk = schedule.chunked_prefill_size or 0
+    is_own = fits_own_profile() and not owner.is_draft_worker
     return WorkerFacts(
         engine="SGLang",
-        profile_is_auto=is_profile_auto(),
+        profile_is_auto=is_own,
+        profile_is_optional=is_own and is_profile_default(),
+        may_refit=is_own and not (has_peers(owner.server_args) or patches.problem(patches.REFITS)),
         config=config_as_in_transformers(config.hf_config),
         max_model_len=config.context_len,
         has_quantized_cache=owner.kv_cache_dtype in FORMATS,

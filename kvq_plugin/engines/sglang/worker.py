@@ -13,13 +13,13 @@ from sglang.srt.runtime_context import get_model, get_parallel
 from kvq_plugin.engines.settings import (
     REMEDY,
     draft_profile_path,
-    is_profile_auto,
+    is_profile_required,
     peers_profile,
     profile_path,
 )
 from kvq_plugin.engines.sglang import REPORT_REQUEST, RESET_REQUEST, TESTED_VERSIONS, patches
 from kvq_plugin.engines.sglang.peers import has_peers
-from kvq_plugin.engines.startup import Startup
+from kvq_plugin.engines.startup import StartFacts, Startup
 from kvq_plugin.engines.transfer import require_agreed_profile
 from kvq_plugin.errors import InputError
 from kvq_plugin.formats.fp8 import FORMATS
@@ -29,6 +29,7 @@ from kvq_plugin.runtime.facts import WorkerFacts
 from kvq_plugin.runtime.worker import WorkerRuntime
 
 runtime: WorkerRuntime | None = None
+has_run_since_flush = False
 _served_pool: Any = None
 _lease: Callable[[Any], None] | None = None
 
@@ -49,16 +50,17 @@ def start(stock: Callable[[Any], None], runner: Any) -> None:
         raise InputError(
             f"kvq cannot make a {runner.kv_cache_dtype_str} cache: {problem}. {REMEDY}"
         )
-    needs_profile = (
-        has_quantized_cache and (profile_path() or is_profile_auto())
-    ) or peers_profile()
+    needs_profile = runner.kv_cache_dtype_str in ADDED
+    is_required = (
+        needs_profile or peers_profile() or (has_quantized_cache and is_profile_required())
+    )
     try:
         from kvq_plugin.engines.sglang import modes, survey
 
         problem = patches.problem(patches.START)
     except ImportError as error:
         problem = f"SGLang has changed ({error})"
-    if needs_profile and (cause := problem or patches.problem(patches.PROFILE)):
+    if is_required and (cause := problem or patches.problem(patches.PROFILE)):
         raise InputError(f"kvq cannot apply a profile: {cause}. {REMEDY}")
     if problem:
         patches.logger.error("kvq at most writes the cache, because %s. %s", problem, REMEDY)
@@ -82,12 +84,17 @@ def start(stock: Callable[[Any], None], runner: Any) -> None:
             own.warn(f"kvq {loss}, because {cause}. {REMEDY}")
     if draft_profile_path() and runner.spec_algorithm.is_none():
         own.warn(NO_DRAFT)
-    startup = Startup(
-        own,
+    facts = StartFacts(
         has_quantized_cache=has_quantized_cache,
+        needs_profile=needs_profile,
         has_dummy_weights=runner.server_args.load_format == "dummy",
+        has_peers=has_peers(runner.server_args),
         fit_unsupported_reason=modes.fit_unsupported_reason(runner),
+        refit_unsupported_reason=patches.problem(patches.REFITS)
+        or modes.refit_unsupported_reason(runner),
+        default_unsupported_reason=modes.default_unsupported_reason(runner),
     )
+    startup = Startup(own, facts)
     startup.run(
         lambda: get_parallel().world_group,
         lambda: resolve_name(f"{__package__}.live:SglangModel")(runner),
@@ -98,6 +105,8 @@ def start(stock: Callable[[Any], None], runner: Any) -> None:
 def forward(
     stock: Callable[..., Any], runner: Any, forward_batch: Any, *args: Any, **kw: Any
 ) -> Any:
+    global has_run_since_flush
+    has_run_since_flush = True
     if runtime and not runner.is_draft_worker:
         runtime.before_step()
         if _lease and runtime.attention:

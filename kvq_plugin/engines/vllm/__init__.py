@@ -4,6 +4,8 @@ from kvq_plugin.engines.settings import is_disabled, peers_profile
 
 TESTED_VERSIONS = ("0.35", "0.36")
 REPORT_METHOD = "kvq_report"  # what the server calls on each worker
+# What the engine's core calls on each.
+NEED_METHOD, PROBE_METHOD, REFIT_METHOD = "kvq_refit_need", "kvq_probe", "kvq_refit"
 
 # Named by path, so that vLLM imports only the backends that it considers.
 BACKENDS = {
@@ -27,7 +29,7 @@ def register() -> None:
         return
     from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
-    from kvq_plugin.engines.vllm import formats, worker
+    from kvq_plugin.engines.vllm import engine_core, formats, worker
 
     for name, path in (BACKENDS | COMPOSITE_BACKENDS).items():
         backend = AttentionBackendEnum.__members__.get(name)
@@ -36,3 +38,4 @@ def register() -> None:
             register_backend(backend, path)
     formats.register()
     worker.install_hooks()
+    engine_core.install_hooks()

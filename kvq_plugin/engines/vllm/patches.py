@@ -13,6 +13,7 @@ from kvq_plugin.engines.patch import Patch, wrapped
 
 _RUNNER, _V1 = "worker.model_runner", "vllm.v1"
 _FLASH_ATTN = f"{_V1}.attention.backends.flash_attn"
+CORE, _SCHEDULER = f"{_V1}.engine.core:EngineCore", f"{_V1}.core.sched.scheduler:Scheduler"
 WORKER_INIT = f"{_V1}.worker.worker_base:WorkerBase.__init__"
 
 START = (
@@ -31,6 +32,23 @@ WEIGHT_UPDATES = (
     Patch("worker.discard", "tags ...", "the same"),
     Patch("worker.wake_up", "tags ...", "restores the scales"),
     Patch(f"{_V1}.worker.gpu.model_runner:dispatch_cg_and_sync_dp", "...", "probes without graphs"),
+)
+REFITS = (
+    Patch(f"{CORE}.collective_rpc", "self method ...", "any call may have changed the weights"),
+    Patch(f"{CORE}.wake_up", "self ...", "a refit needs all the memory"),
+    Patch(f"{CORE}.reset_prefix_cache", "self ...", "a refit may be waiting for this"),
+    Patch(f"{CORE}.step", "self", "probes and refits before anything is scheduled"),
+    Patch(f"{CORE}.step_with_batch_queue", "self", "the same, once no step is in flight"),
+    Patch(f"{_SCHEDULER}.reset_prefix_cache", "self reset_running_requests", "preempts requests"),
+    Patch(f"{_SCHEDULER}.reset_connector_cache", "self", "empties an offloaded cache"),
+    Patch(f"{_SCHEDULER}.set_pause_state", "self pause_state", "lets the steps in flight end"),
+    Patch(f"{_V1}.core.block_pool:BlockPool.get_usage", "self", "tells of requests"),
+    Patch(f"{_V1}.core.block_pool:BlockHashToBlockMap.__len__", "self", "tells of prefixes"),
+    Patch(
+        f"{_V1}.worker.gpu.model_runner:GPUModelRunner.finish_requests",
+        "self scheduler_output",
+        "frees a slot",
+    ),
 )
 # To fit, to probe and to test kvq's attention.
 MODEL_RUNS = (
@@ -85,7 +103,9 @@ def problem_in(stock_class: type, patch: Patch) -> str | None:
 
 def around(worker: Any, target: str, handler: Callable[..., Any]) -> None:
     """`handler` takes the stock method, and then its arguments. The target must be listed above."""
-    assert any(one.target == target for one in (*START, *COUNTING, *WEIGHT_UPDATES, *ATTENTION))
+    assert any(
+        one.target == target for one in (*START, *COUNTING, *WEIGHT_UPDATES, *REFITS, *ATTENTION)
+    )
     path, _, name = target.rpartition(".")
     owner = _find(worker, path)
     setattr(owner, name, wrapped(getattr(owner, name), handler))

@@ -73,6 +73,13 @@ def fit_unsupported_reason(worker: Any) -> str | None:
     return next((cause for cause, holds in causes.items() if holds), None)
 
 
+def refit_unsupported_reason(worker: Any) -> str | None:
+    """Why kvq cannot run the model once it serves."""
+    if worker.vllm_config.parallel_config.data_parallel_size > 1:
+        return "data-parallel ranks need not be updated together"
+    return fit_unsupported_reason(worker)
+
+
 def facts_of(
     name: str,
     layer: Any,

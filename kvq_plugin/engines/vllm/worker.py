@@ -17,15 +17,17 @@ from kvq_plugin.engines.settings import (
     REMEDY,
     attention_mode,
     draft_profile_path,
-    is_profile_auto,
-    peers_profile,
+    fits_own_profile,
+    is_profile_default,
+    is_profile_required,
     profile_path,
     recent_tokens,
     sampling_percent,
 )
-from kvq_plugin.engines.startup import Startup, require_real_weights
+from kvq_plugin.engines.startup import LORA, StartFacts, Startup, require_real_weights
 from kvq_plugin.engines.transfer import require_agreed_profile
 from kvq_plugin.engines.vllm import (
+    NEED_METHOD,
     REPORT_METHOD,
     TESTED_VERSIONS,
     compile_cache,
@@ -42,6 +44,7 @@ from kvq_plugin.engines.vllm.survey import (
     facts_of,
     fit_unsupported_reason,
     is_quantised,
+    refit_unsupported_reason,
 )
 from kvq_plugin.engines.vllm.weight_updates import WeightUpdates
 from kvq_plugin.engines.vllm.writer import logger
@@ -68,14 +71,13 @@ def _has_draft_cache(layer: LayerFacts) -> bool:
 class WorkerHooks:
     def __init__(self, worker: Any) -> None:
         self._worker = worker
+        self._updates: WeightUpdates | None = None
         self._config = worker.vllm_config
         self._attention, self._recent_tokens = attention_mode(), recent_tokens()
         self._sampling_percent = sampling_percent()
         self._has_dummy_weights = self._config.load_config.load_format == "dummy"
         self._has_quantized_cache = is_quantised(self._config.cache_config.cache_dtype)
-        require_real_weights(
-            has_dummy_weights=self._has_dummy_weights, has_quantized_cache=self._has_quantized_cache
-        )
+        require_real_weights(has_dummy_weights=self._has_dummy_weights)
         formats.prepare(self._config)
         model = self._config.model_config
         self._runtime = WorkerRuntime(
@@ -88,11 +90,16 @@ class WorkerHooks:
             model_revision=model.revision,
         )
         setattr(worker, REPORT_METHOD, self._runtime.report)
+        setattr(worker, NEED_METHOD, lambda: (False, 0))  # until kvq follows its weights
         if self._can_follow(patches.START, "only writes the cache"):
             after(worker, "worker.load_model", self._after_load_model)
-        elif self._has_quantized_cache and (profile_path() or is_profile_auto() or peers_profile()):
+        elif self._has_quantized_cache and (is_profile_required() or self._needs_profile()):
             cause = patches.problem(patches.START, worker)
             raise InputError(f"kvq cannot apply a profile: {cause}. {REMEDY}")
+
+    def _needs_profile(self) -> bool:
+        format = formats.CACHE_DTYPES.get(self._config.cache_config.cache_dtype)
+        return bool(format and format.needs_profile)
 
     def _can_follow(self, feature: tuple[Patch, ...], otherwise: str) -> bool:
         cause = patches.problem(feature, self._worker)
@@ -104,19 +111,29 @@ class WorkerHooks:
         worker, runtime = self._worker, self._runtime
         dtypes = [module.kv_cache_dtype for module in cached_layers(self._config).values()]
         self._has_quantized_cache |= any(map(is_quantised, dtypes))
-        self._startup = Startup(
-            runtime,
-            has_quantized_cache=self._has_quantized_cache,
-            has_dummy_weights=self._has_dummy_weights,
-            fit_unsupported_reason=fit_unsupported_reason(worker),
+        change = patches.problem(
+            (*patches.COUNTING, *patches.WEIGHT_UPDATES, *patches.REFITS), worker
         )
+        facts = StartFacts(
+            has_quantized_cache=self._has_quantized_cache,
+            needs_profile=self._needs_profile(),
+            has_dummy_weights=self._has_dummy_weights,
+            has_peers=has_peers(self._config),
+            fit_unsupported_reason=fit_unsupported_reason(worker),
+            refit_unsupported_reason=change or refit_unsupported_reason(worker),
+            default_unsupported_reason=change or (LORA if self._config.lora_config else None),
+        )
+        self._startup = Startup(runtime, facts)
+        self._may_refit = self._startup.fits_own and not (change or facts.has_peers)
         if not patches.problem(patches.MODEL_RUNS, worker):
             after(worker, "worker.set_kv_cache_layout", self._after_set_kv_cache_layout)
         if self._can_follow(patches.COUNTING, "counts the warm-up, and warns of no clipping"):
             after(worker, "worker.compile_or_warm_up_model", self._after_warm_up)
             around(worker, "worker.execute_model", self._execute_model)
         if self._can_follow(patches.WEIGHT_UPDATES, "does not follow weight updates or sleep"):
-            WeightUpdates(worker, runtime, functools.partial(self._live_model, is_serving=True))
+            self._updates = WeightUpdates(
+                worker, runtime, functools.partial(self._live_model, is_serving=True)
+            )
         if not self._startup.will_fit:
             self._attach()
 
@@ -132,6 +149,8 @@ class WorkerHooks:
     def _after_warm_up(self, *_: Any, **__: Any) -> None:
         self._runtime.require_shaping_in_force()
         self._runtime.start_counting()
+        if self._updates:
+            self._updates.note_weights()
 
     def _execute_model(
         self, stock: Callable[..., Any], scheduler_output: Any, *args: Any, **options: Any
@@ -151,12 +170,9 @@ class WorkerHooks:
     def _mark_compiled_graphs(self) -> None:
         layers = self._runtime.state.layers
         marks = {
-            "kvq_shaping": self._runtime.shaping_digest or "",
+            "kvq_shaping": ",".join(one.name for one in layers if one.transforms),
             "kvq_attention": ",".join(
                 one.name for one in layers if not one.attention_fallback_reason
-            ),
-            "kvq_draft_shaping": ",".join(
-                one.name for one in layers if one.transforms and one.index is None
             ),
         }
         if self._has_quantized_cache:
@@ -230,6 +246,8 @@ class WorkerHooks:
             max_model_len=min(model.max_model_len, self._config.model_config.max_model_len),
             stage=None,
             profile_is_auto=False,
+            profile_is_optional=False,
+            may_refit=False,
         )
         self._runtime.attach_draft(draft, layers, device, path)
         announce_draft(state, logger)
@@ -246,7 +264,9 @@ class WorkerHooks:
             max_model_len=self._config.model_config.max_model_len,
             has_quantized_cache=self._has_quantized_cache,
             stage=self._stage(cached_layers(self._config)),
-            profile_is_auto=is_profile_auto(),
+            profile_is_auto=fits_own_profile(),
+            profile_is_optional=is_profile_default(),
+            may_refit=self._may_refit,
             attention=self._attention,
             recent_tokens=self._recent_tokens,
             sampling_percent=self._sampling_percent,

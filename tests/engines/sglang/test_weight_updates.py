@@ -59,3 +59,43 @@ def test_a_dummy_start_serves_only_the_weights_that_its_profile_suits(tmp_path):
 
         assert load(model)[1]["warnings"] == []
         assert_accurate(model)
+
+
+def test_the_default_fits_the_first_real_weights_and_follows_later_ones(tmp_path):
+    model = save_model_with_key_offsets(tmp_path / "model", num_hidden_layers=2)
+    flags = ["--load-format=dummy", "--dtype=float16", "--admin-api-key=secret"]
+    unset = {
+        "KVQ_RECENT_TOKENS": "8",
+        "KVQ_PROFILE": "",
+        "KVQ_PROFILE_DIR": str(tmp_path / "store"),
+    }
+    with serving(model, tmp_path / "log", *flags, backend="fa3", **unset) as server:
+
+        def load(weights, **options):
+            body = {"model_path": str(weights), "load_format": "auto", **options}
+            _, reply = server.request("/update_weights_from_disk", body, key="secret")
+            assert json.loads(reply)["success"]
+            return refits()
+
+        def refits():
+            status = get(server, "status")
+            return status["refits"], status["refit_waiting"]
+
+        def assert_accurate(weights):
+            errors = errors_of(weights, decode_after_a_cached_prefix(server, key="secret"))
+            assert errors[0] < errors[1] / 3, errors
+
+        assert get(server, "status")["profile"]["recipe"]["name"] == "neutral"
+        assert load(model, flush_cache=False) == (0, True)
+        assert server.request("/flush_cache", {}, key="secret")[0] == 200
+        assert refits() == (1, False)
+        assert_accurate(model)
+        assert load(model, flush_cache=False) == (1, False)
+
+        # Where the profile does harm, the cached prefixes go.
+        other = other_keys_copy(model, tmp_path / "other", size=300)
+        assert load(other, flush_cache=False) == (2, False)
+        assert_accurate(other)
+        assert get(server, "status")["warnings"] == []
+        assert b"kvq_refits_total 2.0" in server.request("/v1/kvq/metrics", key="secret")[1]
+    assert not (tmp_path / "store").exists()

@@ -2,6 +2,10 @@
 
 import contextlib
 import copy
+from dataclasses import replace
+from errno import ENOSPC
+from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -19,7 +23,12 @@ from sglang.srt.runtime_context import SpawnRanks, get_context, publish
 from sglang.srt.server_args import PortArgs, ServerArgs
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
+from kvq_plugin.engines.live import auto, probing
+from kvq_plugin.engines.refit import Refitter
 from kvq_plugin.engines.sglang import modes, patches, peers, window, worker
+from kvq_plugin.engines.sglang.live import SglangModel
+from kvq_plugin.errors import InputError
+from kvq_plugin.profile import store
 
 pytestmark = NEEDS_SGLANG
 
@@ -103,11 +112,77 @@ def test_compact_verification_of_drafts_is_left_to_sglang(runner, monkeypatch):
     assert "MODE=compact adds padding" in modes.attention_unsupported_reason(runner, ("fa3",))
 
 
-def test_dummy_weights_are_never_fitted(runner, monkeypatch):
+@pytest.fixture
+def default(runner, monkeypatch, tmp_path):
+    """No variable is set. A made-up profile saves the time of each fit."""
+    monkeypatch.delenv("KVQ_PROFILE")
+    monkeypatch.setenv("KVQ_PROFILE_DIR", str(tmp_path / "store"))
+    monkeypatch.setattr(auto, "fit", fit := Mock(return_value=make_shaped_profile()))
+    return fit
+
+
+def test_the_default_is_fitted_once_for_every_shorter_context(runner, default, monkeypatch):
+    paths = []
+    for context in (512, 512, 128, 1024, 1024, 256):
+        monkeypatch.setattr(runner.model_config, "context_len", context)
+        made = make_shaped_profile()
+        recipe = made.recipe.model_copy(update={"max_model_len": context})
+        default.return_value = replace(made, recipe=recipe)
+        paths.append(start(runner).profile.path)
+    assert [path == paths[0] for path in paths] == [True, True, True, False, False, True]
+    assert default.call_count == 2
+
+
+@pytest.mark.parametrize("fault", ["unwritable", "full", "damaged"])
+def test_a_bad_store_stops_auto_but_not_the_default(runner, default, monkeypatch, tmp_path, fault):
+    if fault == "unwritable":
+        (tmp_path / "store").touch()
+    elif fault == "full":
+        monkeypatch.setattr(store, "save_profile", Mock(side_effect=OSError(ENOSPC, "No space")))
+    else:
+        Path(start(runner).profile.path).write_bytes(b"damaged")
+    state = start(runner)
+    assert (state.profile.path, bool(state.layers[0].transforms)) == ("a profile in memory", True)
+    assert "keeps its profile in memory" in state.warnings[0]
     monkeypatch.setenv("KVQ_PROFILE", "auto")
-    runner.server_args = ServerArgs(model_path=runner.server_args.model_path, load_format="dummy")
-    with pytest.raises(ValueError, match="cannot fit dummy weights"):
+    with pytest.raises(ValueError, match="store"):
         start(runner)
+
+
+def test_a_failed_fit_stops_auto_but_not_the_default(runner, default, monkeypatch):
+    default.side_effect = torch.OutOfMemoryError("out of memory")
+    state = start(runner)
+    assert (state.profile, "out of memory" in state.warnings[0]) == (None, True)
+    monkeypatch.setenv("KVQ_PROFILE", "auto")
+    with pytest.raises(torch.OutOfMemoryError):
+        start(runner)
+
+
+def test_the_default_leaves_lora_and_bytes_for_peers_as_they_are(runner, default, monkeypatch):
+    with overridden(enable_lora=True):
+        assert "a LoRA adapter" in start(runner).warnings[0]
+    digest = start(runner).profile.sha256
+    runner.server_args = ServerArgs(
+        model_path=runner.server_args.model_path, disaggregation_mode="decode"
+    )
+    state = start(runner)
+    assert (state.profile, "KVQ_PEERS_PROFILE is not set" in state.warnings[0]) == (None, True)
+    monkeypatch.setenv("KVQ_PEERS_PROFILE", digest[:16])
+    assert (start(runner).profile.sha256, worker.runtime.may_refit) == (digest, False)
+
+
+def test_a_failed_refit_keeps_the_old_profile_unless_that_may_harm(runner, default, monkeypatch):
+    state, runtime = start(runner), worker.runtime
+    digest, default.side_effect = state.profile.sha256, InputError("it went wrong")
+    monkeypatch.setattr(probing, "probe", lambda *_: probing.Finding(0.5, None, None))
+    refitter = Refitter(runtime, lambda: SglangModel(runner))
+    refitter.refit()
+    assert (state.profile.sha256, state.refits) == (digest, 0)
+    assert "The old profile stays in force" in state.conditions["refit"]
+    monkeypatch.setattr(probing, "probe", lambda *_: probing.Finding(5, None, "harm"))
+    refitter.refit()
+    assert (state.profile.recipe.name, runtime.harm) == ("neutral", None)
+    assert "neutral tables, because it went wrong" in state.conditions["refit"]
 
 
 def test_a_changed_method_turns_off_its_own_feature_alone(runner, monkeypatch):
@@ -120,7 +195,7 @@ def test_a_changed_method_turns_off_its_own_feature_alone(runner, monkeypatch):
     assert (state.layers[0].reason, bool(state.layers[0].transforms)) == (None, True)
     with pytest.raises(ValueError, match="cannot apply a profile: it has changed"):
         start_without(patches.PROFILE)
-    monkeypatch.delenv("KVQ_PROFILE")
+    monkeypatch.setenv("KVQ_PROFILE", "none")
     assert {layer.reason for layer in start_without(patches.WRITE).layers} == {"it has changed"}
 
 
@@ -165,7 +240,7 @@ def test_peers_need_the_same_profile(runner, monkeypatch, setting):
         start(runner)
     monkeypatch.setenv("KVQ_PEERS_PROFILE", str(refusal.value).split("=")[1][:16])
     assert start(runner).warnings == []
-    monkeypatch.delenv("KVQ_PROFILE")
+    monkeypatch.setenv("KVQ_PROFILE", "none")
     with pytest.raises(ValueError, match="this engine uses none"):
         start(runner)
     with pytest.raises(ValueError, match="cannot read under KVQ_DISABLE"):

@@ -51,20 +51,29 @@ def test_the_flag_alone_attends_and_every_wrapped_method_is_as_expected(model):
     on_a_gpu = object.__new__(Worker)
     on_a_gpu.model_runner = worker.model_runner
     features = [one for one in vars(patches).values() if isinstance(one, tuple)]
-    assert len(features) == 5
-    assert [patches.problem(feature, on_a_gpu) for feature in features] == [None] * 5
+    assert len(features) == 6
+    assert [patches.problem(feature, on_a_gpu) for feature in features] == [None] * 6
 
 
 @pytest.mark.parametrize(("cache", "most"), [("fp8", 0.3), ("kvq4", 1)])
 @in_an_engine
-def test_auto_fits_and_serves(model, tmp_path, cache, most):
-    os.environ |= {"KVQ_PROFILE": "auto", "KVQ_PROFILE_DIR": str(tmp_path)}
+def test_the_default_fits_and_serves(model, tmp_path, cache, most):
+    os.environ |= {"KVQ_PROFILE": "", "KVQ_PROFILE_DIR": str(tmp_path)}
     cpu = vllm_on_cpu()
     engine = cpu.start(model, kv_cache_dtype=cache, max_num_batched_tokens=1024)
     assert cpu.error_over_stock(engine, model) < most
     status = cpu.status_of(engine)
     assert [(one.attended_by_kvq, bool(one.steps)) for one in status.layers] == [(True, True)] * 2
-    assert status.warnings == []
+    assert (status.warnings, status.profile.path.startswith(str(tmp_path))) == ([], True)
+
+
+@in_an_engine
+def test_the_default_follows_a_trainers_weights(model, tmp_path):
+    from support.vllm_trainer import follow_updates
+
+    os.environ |= {"KVQ_PROFILE": "", "KVQ_PROFILE_DIR": str(tmp_path / "store")}
+    follow_updates(vllm_on_cpu().start(model, load_format="dummy"), model, tmp_path, updates=1)
+    assert not (tmp_path / "store").exists()
 
 
 @pytest.mark.parametrize(

@@ -76,7 +76,7 @@ def test_layers_of_one_model_may_have_different_formats(model, kvq_log):
 
 
 def test_without_a_profile_the_worker_stops_before_it_loads(monkeypatch):
-    monkeypatch.delenv("KVQ_PROFILE")
+    monkeypatch.setenv("KVQ_PROFILE", "none")
     with pytest.raises(ValueError, match="set KVQ_PROFILE=auto, or make one with"):
         Worker(make_config("kvq4"))
 

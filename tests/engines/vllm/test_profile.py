@@ -168,12 +168,9 @@ def test_a_missing_layer_stops_the_worker_before_any_scale_changes(model, use_pr
 
 
 @pytest.mark.parametrize("cache_dtype", ["fp8", "kvq4"])
-def test_dummy_weights_are_never_fitted(monkeypatch, tmp_path, cache_dtype):
+def test_dummy_weights_are_never_calibrated(monkeypatch, tmp_path, cache_dtype):
     config = make_config(cache_dtype)
     config.load_config.load_format = "dummy"
-    monkeypatch.setenv("KVQ_PROFILE", "auto")
-    with pytest.raises(ValueError, match=r"cannot fit dummy weights\. Run `kvq calibrate"):
-        Worker(config)
     monkeypatch.setenv(
         VARIABLE, Job(settings=Settings(), text=None, folder=tmp_path).model_dump_json()
     )
