@@ -100,7 +100,7 @@ def facts_of(
         index=None if is_draft else numbers[0] if numbers else 0,
         has_certain_index=is_draft or len(numbers) == 1,
         heads=heads,
-        head_size=layer.head_size,
+        head_size=getattr(layer, "head_size", None) or layer.head_dim,  # MiniMax M3's name
         backend=_backend(layer, config),
         format=_format(layer),
         layout_unsupported_reason=peers.layout_unsupported_reason(config),

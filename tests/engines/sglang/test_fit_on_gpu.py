@@ -1,12 +1,14 @@
-"""`--profile auto`, the probe and draft profiles, in real SGLang on its default backend."""
+"""Fits, refits, the probe and draft profiles, in real SGLang on its default backend."""
 
 import json
 
 from support import architectures
 from support.commands import succeed
+from support.models import save_model_with_key_offsets
+from support.other_weights import other_keys_copy
 from support.scoring import BASE_MODEL, TEXT, tokens_of
 from support.sglang_gpu import MARKS, STOCK, serving, status_of
-from support.sglang_scoring import decode, kl_of
+from support.sglang_scoring import decode, decode_after_a_cached_prefix, errors_of, kl_of
 
 pytestmark = MARKS
 
@@ -23,6 +25,22 @@ def test_auto_fits_a_hybrid_model_and_serves_it(tmp_path):
     print("KL of decoded tokens, Qwen3.5:", json.dumps(kl))
     assert (status["profile"]["recipe"]["engine"], status["warnings"]) == ("SGLang", [])
     assert kl["ours"] < kl["stock"] / 3
+
+
+def test_captured_graphs_follow_a_refit(tmp_path):
+    model = save_model_with_key_offsets(tmp_path / "model", num_hidden_layers=2)
+    other = other_keys_copy(model, tmp_path / "other", size=300)
+    unset = {"KVQ_PROFILE": "", "KVQ_PROFILE_DIR": str(tmp_path), "KVQ_RECENT_TOKENS": "8"}
+    flags = ["--load-format=dummy", "--dtype=float16"]
+    with serving(tmp_path, model, ours=(unset, *flags)) as servers:
+        server = servers["ours"]
+        for refits, weights in enumerate([model, other], 1):
+            body = {"model_path": str(weights), "load_format": "auto"}
+            assert json.loads(server.request("/update_weights_from_disk", body)[1])["success"]
+            ours, stock = errors_of(weights, decode_after_a_cached_prefix(server))
+            status = status_of(server)
+            assert (status["refits"], status["warnings"]) == (refits, [])
+            assert ours < stock / 3
 
 
 def test_the_model_is_probed_and_a_draft_has_its_own_profile(tmp_path):
