@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 
 from kvq_plugin.ops.attention.reference import masked_attention
 from kvq_plugin.ops.attention.softmax import Softmax
@@ -22,6 +23,12 @@ def attend(
 
     The queries are the last tokens. Each reads its last `recent_tokens` from the recent K and V.
     """
+    is_plain = not (recent_tokens or softmax.sliding_window or softmax.cap)
+    if is_plain and softmax.sinks is None and q.shape[2] == k.shape[2]:
+        # A fit calls this thousands of times, and is bound by its launches.
+        k, v = (x.float().repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+        output = scaled_dot_product_attention(q.float(), k, v, is_causal=True, scale=softmax.scale)
+        return output.transpose(1, 2)
     query, *sides = (
         x[0].transpose(0, 1).float()
         for x in (q, k, v, k if k_recent is None else k_recent, v if v_recent is None else v_recent)
