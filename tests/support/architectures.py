@@ -42,9 +42,7 @@ def save_qwen3_5(folder, *, multimodal=True):
         "mrope_section": [6, 5, 5],
         "mrope_interleaved": True,
     }
-    # SGLang serves the text model, and reads these in place of `layer_types` and `rope`.
-    for_sglang = {"full_attention_interval": 2, "partial_rotary_factor": 0.5}
-    return _save_qwen(
+    _save_qwen(
         folder,
         "qwen3_5",
         rope,
@@ -55,8 +53,12 @@ def save_qwen3_5(folder, *, multimodal=True):
         layer_types=["linear_attention", "full_attention"] * 2,
         linear_num_key_heads=2,
         linear_num_value_heads=4,
-        **{} if multimodal else for_sglang,
     )
+    if not multimodal:
+        # SGLang reads these in place of `layer_types` and `rope`, and transformers would drop one.
+        with editing(folder) as (_, config):
+            config |= {"full_attention_interval": 2, "partial_rotary_factor": 0.5}
+    return folder
 
 
 def _save_qwen(folder, model_type, rope, tower, *, size, key_gain, **text):

@@ -68,9 +68,10 @@ def follow_updates(engine, model, folder, *, updates, most=0.3):
         engine.reset_prefix_cache()
     else:
         trainer.push(model)
+    # With asynchronous scheduling, the refit waits for the engine's next step.
+    assert trainer.error_over_stock(model) < most
     status = trainer.status()
     assert (status.refits, status.refit_waiting, status.warnings) == (1, False, [])
-    assert trainer.error_over_stock(model) < most
 
     for update in range(updates):
         trainer.start_request(TOKENS[200:], 14)

@@ -31,12 +31,13 @@ def test_captured_graphs_follow_a_refit(tmp_path):
     model = save_model_with_key_offsets(tmp_path / "model", num_hidden_layers=2)
     other = other_keys_copy(model, tmp_path / "other", size=300)
     unset = {"KVQ_PROFILE": "", "KVQ_PROFILE_DIR": str(tmp_path), "KVQ_RECENT_TOKENS": "8"}
-    flags = ["--load-format=dummy", "--dtype=float16"]
+    flags = ["--load-format=dummy", "--dtype=float16", "--admin-api-key=secret"]
     with serving(tmp_path, model, ours=(unset, *flags)) as servers:
         server = servers["ours"]
         for refits, weights in enumerate([model, other], 1):
             body = {"model_path": str(weights), "load_format": "auto"}
-            assert json.loads(server.request("/update_weights_from_disk", body)[1])["success"]
+            _, reply = server.request("/update_weights_from_disk", body, key="secret")
+            assert json.loads(reply)["success"]
             ours, stock = errors_of(weights, decode_after_a_cached_prefix(server))
             status = status_of(server)
             assert (status["refits"], status["warnings"]) == (refits, [])
