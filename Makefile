@@ -8,11 +8,12 @@ CPP := $(CSRC) tests/launch/plans.cpp
 NATIVE := CMakeLists.txt tools/kvq_build.py $(CSRC)
 ENGINES := $(CURDIR)/.venv/engines
 VLLM_VERSIONS := 0.36.0 0.35.0
+VLLM_TESTS := $(VLLM_VERSIONS:%=test-vllm-%)
 # The engines are installed without bytecode, and each of their processes would compile it anew.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-engines test-vllm test-sglang test-sglang-fit test-sglang-serve
-.PHONY: engines lint format bench wheel
+.PHONY: $(VLLM_TESTS) engines lint format bench wheel
 
 demo: .venv/.kvq
 	$(BIN)/kvq demo
@@ -23,13 +24,12 @@ test: .venv/.test
 # The adapters against each real engine wheel. Their Python code runs without a GPU.
 test-engines: test-vllm test-sglang
 
-test-vllm: .venv/.test $(ENGINES)/common $(VLLM_VERSIONS:%=$(ENGINES)/vllm-%)
-	for version in $(VLLM_VERSIONS); do \
-	  export PYTHONPATH=$(ENGINES)/vllm-$$version:$(ENGINES)/common; \
-	  $(BIN)/python -c "import vllm" && $(BIN)/pytest tests/engines/vllm -m "not gpu" || exit; \
-	done
+test-vllm: $(VLLM_TESTS)
+$(VLLM_TESTS): test-vllm-%: .venv/.test $(ENGINES)/common $(ENGINES)/vllm-%
+	export PYTHONPATH=$(ENGINES)/vllm-$*:$(ENGINES)/common; \
+	$(BIN)/python -c "import vllm" && $(BIN)/pytest tests/engines/vllm -m "not gpu"
 
-# In two parts of about equal length, so that two cores can share them.
+# In two parts, so that two cores can share them.
 test-sglang: test-sglang-fit test-sglang-serve
 test-sglang-fit: SGLANG_TESTS := tests/engines/sglang/test_fit.py
 test-sglang-serve: SGLANG_TESTS := tests/engines/sglang --ignore tests/engines/sglang/test_fit.py

@@ -14,7 +14,6 @@ from kvq_plugin.admin import metrics
 from kvq_plugin.admin.router import create_router
 from kvq_plugin.engines.sglang.launch import _with_model_flag
 from kvq_plugin.fit.settings import Settings
-from support.commands import succeed
 from support.deployments import shaped_snapshot
 
 ROOT = Path(__file__).parents[2]
@@ -76,7 +75,7 @@ def test_the_sglang_image_listens_on_every_address_and_takes_a_model():
     assert flags == ["--host=0.0.0.0", "--model-path", "a/b"]
 
 
-def test_the_kubernetes_example_fits_its_schema_and_passes_the_check(tiny_model):
+def test_the_kubernetes_example_fits_its_schema():
     kubernetes_validate = pytest.importorskip("kubernetes_validate")
     deployment, *services = yaml.safe_load_all((ROOT / "configs/kubernetes/vllm.yaml").read_text())
     for resource in (deployment, *services):
@@ -84,7 +83,6 @@ def test_the_kubernetes_example_fits_its_schema_and_passes_the_check(tiny_model)
     pod = deployment["spec"]["template"]
     assert [one["spec"]["selector"] for one in services] == [pod["metadata"]["labels"]] * 2
     (container,) = pod["spec"]["containers"]
-    assert "Not considered" not in succeed("check", tiny_model, *container["args"][1:])
     container["reedinessProbe"] = {}
     with pytest.raises(kubernetes_validate.ValidationError):
         kubernetes_validate.validate(deployment, "1.33", strict=True)

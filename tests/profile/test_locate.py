@@ -49,7 +49,6 @@ def test_a_profile_lies_in_the_model_s_folder(tiny_model, tmp_path):
     succeed("calibrate", model, "-o", model / "KVQ.profile")
     assert kvq.load_profile(model).recipe.name == "absmax"
     assert verified_kl(model, "bundled", "--tokens=128")["profile"] > 0
-    assert "scales" in succeed("check", model, "--profile=bundled")
     assert (
         "load p.safetensors as weights"
         in run("calibrate", model, "-o", model / "p.safetensors").stderr

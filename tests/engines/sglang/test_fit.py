@@ -47,12 +47,19 @@ def fit_both_ways(model, folder, *engine_flags, options=()):
     return paths
 
 
-def test_smollm2_is_fitted_as_well_as_by_transformers(tmp_path):
+def test_smollm2s_first_layers_are_fitted_as_well_as_by_transformers(tmp_path):
+    # All 30 would take a CPU three minutes.
+    short, model = load_model(MODEL), tmp_path / "model"
+    del short.network.model.layers[8:]
+    short.network.config.num_hidden_layers = 8
+    short.network.save_pretrained(model)
+    short.tokenizer.save_pretrained(model)
+
     options = ["--attention=kvq", "--text", least_text(tmp_path)]
-    paths = fit_both_ways(MODEL, tmp_path, options=options)
+    paths = fit_both_ways(model, tmp_path, options=options)
     # One run scores both fits, so it can take the text that keeps the noise well under 30%.
     profiles = dict(zip(("theirs", "ours"), map(kvq.load_profile, paths), strict=True))
-    reading, loaded = Reading(False, DEFAULT_TOKENS), load_model(MODEL)
+    reading, loaded = Reading(False, DEFAULT_TOKENS), load_model(str(model))
     taps = {name: Fp8Attention(one, reading) for name, one in (profiles | {"flag": None}).items()}
     sequences = islice(text.sequences(text.VERIFICATION_TEXT, loaded.tokenizer, 512), 4)
     with torch.inference_mode():

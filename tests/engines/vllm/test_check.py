@@ -4,8 +4,11 @@ import json
 from pathlib import Path
 
 import pytest
+import yaml
 
-from support.check import CONFIGS, FP8_BYTES, LLAMA, check_all
+from support.check import CONFIGS, FP8_BYTES, LLAMA, check_all, check_command
+from support.commands import succeed
+from support.models import least_text, save_model
 
 pytest.importorskip("vllm")
 
@@ -104,6 +107,18 @@ def test_sparse_mla_has_a_format_of_its_own(outcomes):
 )
 def test_what_would_not_start(outcomes, case, field, cause):
     assert cause in (outcomes[case].get(field) or ""), outcomes[case]
+
+
+def test_the_kubernetes_example_with_a_bundled_profile(tmp_path):
+    example = Path(__file__).parents[3] / "configs/kubernetes/vllm.yaml"
+    (container,) = next(yaml.safe_load_all(example.read_text()))["spec"]["template"]["spec"][
+        "containers"
+    ]
+    model = save_model(tmp_path / "model", max_position_embeddings=8192)
+    succeed("calibrate", model, "--text", least_text(tmp_path), "-o", model / "KVQ.profile")
+    outcome = check_command(model, "--profile=bundled", *container["args"][1:])
+    assert (outcome["unread_flags"], outcome["max_model_len"]) == ([], 8192)
+    assert all(layer["has_profile_scales"] for layer in outcome["layers"])
 
 
 def test_the_card_decides_the_backend(tmp_path):
