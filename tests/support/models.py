@@ -95,6 +95,7 @@ def least_text(folder):
 def editing(folder):
     """A saved model's tensors and configuration, to change in place."""
     weights = safetensors.torch.load((folder / "model.safetensors").read_bytes())
+    weights = dict(sorted(weights.items()))  # They come in any order, which would defeat a seed.
     config = json.loads((folder / "config.json").read_text())
     yield weights, config
     safetensors.torch.save_file(weights, folder / "model.safetensors", {"format": "pt"})

@@ -24,6 +24,7 @@ def test_auto_fits_and_serves_it_on_two_ranks_with_a_sliding_pool_chunks_and_pre
         status = get(server, "status")
     assert [layer["cache_format"] for layer in status["layers"]] == ["kvq4"] * 2
     assert (status["recent_window"]["share"], status["warnings"]) == (1, [])
-    assert all(layer["live_error"]["drift"] < 2 for layer in status["layers"])
+    live_errors = [layer["live_error"] for layer in status["layers"]]
+    assert all(one["drift"] < 2 for one in live_errors), live_errors
     errors = errors_of(model, *replies)
     assert errors[0] < errors[1], errors
