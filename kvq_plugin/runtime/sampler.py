@@ -31,7 +31,7 @@ class Sampler(Tally):
         self._kept = self.totals.new_tensor([_KEPT, _KEPT, _KEPT, 1])
         one_page(self.totals.device)  # Now, outside any pool that an engine gives away in sleep.
         self._share = percent / 100
-        self._random = random.Random(0)  # An engine seeds the global one, and draws from it.
+        self._random = random.Random()  # An engine seeds the global one, and draws from it.
         self._turns: deque[int] = deque()  # A layer joins with its first sample, which is free.
         self._joined: set[int] = set()
         self._next_at = 0.0

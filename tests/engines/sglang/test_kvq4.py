@@ -19,6 +19,7 @@ def test_auto_fits_and_serves_it_on_two_ranks_with_a_sliding_pool_chunks_and_pre
     flags = ["--kv-cache-dtype=kvq4", "--profile=auto", "--dtype=bfloat16", "--page-size=4"]
     flags += ["--chunked-prefill-size=64", "--tp=2"]
     store = {"KVQ_PROFILE_DIR": str(tmp_path / "store"), "SGLANG_CPU_OMP_THREADS_BIND": "0|1"}
+    store["KVQ_SAMPLING_PERCENT"] = "10"  # Two samples a layer would be too noisy.
     with serving(model, tmp_path / "log", *flags, backend="fa3", **store) as server:
         replies = reuse_rows(server, TOKENS * 3, 90, key="secret")
         status = get(server, "status")
