@@ -38,7 +38,8 @@ void decode_attention_op(Tensor query, Tensor output, Tensor key_cache, Tensor v
                          std::optional<Tensor> sinks, std::optional<Tensor> query_starts,
                          std::optional<Tensor> recent, std::optional<Tensor> recent_spans,
                          std::optional<Tensor> vector_scales, std::optional<Tensor> recent_scales,
-                         std::optional<int64_t> format) {
+                         std::optional<int64_t> format, std::optional<int64_t> local_chunk,
+                         std::optional<Tensor> ancestors, std::optional<Tensor> older_lse) {
   const Named named{"query", query};
   const int device = require_one_gpu({named, {"key_cache", key_cache}});
   // The public op names an FP8 format by the cache's dtype.
@@ -83,6 +84,26 @@ void decode_attention_op(Tensor query, Tensor output, Tensor key_cache, Tensor v
     require(sinks->dim() == 1 && sinks->size(0) == heads && sinks->is_contiguous(),
             "sinks must be a contiguous vector of ", heads, " logits, not ", ShapeOf{*sinks});
   }
+  require(local_chunk.value_or(1) >= 1, "local_chunk must be at least 1, not ",
+          local_chunk.value_or(1));
+  params.local_chunk = std::min<int64_t>(local_chunk.value_or(0), INT32_MAX);
+  if (ancestors) {
+    require(
+        query_tokens <= std::min(kMaxTreeTokens, params.sliding_window) && !local_chunk,
+        "a tree must have at most 32 tokens, fit in the sliding window, and have no local chunks");
+    params.ancestors = integers({"ancestors", *ancestors}, {tokens}, named);
+  }
+  if (older_lse) {
+    require_one_gpu({named, {"older_lse", *older_lse}});
+    require(older_lse->scalar_type() == ScalarType::Float && older_lse->dim() == 2 &&
+                older_lse->size(0) == heads && older_lse->size(1) == tokens &&
+                (tokens <= 1 || older_lse->stride(1) == 1),
+            "older_lse must be float32 [", heads, ", ", tokens, "] with contiguous rows");
+    require(sliding_window && !local_chunk && !ancestors,
+            "older_lse needs a sliding window, and no other mask");
+    params.older_lse = static_cast<const float*>(older_lse->data_ptr());
+    params.older_lse_stride = older_lse->stride(0);
+  }
   require(recent.has_value() == recent_spans.has_value(),
           "recent and recent_spans must be given together");
   if (recent) {
@@ -121,7 +142,8 @@ void write_recent_op(Tensor key, Tensor value, int64_t format_id, Tensor key_cac
                      std::optional<Tensor> vector_scales, Tensor recent, Tensor contents,
                      std::optional<Tensor> recent_scales, Tensor recent_spans, Tensor leases,
                      Tensor block_table, Tensor seq_lens, Tensor query_starts, int64_t query_tokens,
-                     Tensor slots, int64_t skip_slot, std::optional<Tensor> has_feedback) {
+                     Tensor slots, int64_t skip_slot, std::optional<Tensor> has_feedback,
+                     std::optional<Tensor> older_lens) {
   const Named named{"key", key};
   const int device = require_one_gpu({named, {"key_cache", key_cache}, {"slots", slots}});
   RecentWriteParams params{};
@@ -144,6 +166,7 @@ void write_recent_op(Tensor key, Tensor value, int64_t format_id, Tensor key_cac
   params.ring = describe_ring(recent, recent_scales, named, kv);
   params.contents = integers<RecentContents>({"contents", contents}, {params.ring.rows, 3}, named);
   params.spans = integers<RecentSpan>({"recent_spans", recent_spans}, {sequences, 2}, named);
+  if (older_lens) params.older_lengths = integers({"older_lens", *older_lens}, {sequences}, named);
   run(write_recent, params, device);
 }
 

@@ -7,7 +7,7 @@
 
 namespace kvq {
 
-constexpr int64_t kMaxReadHeadSize = 256, kMaxSequenceLength = int64_t{1} << 30;
+constexpr int64_t kMaxReadHeadSize = 512, kMaxSequenceLength = int64_t{1} << 30;
 
 // Each row must start at a multiple of `width` elements, and have no gaps.
 inline void require_aligned_rows(const Named& rows, int64_t width) {
@@ -25,7 +25,7 @@ inline void require_readable_heads(const Named& rows) {
   const auto sizes = rows.tensor.sizes();
   const bool is_empty = std::find(sizes.begin() + 1, sizes.end(), 0) != sizes.end();
   require(!is_empty && sizes.back() <= kMaxReadHeadSize && sizes.back() % kKvPackWidth == 0,
-          rows.name, " must have heads whose size is a multiple of 8, up to 256, not ",
+          rows.name, " must have heads whose size is a multiple of 8, up to 512, not ",
           ShapeOf{rows.tensor});
 }
 

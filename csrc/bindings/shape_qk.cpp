@@ -68,11 +68,13 @@ ShapeSide describe_query(const Tensor& query, const Tensor& query_out, const Ten
           uint32_t(group)};
 }
 
-ShapeSide describe_copy(const Tensor& key, const std::optional<Tensor>& key_copy) {
-  if (!key_copy) return {};
-  require(key_copy->scalar_type() == key.scalar_type(), "key_copy must have the dtype of key");
-  return {rows_of(key), describe_output({"key_copy", *key_copy}, {"key", key}),
-          ShapedForm::kUnrounded, 1};
+ShapeSide describe_copy(const Named& rows, const char* name, const std::optional<Tensor>& copy,
+                        uint32_t group = 1) {
+  if (!copy) return {};
+  require(copy->scalar_type() == rows.tensor.scalar_type(), name, " must have the dtype of ",
+          rows.name);
+  return {rows_of(rows.tensor), describe_output({name, *copy}, rows), ShapedForm::kUnrounded,
+          group};
 }
 
 void write_shaped_kv_op(Tensor query, Tensor query_out, bool round_query, Tensor offset,
@@ -80,25 +82,28 @@ void write_shaped_kv_op(Tensor query, Tensor query_out, bool round_query, Tensor
                         int64_t format_id, Tensor key_cache, Tensor value_cache, Tensor k_scale,
                         Tensor v_scale, std::optional<Tensor> vector_scales, Tensor slots,
                         int64_t skip_slot, std::optional<Tensor> stats,
-                        std::optional<Tensor> key_copy) {
+                        std::optional<Tensor> key_copy, std::optional<Tensor> query_copy) {
   const CheckedCache cache =
       check_cache({format_id, key_cache, value_cache, k_scale, v_scale, vector_scales});
   require(cache.format != FormatId::kE5M2, "key_cache must be float8_e4m3fn to hold shaped keys");
   auto [kv, device] = describe_write(key, value, key_cache, value_cache, slots, k_scale, v_scale,
                                      skip_slot, stats, traits_of(cache.format).values_per_byte);
   kv.format = cache.format;
-  const ShapeParams params{kv,
-                           {describe_query(query, query_out, key, kv.tokens, round_query),
-                            {rows_of(key), {}, ShapedForm::kCache, 1},
-                            describe_copy(key, key_copy)},
-                           describe_tables(key, offset, gain, mixing, feedback),
-                           cache.vector_scales};
+  require(!query_copy || (key_copy && round_query), "query_copy needs key_copy and round_query");
+  const ShapeSide queries = describe_query(query, query_out, key, kv.tokens, round_query);
+  const ShapeParams params{
+      kv,
+      {queries,
+       {rows_of(key), {}, ShapedForm::kCache, 1},
+       describe_copy({"key", key}, "key_copy", key_copy),
+       describe_copy({"query", query}, "query_copy", query_copy, queries.group)},
+      describe_tables(key, offset, gain, mixing, feedback),
+      cache.vector_scales};
   if (cache.format == FormatId::kKvq4) {
     require_no_overlap(*vector_scales, "steps");
-    const auto& [queries, keys, copy] = params.sides;
     require(!round_query && bytes_of(kv.float_type) == 2 && is_packed(queries.input) &&
-                is_packed(queries.output) && is_packed(keys.input) && is_packed(rows_of(value)) &&
-                (!key_copy || is_packed(copy.output)),
+                is_packed(queries.output) && is_packed(rows_of(key)) && is_packed(rows_of(value)) &&
+                (!key_copy || is_packed(rows_of(*key_copy))),
             "kvq4 takes 16-bit Q, K and V whose heads are contiguous and start at multiples of 8 "
             "elements, and does not round Q");
   }
@@ -124,7 +129,8 @@ void shape_qk_op(Tensor query, Tensor query_out, bool round_query, Tensor offset
       kv,
       {describe_query(query, query_out, key, kv.tokens, round_query),
        {rows_of(key), describe_output({"key_out", key_out}, {"key", key}), ShapedForm::kRounded, 1},
-       describe_copy(key, key_copy)},
+       describe_copy({"key", key}, "key_copy", key_copy),
+       {}},
       describe_tables(key, offset, gain, mixing, feedback),
       {}};
   run(shape_qk, params, device);

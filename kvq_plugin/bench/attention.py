@@ -9,7 +9,7 @@ from kvq_plugin.bench.results import FA3, KVQ, KVQ4, XQA, Measurement
 from kvq_plugin.bench.timing import Call, input_sets, time_calls
 from kvq_plugin.formats import kvq4
 from kvq_plugin.formats.fp8 import DEFAULT_FORMAT
-from kvq_plugin.ops.attention.decode import decode
+from kvq_plugin.ops.attention.decode import Sequences, decode
 from kvq_plugin.ops.attention.softmax import Softmax
 from kvq_plugin.ops.attention.window import DEFAULT_TOKENS, RecentWindow, WindowShape
 from kvq_plugin.ops.cache.view import PagedCache
@@ -67,18 +67,15 @@ class AttentionCase:
 
     def _ours(self, cache: PagedCache) -> Call:
         batch, (heads, head_size) = len(self.lengths), self.caches[0].shape[2:]
-        shapes = [WindowShape(cache.format, heads, head_size)] * self.sets
-        windows = RecentWindow.for_layers(batch, DEFAULT_TOKENS, shapes, "cuda")
-        for window in windows:
-            window.ring.random_(0x30, 0x40)  # As either byte of fp16, these give values near 1.
-            if window.vector_scales is not None:
-                window.vector_scales.fill_(0.01)
+        shape = WindowShape(cache.format, heads, head_size)
+        stack = RecentWindow.stack(self.sets, batch, DEFAULT_TOKENS, shape, "cuda")
+        stack.ring.random_(0x30, 0x40)  # As either byte of fp16, these give values near 1.
+        if stack.vector_scales is not None:
+            stack.vector_scales.fill_(0.01)
         spans = torch.stack([self.starts[:-1], self.lengths - DEFAULT_TOKENS], dim=1)
         output, softmax = torch.empty_like(self.query), Softmax(head_size**-0.5, None, None, None)
-        return lambda index: decode(
-            self.query, output, cache, self.tables[index], self.lengths, self.starts, 1,
-            softmax, windows[index], spans,
-        )  # fmt: skip
+        steps = [Sequences(table, self.lengths, self.starts, 1) for table in self.tables]
+        return lambda at: decode(self.query, output, cache, steps[at], softmax, stack[at], spans)
 
     def fa3(self) -> Call:
         """As vLLM calls it in a CUDA graph. Rounding Q and planning the launch are not timed."""

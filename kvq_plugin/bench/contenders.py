@@ -1,6 +1,7 @@
 """vLLM engines over one model with random weights, which stay loaded and are timed in turns."""
 
 import json
+import os
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -12,14 +13,13 @@ from kvq_plugin.bench.engine import TimedEngine
 from kvq_plugin.bench.engine_process import EngineProcess, started
 from kvq_plugin.bench.models import write_profile
 from kvq_plugin.bench.results import Throughput
-from kvq_plugin.formats import kvq4
 from kvq_plugin.runtime.snapshot import LayerStatus
 
 REPEATS, STEPS = 5, 48
 STOCK = {"KVQ_DISABLE": "1"}
 DEFAULT = {"KVQ_DISABLE": "0"}  # KVQ_ATTENTION is inherited
 OURS = DEFAULT | {"KVQ_ATTENTION": "kvq"}
-_ENGINE = {
+_ENGINE: dict[str, Any] = {
     "load_format": "dummy",
     "skip_tokenizer_init": True,
     "kv_cache_dtype": "fp8",
@@ -46,8 +46,9 @@ def loaded(config: dict[str, Any], contenders: Mapping[str, Contender]) -> Itera
         (folder / "config.json").write_text(json.dumps(config))
         for name, (environment, changes, is_shaped) in contenders.items():
             arguments = _ENGINE | {"model": scratch} | changes
-            is_kvq4 = arguments["kv_cache_dtype"] == kvq4.KVQ4.name
-            profile = write_profile(folder, config, is_kvq4=is_kvq4) if is_shaped else "none"
+            profile = (
+                write_profile(folder, config, arguments["kv_cache_dtype"]) if is_shaped else "none"
+            )
             load = partial(TimedEngine, arguments)
             variables = environment | {"KVQ_PROFILE": profile}
             engines[name] = stack.enter_context(started(load, variables, folder / name))
@@ -60,12 +61,13 @@ def _check_setup(name: str, contender: Contender, layers: list[LayerStatus]) -> 
     """A contender that fell back to vLLM's kernels would be timed under the wrong name."""
     if bool(layers) == (contender.environment == STOCK):
         raise RuntimeError(f"kvq is {'on' if layers else 'off'} in {name}'s engine")
-    for layer in layers:
+    for layer in (one for one in layers if one.index is not None):
         if layer.reason:
             raise RuntimeError(f"kvq does not write {name}'s cache: {layer.reason}")
         if contender.is_shaped and not layer.steps:
             raise RuntimeError(f"{name} does not apply its profile in {layer.name}")
-        if contender.environment == OURS and not layer.attended_by_kvq:
+        is_stock = (os.environ | contender.environment).get("KVQ_ATTENTION") == "stock"
+        if not (is_stock or layer.attended_by_kvq):
             raise RuntimeError(f"{name} does not use kvq's attention: {layer.attention_reason}")
 
 

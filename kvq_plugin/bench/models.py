@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
 from kvq_plugin.bench.shape import random_shaping
+from kvq_plugin.formats.registry import ADDED
 from kvq_plugin.profile.native import save_profile
 from kvq_plugin.profile.profile import LayerScales, Profile, Recipe
 from kvq_plugin.profile.rope import describe_rope
@@ -26,11 +27,11 @@ LLAMA_8B: dict[str, Any] = {
 }
 
 
-def write_profile(folder: Path, config: Mapping[str, Any], *, is_kvq4: bool = False) -> str:
+def write_profile(folder: Path, config: Mapping[str, Any], cache_dtype: str = "fp8") -> str:
     """Every layer gets every transform. Kernel times do not depend on the tables' values."""
     layers, length = range(config["num_hidden_layers"]), config["max_position_embeddings"]
-    head_size = config["hidden_size"] // config["num_attention_heads"]
-    cache: Literal["kvq4"] | None = "kvq4" if is_kvq4 else None
+    head_size = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
+    cache: Any = cache_dtype if cache_dtype in ADDED else None
     profile = Profile(
         dict.fromkeys(layers, LayerScales(torch.ones(1), torch.ones(1))),
         Recipe(

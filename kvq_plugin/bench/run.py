@@ -10,6 +10,7 @@ from kvq_plugin.bench import (
     adamw,
     append,
     attention,
+    backends,
     caches,
     kvq4,
     matrices,
@@ -50,6 +51,7 @@ PEER_SUITES: dict[str, Callable[[], Iterator[Measurement]]] = {
 }
 SERVING_SUITES: dict[str, Callable[[], Iterable[Throughput]]] = {
     "steps": steps.measure,
+    "backends": backends.measure,
     "kvq4": kvq4.measure,
     "serving": serving.measure,
     "precise": partial(serving.measure, is_precise=True),

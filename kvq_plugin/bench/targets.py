@@ -102,6 +102,7 @@ def _attention(measurement: Measurement, share_of_limit: float) -> Iterator[Chec
 
 
 def _caches(measurement: Measurement, share_of_limit: float) -> Iterator[Check]:
+    yield "kvq4: speed-up over FLASHINFER's FP8", _speedup(measurement, VLLM, ours=KVQ4), 1.3
     yield "kvq4: speed-up over nvfp4", _speedup(measurement, NVFP4, ours=KVQ4), 3.5
 
 

@@ -30,6 +30,7 @@ class Suite(str, Enum):
     MLA = "mla"
     CACHES = "caches"
     STEPS = "steps"
+    BACKENDS = "backends"
     KVQ4 = "kvq4"
     SERVING = "serving"
     PRECISE = "precise"
@@ -37,7 +38,15 @@ class Suite(str, Enum):
     SGLANG_STEPS = "sglang-steps"
 
 
-_WITH_VLLM = (Suite.CACHES, Suite.STEPS, Suite.KVQ4, Suite.SERVING, Suite.PRECISE, Suite.COMPILED)
+_WITH_VLLM = (
+    Suite.CACHES,
+    Suite.STEPS,
+    Suite.BACKENDS,
+    Suite.KVQ4,
+    Suite.SERVING,
+    Suite.PRECISE,
+    Suite.COMPILED,
+)
 _ENGINE_OF = dict.fromkeys(_WITH_VLLM, "vLLM") | {Suite.SGLANG_STEPS: "SGLang"}
 
 

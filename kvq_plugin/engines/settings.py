@@ -71,7 +71,7 @@ def attention_mode() -> AttentionMode:
     text = os.environ.get("KVQ_ATTENTION", "")
     mode = text.strip().lower() or "auto"
     if mode not in get_args(AttentionMode):
-        raise InputError(f"KVQ_ATTENTION must be auto, kvq or stock, not {text!r}")
+        raise InputError(f"KVQ_ATTENTION must be auto, kvq, joined or stock, not {text!r}")
     return cast(AttentionMode, mode)
 
 

@@ -21,6 +21,7 @@ from kvq_plugin.engines.settings import (
 from kvq_plugin.errors import InputError, about_file, one_line
 from kvq_plugin.formats.cache_format import CacheFormat
 from kvq_plugin.runtime.announcement import UNUSED_PROFILE, fits_nothing
+from kvq_plugin.runtime.attention.crossover import Choice
 from kvq_plugin.runtime.obstacles import SCALES_ONLY, needs_profile
 from kvq_plugin.runtime.worker import WorkerRuntime
 
@@ -118,9 +119,8 @@ class Startup:
         if self._can_run and any(gather(world(), bool(runtime.attention))):
             self._test_attention(live())
         elif runtime.attention:
-            runtime.logger.info(
-                "kvq cannot test its attention here: %s.", self._facts.fit_unsupported_reason
-            )
+            cause = f"kvq cannot test its attention here: {self._facts.fit_unsupported_reason}"
+            runtime.choose_kernels(lambda _: Choice(None, cause))
 
     def _attach_with_profile(self, model: "LiveModel", attach: Callable[[], None]) -> None:
         from kvq_plugin.engines.live import auto, calibration, probing
@@ -166,15 +166,20 @@ class Startup:
 
         runtime, start = self._runtime, time.monotonic()
         try:
-            own = self_test.mismatch(model, runtime.attention)
+            own = self_test.run(model, runtime.attention)
         except Exception as error:  # An engine that has changed can fail in any way.
             runtime.logger.exception("kvq's self-test failed.")
-            own = one_line(f"it raised {error!r}")
-        if cause := next(filter(None, model.ranks.gather(own)), None):
+            own = self_test.Result(one_line(f"it raised {error!r}"))
+        if cause := next(filter(None, model.ranks.gather(own.fault)), None):
             runtime.stop_attending(model.worker, f"kvq's attention failed its self-test: {cause}")
-        else:
-            line = "kvq's attention passed its self-test in %.1f s."
-            runtime.logger.info(line, time.monotonic() - start)
+            return
+        runtime.logger.info(
+            "kvq's attention passed its self-test in %.1f s.", time.monotonic() - start
+        )
+        failure = f"the engine's kernel failed the self-test: {own.joined_fault}"
+        if own.joined_fault:
+            runtime.warn(f"kvq's kernel alone reads the cache, because {failure}.")
+        runtime.choose_kernels(lambda name: own.choices.get(name, Choice(None, failure)))
 
     def _ranks_agree(self, world: Any) -> bool:
         """Ranks run the model together, so one that skipped it would leave the others waiting."""

@@ -70,7 +70,7 @@ class Fp8Layer:
         if profile:
             # A shared cache has its writer's scales. Checkpoints have none for its other readers.
             scales = profile.layer(layer if shares_with is None else shares_with, heads)
-            format, k_scale, v_scale = profile.recipe.format, scales.k_scale, scales.v_scale
+            format, k_scale, v_scale = profile.format_of(layer), scales.k_scale, scales.v_scale
             if (own := profile.layers.get(layer)) and own.q_scale is not None:
                 self._q_scale = own.q_scale.max().to(k.device)
         if profile and layer in profile.shaping:

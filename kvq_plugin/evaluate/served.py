@@ -1,18 +1,17 @@
 """A cache as a server would read it: by kvq's attention where the plan allows, else by its own."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
 
 from kvq_plugin.evaluate.fp8_attention import Reading
 from kvq_plugin.formats.cache_format import CacheFormat
+from kvq_plugin.formats.fp8 import E4M3
 from kvq_plugin.profile.identity import text_config
-from kvq_plugin.runtime import plan
+from kvq_plugin.runtime import obstacles, plan
 from kvq_plugin.runtime.facts import (
-    BIDIRECTIONAL_SPANS,
-    LOCAL_CHUNKS,
     AttentionMode,
     BackendFacts,
     LayerFacts,
@@ -23,8 +22,9 @@ from kvq_plugin.sources.protocol import Attend, Source, require_attention
 
 # A card or a backend is the engine's choice, so verify assumes one that is no obstacle.
 _ANY_BACKEND = BackendFacts(names=("any",), scaling_backends=("any",))
-_CAUSAL_LAYER_TYPES = ("full_attention", "sliding_attention", "hybrid", "hybrid_sliding")
-_MODELS_WITH_IMAGE_SPANS = ("gemma3", "paligemma")
+_CAUSAL_LAYER_TYPES = (
+    "full_attention", "sliding_attention", "chunked_attention", "hybrid", "hybrid_sliding",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -37,9 +37,7 @@ class Serving:
         return {layer: stock if layer in self.fallback_reasons else kvq for layer in self.layers}
 
 
-def plan_serving(
-    model: Source, mode: AttentionMode, draft_tokens: int, format: CacheFormat
-) -> Serving:
+def plan_serving(model: Source, mode: AttentionMode, format: CacheFormat) -> Serving:
     """Asks the engines' plan, about the layers that a run of the model shows."""
     config = model.config
     layers: dict[int, LayerFacts] = {}
@@ -68,14 +66,19 @@ def plan_serving(
         max_model_len=0,
         has_quantized_cache=True,
         attention=mode,
-        decode_tokens=1 + draft_tokens,
     )
-    if not format.is_native:  # The engine cannot read it, so there is no fallback.
-        return Serving(list(layers), {}, plan.format_refusal(worker, list(layers.values())))
+    asked = list(layers.values())
+    served = [
+        replace(one, format=E4M3) if obstacles.fp8_reason(one, asked) else one for one in asked
+    ]
+    # The engine cannot read an added format, so that has no fallback.
     reasons = {
-        index: plan.attention_fallback_reason(worker, layer) for index, layer in layers.items()
+        index: plan.attention_fallback_reason(worker, layer)
+        for index, layer in zip(layers, served, strict=True)
+        if layer.format and layer.format.is_native
     }
-    return Serving(list(layers), {index: why for index, why in reasons.items() if why})
+    fallbacks = {index: why for index, why in reasons.items() if why}
+    return Serving(list(layers), fallbacks, plan.format_refusal(worker, served))
 
 
 def _extra_mask(config: Mapping[str, Any], index: int) -> str | None:
@@ -83,9 +86,6 @@ def _extra_mask(config: Mapping[str, Any], index: int) -> str | None:
     kind = dict(enumerate(text.get("layer_types") or ())).get(index, "full_attention")
     masks = {
         "ALiBi": text.get("alibi"),
-        BIDIRECTIONAL_SPANS: text.get("use_bidirectional_attention")
-        or config.get("model_type") in _MODELS_WITH_IMAGE_SPANS,
-        LOCAL_CHUNKS: kind == "chunked_attention",
         f"the mask of {kind}": kind not in _CAUSAL_LAYER_TYPES,
     }
     return next((name for name, is_used in masks.items() if is_used), None)

@@ -62,11 +62,11 @@ def verify(
     sequences = select_sequences(model, path, length, max_tokens)
     last_position = _last_position(model, profile, length)
     cache = (profile and profile.recipe.cache) or FP8
-    serving = plan_serving(
-        model, mode if attention == "kvq" else "stock", draft_tokens, FITTED[cache]
-    )
+    serving = plan_serving(model, mode if attention == "kvq" else "stock", FITTED[cache])
     stock = Reading(fp8_query)
-    readings = serving.readings(kvq=Reading(False, recent_tokens), stock=stock)
+    # A step's draft tokens take the places of the window's oldest.
+    ours = Reading(False, max(recent_tokens - draft_tokens, min(recent_tokens, 1)))
+    readings = serving.readings(kvq=ours, stock=stock)
     window = max(reading.recent_tokens for reading in readings.values())
     variants: _Variants = {"stock": (None, dict.fromkeys(readings, stock))}
     if attention == "kvq" and not FITTED[cache].needs_profile:

@@ -72,4 +72,4 @@ def storage_of(profile: Profile, layer: int, first_head: int, k: Tensor) -> Stor
         for scale in (scales.k_scale, scales.v_scale)
     )
     tables = ShapingTables.of(shaping.of_heads(first_head, heads), k.device) if shaping else None
-    return Storage(profile.recipe.format, k_scale, v_scale, tables)
+    return Storage(profile.format_of(layer), k_scale, v_scale, tables)

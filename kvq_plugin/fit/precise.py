@@ -29,8 +29,8 @@ _GPU_BATCH_ENTRIES = 2**21  # of one matrix for each head; the solver holds abou
 class _Fit:
     """What the passes over the text gather: first moments, and then trials."""
 
-    def __init__(self, model: Source, rotations: dict[int, Rotations]) -> None:
-        self._model, self._rotations = model, rotations
+    def __init__(self, model: Source, rotations: dict[int, Rotations], format: CacheFormat) -> None:
+        self._model, self._rotations, self._format = model, rotations, format
         self._may_offset: dict[int, bool] = {}
         self._heads: dict[int, int] = {}
         self._batch_entries = 0
@@ -38,7 +38,7 @@ class _Fit:
         self.moments = {
             layer: ContextMoments(one)
             for layer, one in rotations.items()
-            if one.head_size <= MAX_HEAD_SIZE
+            if one.head_size <= MAX_HEAD_SIZE and not format.head_size_problem(one.head_size)
         }
         self.trials: dict[int, Trial] = {}
 
@@ -48,7 +48,8 @@ class _Fit:
             if attend.shares_with is not None:
                 self.moments.pop(attend.shares_with, None)
             is_own = attend.shares_with is None and k.shape[2] == q.shape[2]
-            if not (is_own and attend.may_be_shaped):
+            has_format = self._format.is_native or k.shape[-1] == v.shape[-1]
+            if not (is_own and has_format and attend.may_be_shaped):
                 self.moments.pop(layer, None)
             if layer in self.moments:
                 self.moments[layer].add(q, k, v, attend, has_gaps=sample.has_gaps)
@@ -89,14 +90,14 @@ class _Fit:
                 own, settings.headroom, settings.format, rounds_query=rounds_query
             )
 
-    def unsupported_reason(self, format: CacheFormat) -> str | None:
-        """Why a layer cannot be shaped for the format, once a sample has been surveyed."""
-        for layer, rotations in self._rotations.items():
-            if cause := format.head_size_problem(rotations.head_size):
-                return f"layer {layer}: {cause}"
-            if layer not in self.moments:
-                return f"layer {layer}'s keys cannot be shaped, as with MLA or a shared cache"
-        return None
+    def unsupported_reason(self) -> str | None:
+        """Why no layer can have the format, once a sample has been surveyed."""
+        if self.moments or not self._rotations:
+            return None
+        layer, rotations = next(iter(self._rotations.items()))
+        if cause := self._format.head_size_problem(rotations.head_size):
+            return f"layer {layer}: {cause}"
+        return f"layer {layer}'s keys cannot be shaped for it, as with MLA or a shared cache"
 
     def try_on(self, sample: Sample) -> None:
         def tap(layer: int, q: Tensor, k: Tensor, v: Tensor, attend: Attend) -> Tensor:
@@ -138,7 +139,7 @@ def calibrate(
         last_shift=max(length - SEQUENCE_TOKENS // 2, 0),
         max_model_len=length,
     )
-    fit = _Fit(model, rotations)
+    fit = _Fit(model, rotations, settings.format)
     head_size = max((rotations[layer].head_size for layer in fit.moments), default=0)
     head_size = max(model.ranks.gather(head_size))
     corpus = Corpus(path, model.tokenizer, length, head_size, model.longest_run)
@@ -150,8 +151,8 @@ def calibrate(
 
     for sample in corpus.samples(held_out=False, on_progress=stage(0)):
         fit.survey(sample)
-    if settings.format.needs_profile:
-        for cause in filter(None, model.ranks.gather(fit.unsupported_reason(settings.format))):
+    if settings.format.needs_profile and not any(model.ranks.gather(bool(fit.moments))):
+        for cause in filter(None, model.ranks.gather(fit.unsupported_reason())):
             raise InputError(f"this model cannot have a {settings.cache} cache: {cause}; use FP8")
     for done, group in enumerate(groups := list(fit.groups()), start=1):
         fit.solve(group, settings)

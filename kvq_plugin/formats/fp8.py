@@ -32,7 +32,7 @@ class Fp8Format(CacheFormat):
         return narrow(codes.view(self.dtype).float() * scale.float(), dtype)
 
     def split_pages(self, pages: Tensor, head_size: int) -> tuple[Tensor, Tensor, None]:
-        key, value = pages.view(self.dtype).transpose(1, 2).split(head_size, dim=-1)
+        key, value = pages.view(self.dtype).transpose(1, 2).tensor_split([head_size], dim=-1)
         return key, value, None
 
     def normalize(self, rows: Tensor, scale: Tensor, side: int) -> Tensor:

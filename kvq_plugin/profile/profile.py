@@ -86,11 +86,8 @@ class Profile:
         if self.shaping and not (self.recipe.max_model_len and self.recipe.rope):
             raise InputError("does not say which context and RoPE its shaping was fitted for")
         require_layers(set(self.layers), set(self.shaping) | self.latent_layers)
-        unshaped = self.layers.keys() - self.shaping.keys()
-        if unshaped and self.recipe.format.needs_profile:
-            raise InputError(
-                f"is for {self.recipe.cache}, but does not shape layer {min(unshaped)}"
-            )
+        if self.recipe.format.needs_profile and not self.shaping:
+            raise InputError(f"is for {self.recipe.cache}, but shapes no layer")
         if self.probe:
             self.probe.check(self.model.vocabulary)
         for index, shaping in self.shaping.items():
@@ -112,6 +109,10 @@ class Profile:
         """What attention multiplies the cache and Q by, with any shaping applied."""
         scales, shaping = self.layers[index], self.shaping.get(index)
         return LayerScales(shaping.key_scale, scales.v_scale, torch.ones(1)) if shaping else scales
+
+    def format_of(self, index: int) -> CacheFormat:
+        """A layer that could not be shaped for the recipe's format has FP8."""
+        return self.recipe.format if index in self.shaping else PROFILE_FORMAT
 
     def steps(self, index: int) -> list[str]:
         return self.shaping[index].transforms if index in self.shaping else []

@@ -65,6 +65,18 @@ def announce_window(state: WorkerState, logger: Logger) -> None:
         )
 
 
+def announce_kernels(state: WorkerState, logger: Logger) -> None:
+    choices = Counter((one.joined_from, one.kernel_reason) for one in state.layers)
+    for (joined_from, reason), layers in choices.items():
+        way = "kvq's kernel reads the cache"
+        if joined_from:
+            way = (
+                f"{state.engine}'s kernel is joined with the window from {joined_from} requests on"
+            )
+        if reason:
+            logger.info("In %d layers, %s: %s.", layers, way, reason)
+
+
 def announce_draft(state: WorkerState, logger: Logger) -> None:
     if state.draft_profile:
         layers = [layer for layer in state.layers if layer.index is None]

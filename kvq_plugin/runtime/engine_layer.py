@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from kvq_plugin.ops.cache.stats import WriteStats
 from kvq_plugin.profile.profile import LayerScales
-from kvq_plugin.runtime.attention.layer import LayerAttention
+from kvq_plugin.runtime.attention.layer import EngineKernels, LayerAttention
 from kvq_plugin.runtime.facts import LayerFacts
 from kvq_plugin.runtime.sampler import LayerSampler
 from kvq_plugin.shaping.tables import ShapingTables
@@ -22,6 +22,7 @@ class LayerHooks:
     tables: ShapingTables | None = None
     has_offset: bool = False
     attention: LayerAttention | None = None  # in place of the engine's
+    kernels: EngineKernels | None = None  # that it calls
     sampler: LayerSampler | None = None
     was_written: bool = False  # The engine has called kvq's write.
     was_shaped: bool = False

@@ -8,9 +8,7 @@ from kvq_plugin.formats.cache_format import CacheFormat
 from kvq_plugin.runtime.sharding import HeadShard
 from kvq_plugin.shaping.channel_order import EngineChannels
 
-AttentionMode = Literal["auto", "kvq", "stock"]
-# Masks that differ from a causal one only past thousands of tokens, or around images.
-LOCAL_CHUNKS, BIDIRECTIONAL_SPANS = "local chunks", "bidirectional spans"
+AttentionMode = Literal["auto", "kvq", "joined", "stock"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +46,8 @@ class LayerFacts:
     shares_with: str | None = None  # the layer whose cache it reads
     has_several_modules: bool = False
     layout_unsupported_reason: str | None = None  # a setting that needs the engine's own layout
+    fp8_reason: str | None = None  # why it has FP8 in place of the format that was asked for
+    stock_refusal: str | None = None  # why the engine's kernel cannot read it on this card
 
     # Who writes it
     write_unsupported_reason: str | None = None  # why the adapter leaves it to the engine
@@ -60,10 +60,16 @@ class LayerFacts:
     shaping_unsupported_reason: str | None = None  # a change in the engine
     has_sinks_or_softcap: bool = False
     attention_unsupported_reason: str | None = None  # why the adapter cannot give it kvq's
-    extra_mask: str | None = None  # a mask or bias beyond a causal, sliding window
+    extra_mask: str | None = None  # a mask or bias that kvq's attention lacks
     group: int = 1  # query heads for each KV head
     value_head_size: int | None = None  # None where it is K's
     sliding_window: int | None = None
+    local_chunk: int | None = None  # A query sees only its own chunk of this many positions.
+    sees_images: bool = False  # An image's tokens all see each other.
+
+    @property
+    def head_sizes(self) -> tuple[int, int]:
+        return self.head_size, self.value_head_size or self.head_size
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,7 +79,7 @@ class WorkerFacts:
     max_model_len: int
     has_quantized_cache: bool  # in a format that kvq knows
     stage: Collection[int] | None = None  # under pipeline parallelism, its layers with such caches
-    profile_is_auto: bool = False  # then a layer that cannot be shaped keeps scales alone
+    has_own_profile: bool = False  # then a layer that cannot be shaped keeps scales alone
     profile_is_optional: bool = False  # and one that cannot take its scales keeps the engine's
     may_refit: bool = False  # The profile may be replaced while the engine runs.
 
@@ -83,3 +89,4 @@ class WorkerFacts:
     max_requests: int = 1  # in one step
     batch_tokens: int = 1  # the most new tokens in one step
     decode_tokens: int = 1  # of one request in a decode step, its draft tokens included
+    drafts_trees: bool = False

@@ -107,6 +107,8 @@ def _status(parts: list[_Part]) -> LayerStatus:
         reason=reason,
         attended_by_kvq=stock is None,
         attention_reason=stock,
+        joined_from=layer.joined_from,
+        kernel_reason=layer.kernel_reason,
         steps=layer.transforms,
         notes=layer.notes,
         live_error=live_error.merge([part.layer for part in parts]),

@@ -1,28 +1,29 @@
 """What keeps kvq from writing a layer's cache, scaling it, shaping it or attending over it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from kvq_plugin.errors import InputError
 from kvq_plugin.formats.cache_format import CacheFormat
 from kvq_plugin.formats.fp8 import SHAPED_FORMAT
 from kvq_plugin.ops.attention.checks import MAX_HEAD_SIZE, PACK
-from kvq_plugin.ops.attention.heuristics import most_query_rows
 from kvq_plugin.runtime.facts import LayerFacts, WorkerFacts
 
 SCALES_ONLY = "a profile made with --recipe absmax has no such limit"
 
 
-def to_writing(layer: LayerFacts) -> str | None:
+def to_writing(layer: LayerFacts, *, is_attended: bool) -> str | None:
     """The engine then keeps its own write, and the status gives this reason."""
     if layer.shares_with and layer.format:
         return "it reads another layer's cache"
-    if layer.write_unsupported_reason:
-        return layer.write_unsupported_reason
-    if layer.model_writes_cache:
+    if layer.backend.own_writers == layer.backend.names and not is_attended:
+        return _to_any_write(layer) or own_write(layer.backend.names[0])
+    return _to_any_write(layer)
+
+
+def _to_any_write(layer: LayerFacts) -> str | None:
+    if layer.model_writes_cache and not layer.write_unsupported_reason:
         return "the model writes the cache in a fused kernel of its own"
-    if layer.backend.own_writers == layer.backend.names:
-        return own_write(layer.backend.names[0])
-    return None
+    return layer.write_unsupported_reason
 
 
 def to_scales(layer: LayerFacts, *, are_for_latent: bool = False) -> str | None:
@@ -85,15 +86,15 @@ def may_ever_shape(layer: LayerFacts) -> bool:
     return not (layer.is_mla or layer.has_several_modules or layer.custom_attention)
 
 
-def may_sample(layer: LayerFacts) -> bool:
+def may_sample(layer: LayerFacts, *, is_attended: bool) -> bool:
     """Whether kvq writes this layer of the served model, and sees its Q beside its K and V."""
     is_plain = may_ever_shape(layer) and not _hides_inputs(layer)
-    return layer.index is not None and is_plain and not to_writing(layer)
+    return layer.index is not None and is_plain and not to_writing(layer, is_attended=is_attended)
 
 
 def to_attending(layer: LayerFacts) -> str | None:
     """Why kvq's attention would not compute what the layer's does."""
-    if unwritten := to_writing(layer):
+    if unwritten := _to_any_write(layer):
         return unwritten
     if layer.is_mla:
         return "kvq has no attention for MLA"
@@ -107,28 +108,34 @@ def to_attending(layer: LayerFacts) -> str | None:
         return hidden
     if layer.extra_mask:
         return f"it attends with {layer.extra_mask}"
-    if layer.head_size > MAX_HEAD_SIZE or layer.head_size % PACK:
-        return (
-            f"its head size, {layer.head_size}, is not a multiple of {PACK} up to {MAX_HEAD_SIZE}"
-        )
-    if layer.value_head_size not in (None, layer.head_size):
-        return "its K and V have heads of different sizes"
+    for size in layer.head_sizes:
+        if size > MAX_HEAD_SIZE or size % PACK:
+            return f"its head size, {size}, is not a multiple of {PACK} up to {MAX_HEAD_SIZE}"
     return None
 
 
-def to_format(worker: WorkerFacts, layer: LayerFacts, format: CacheFormat) -> str | None:
+def to_format(worker: WorkerFacts, layer: LayerFacts, layers: Sequence[LayerFacts]) -> str | None:
     """Where the engine has no kernel for the format, kvq must do everything in the layer."""
-    if format.is_native:
+    if layer.format is None or layer.format.is_native:
         return None
     if layer.index is None:
         return "it is a draft model's, which needs a cache dtype of its own"
     if worker.attention == "stock":
         return "KVQ_ATTENTION is stock, and only kvq's attention reads this format"
-    return (
-        layer.layout_unsupported_reason
-        or to_attending(layer)
-        or format.head_size_problem(layer.head_size)
-    )
+    return layer.layout_unsupported_reason or to_attending(layer) or fp8_reason(layer, layers)
+
+
+def fp8_reason(layer: LayerFacts, layers: Sequence[LayerFacts]) -> str | None:
+    """Why this layer of the served model gets FP8, where it was asked to have an added format."""
+    if layer.format is None or layer.format.is_native or layer.index is None or layer.is_mla:
+        return None
+    if len(set(layer.head_sizes)) > 1:
+        return "its K and V have heads of different sizes"
+    if layer.shares_with or any(one.shares_with == layer.name for one in layers):
+        return "several layers attend to its cache"
+    if layer.extra_mask or layer.custom_attention:
+        return to_attending(layer)
+    return layer.format.head_size_problem(layer.head_size)
 
 
 def cannot_have_format(layer_name: str, format: CacheFormat, cause: str) -> str:
@@ -140,15 +147,6 @@ def needs_profile(format: CacheFormat) -> str:
         f"a {format.name} cache needs a profile that was fitted for it: set KVQ_PROFILE=auto, or "
         f"make one with `kvq calibrate --cache {format.name}`"
     )
-
-
-def to_attending_fast(layer: LayerFacts, decode_tokens: int) -> str | None:
-    if (rows := layer.group * decode_tokens) > (most := most_query_rows(layer.head_size)):
-        return (
-            f"with {rows} query rows for each KV head, more than {most}, the engine's kernel is "
-            "faster; KVQ_ATTENTION=kvq puts accuracy first"
-        )
-    return None
 
 
 def to_shaping_a_call(

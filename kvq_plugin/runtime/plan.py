@@ -63,13 +63,14 @@ def plan(
         return Refusal(str(error))
     for layer in layers:
         reason = attention_fallback_reason(worker, layer)
-        if reason and worker.attention == "kvq" and layer.format and layer.index is not None:
-            cause = f"KVQ_ATTENTION=kvq, but kvq cannot attend in {layer.name}: {reason}"
-            return Refusal(f"{cause}; set KVQ_ATTENTION=auto", is_about_profile=False)
+        if reason and (refusal := fallback_refusal(worker, layer, reason)):
+            return Refusal(refusal, is_about_profile=False)
         own = plans[layer.name]
         is_misfit = reason and own.shaping and profile and profile.recipe.attention == "kvq"
         notes = (*own.notes, FITTED_FOR_KVQ) if is_misfit else own.notes
-        is_sampled = bool(worker.sampling_percent) and obstacles.may_sample(layer)
+        is_sampled = bool(worker.sampling_percent) and obstacles.may_sample(
+            layer, is_attended=not reason
+        )
         plans[layer.name] = replace(
             own, attention_fallback_reason=reason, notes=notes, is_sampled=is_sampled
         )
@@ -92,7 +93,7 @@ def plan_draft(
 def format_refusal(worker: WorkerFacts, layers: Sequence[LayerFacts]) -> str | None:
     """Why these layers cannot use their format with any profile."""
     for layer in layers:
-        if layer.format and (cause := obstacles.to_format(worker, layer, layer.format)):
+        if layer.format and (cause := obstacles.to_format(worker, layer, layers)):
             return obstacles.cannot_have_format(layer.name, layer.format, cause)
     return None
 
@@ -103,17 +104,27 @@ def attention_fallback_reason(worker: WorkerFacts, layer: LayerFacts) -> str | N
         return STOCK_MODE
     if layer.index is None:
         return _DRAFT
-    if cause := obstacles.to_attending(layer):
-        return cause
-    if worker.attention == "auto" and layer.format and layer.format.is_native:
-        return obstacles.to_attending_fast(layer, worker.decode_tokens)
+    return obstacles.to_attending(layer)
+
+
+def fallback_refusal(worker: WorkerFacts, layer: LayerFacts, reason: str) -> str | None:
+    """Why the engine must not start with its own kernel in a layer, as `reason` would have it."""
+    if layer.format and not layer.format.is_native:
+        return obstacles.cannot_have_format(layer.name, layer.format, reason)
+    cannot_attend = f"kvq cannot attend in {layer.name}: {reason}"
+    if layer.stock_refusal:
+        return f"{cannot_attend}. Nor can the engine: {layer.stock_refusal}"
+    if worker.attention in ("kvq", "joined") and layer.format and layer.index is not None:
+        return f"KVQ_ATTENTION={worker.attention}, but {cannot_attend}; set KVQ_ATTENTION=auto"
     return None
 
 
 def _plan_layer(
     worker: WorkerFacts, layer: LayerFacts, layers: Sequence[LayerFacts], profile: Profile | None
 ) -> LayerPlan:
-    left_to_engine, notes = obstacles.to_writing(layer), _notes(layer)
+    is_attended = attention_fallback_reason(worker, layer) is None
+    left_to_engine = obstacles.to_writing(layer, is_attended=is_attended)
+    notes = _notes(layer, is_attended=is_attended)
     # A cache has its writer's K and V scales, in a form that all of its readers can use.
     writer = next((one for one in layers if one.name == layer.shares_with), layer)
     if profile is None or layer.format is None or writer.index is None:
@@ -128,6 +139,9 @@ def _plan_layer(
 
     stored = profile.layer(writer.index, writer.heads.total)
     shaping, transforms = None, []
+    if layer.format.needs_profile and layer.index not in profile.shaping:
+        cause = "the profile does not shape it"
+        raise InputError(obstacles.cannot_have_format(layer.name, layer.format, cause))
     if layer.index is not None and layer.index in profile.shaping:
         try:
             shaping, note = _shaping(worker, layer, layer.index, profile, is_shared=len(users) > 1)
@@ -135,7 +149,7 @@ def _plan_layer(
             if layer.format.needs_profile:
                 cause = obstacles.cannot_have_format(layer.name, layer.format, str(error))
                 raise InputError(cause) from None
-            if not worker.profile_is_auto:
+            if not worker.has_own_profile:
                 raise obstacles.cannot_shape(layer.name, str(error)) from None
             note = f"scales alone, because {error}"
         notes += [note] if note else []
@@ -145,15 +159,15 @@ def _plan_layer(
         own = None if layer.index is None else profile.layers.get(layer.index)
         wanted = LayerScales(stored.k_scale, stored.v_scale, own.q_scale if own else None)
 
-    is_fixed = worker.may_refit and any(attention_fallback_reason(worker, one) for one in users)
+    # SGLang folds a shared cache's scales into its readers' constants.
+    is_fixed = worker.may_refit and (len(users) > 1 or not is_attended)
     if is_fixed:
         wanted = _with_room_to_grow(wanted, is_shaped=shaping is not None)
     per_head = all(one.backend.reads_per_head_scales for one in users)
     notes += collapse_notes(wanted, layer.backend.name, per_head=per_head)
     scales = scales_for_rank(wanted, layer.heads, per_head=per_head, format=layer.format)
-    is_as_fitted = layer.format == profile.recipe.format and transforms == profile.steps(
-        writer.index
-    )
+    fitted = (profile.format_of(writer.index), profile.steps(writer.index))
+    is_as_fitted = (layer.format, transforms) == fitted
     expected = profile.expected_error.get(writer.index) if is_as_fitted else None
     return LayerPlan(
         left_to_engine,
@@ -174,11 +188,14 @@ def _with_room_to_grow(scales: LayerScales, *, is_shaped: bool) -> LayerScales:
     return LayerScales(**roomy)
 
 
-def _notes(layer: LayerFacts) -> list[str]:
+def _notes(layer: LayerFacts, *, is_attended: bool) -> list[str]:
     if layer.index is None:
         return ["a draft model's layer, which no profile covers"]
-    is_partly_written = len(layer.backend.own_writers) < len(layer.backend.names)
-    return [obstacles.own_write(name) for name in layer.backend.own_writers if is_partly_written]
+    is_partly_written = not is_attended and len(layer.backend.own_writers) < len(
+        layer.backend.names
+    )
+    notes = [obstacles.own_write(name) for name in layer.backend.own_writers if is_partly_written]
+    return notes + [f"FP8, because {layer.fp8_reason}"] * bool(layer.fp8_reason)
 
 
 def _shaping(
@@ -213,7 +230,8 @@ def _require_fitted_format(layers: Sequence[LayerFacts], profile: Profile | None
     for format in formats:
         if format.needs_profile and format != fitted:
             raise InputError(obstacles.needs_profile(format))
-    if fitted and fitted.needs_profile and formats and fitted not in formats:
+    is_asked_for = fitted in formats or any(one.fp8_reason for one in layers)
+    if fitted and fitted.needs_profile and formats and not is_asked_for:
         raise InputError(
             f"was fitted for a {fitted.name} cache, not FP8; use --kv-cache-dtype {fitted.name}, "
             "or calibrate without --cache"

@@ -37,6 +37,12 @@ class LayerStatus(BaseModel):
     attention_reason: str | None = Field(
         default=None, description="Why this layer keeps the engine's attention kernel."
     )
+    joined_from: int | None = Field(
+        default=None,
+        description="From this many decoded requests on, the engine's kernel reads the tokens "
+        "before the recent window. Null where kvq's kernel always reads them.",
+    )
+    kernel_reason: str | None = Field(default=None, description="Why start-up chose that.")
     steps: list[str] = Field(description="How Q and K are shaped before they are rounded.")
     notes: list[str]
     live_error: LiveError | None = Field(default=None, description="Null unless it is sampled.")

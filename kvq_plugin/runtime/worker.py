@@ -1,6 +1,6 @@
 """Carries out the plan inside one engine worker, and reports on it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from logging import Logger
@@ -16,14 +16,22 @@ from kvq_plugin.profile.identity import ModelIdentity
 from kvq_plugin.profile.load import load_profile
 from kvq_plugin.profile.locate import locate
 from kvq_plugin.profile.profile import DEFAULT_HEADROOM, LayerScales, Profile
-from kvq_plugin.runtime.announcement import warn, warn_while
+from kvq_plugin.runtime.announcement import announce_kernels, warn, warn_while
+from kvq_plugin.runtime.attention.crossover import Choice
 from kvq_plugin.runtime.attention.memory import AttentionMemory
 from kvq_plugin.runtime.clipping import ClippingWatch
 from kvq_plugin.runtime.counters import Counters
 from kvq_plugin.runtime.engine_layer import EngineLayer
 from kvq_plugin.runtime.facts import LayerFacts, WorkerFacts
-from kvq_plugin.runtime.obstacles import cannot_have_format, cannot_shape, to_drafting
-from kvq_plugin.runtime.plan import FITTED_FOR_KVQ, LayerPlan, Refusal, plan, plan_draft
+from kvq_plugin.runtime.obstacles import cannot_shape, to_drafting
+from kvq_plugin.runtime.plan import (
+    FITTED_FOR_KVQ,
+    LayerPlan,
+    Refusal,
+    fallback_refusal,
+    plan,
+    plan_draft,
+)
 from kvq_plugin.runtime.profiles import describe
 from kvq_plugin.runtime.sampler import LayerSampler, Sampler
 from kvq_plugin.runtime.worker_report import LayerState, WorkerState
@@ -119,6 +127,8 @@ class WorkerRuntime:
         self.state.workers, self.state.replica = workers, replica
         self._worker = worker
         self._carry_out(plans, layers, device)
+        if causes := [one.facts.fp8_reason for one in layers if one.facts.fp8_reason]:
+            self.warn(f"{len(causes)} of {len(layers)} layers have FP8 instead: {causes[0]}.")
         if attended := [one for one in self._layers if not one.plan.attention_fallback_reason]:
             facts = [served.layer.facts for served in attended]
             self.attention = AttentionMemory(worker, facts, device, self._warn_of_fallback)
@@ -141,14 +151,21 @@ class WorkerRuntime:
     def _warn_of_fallback(self, cause: str) -> None:
         self.warn(f"kvq leaves some steps to {self.state.engine}'s kernel: {cause}.")
 
+    def choose_kernels(self, choice_of: Callable[[str], Choice]) -> None:
+        """By each layer's name, before any graph is captured."""
+        for served in self._layers:
+            if attention := served.layer.hooks.attention:
+                choice = choice_of(served.state.name)
+                attention.joined_from = served.state.joined_from = choice.joined_from
+                served.state.kernel_reason = choice.reason
+        announce_kernels(self.state, self.logger)
+
     def stop_attending(self, worker: WorkerFacts, cause: str) -> None:
         """Leave every layer to the engine's kernel, or refuse where that is not allowed."""
         attended = [one for one in self._layers if not one.plan.attention_fallback_reason]
         for served in attended:
-            if not served.state.format.is_native:
-                raise InputError(cannot_have_format(served.state.name, served.state.format, cause))
-        if worker.attention == "kvq":
-            raise InputError(f"KVQ_ATTENTION=kvq, but {cause}; set KVQ_ATTENTION=auto")
+            if refusal := fallback_refusal(worker, served.layer.facts, cause):
+                raise InputError(refusal)
         for served in attended:
             served.layer.hooks.attention = None
             served.layer.install()
@@ -187,9 +204,7 @@ class WorkerRuntime:
             served.state.expected_error = new.expected_error
         self.profile, self.state.profile = profile, describe(profile, IN_MEMORY)
         self.adopt_scales()
-        self.watch_clipping()
-        if self._sampler:
-            self._sampler.reset()
+        self._forget_errors()
 
     def _replanned(self, profile: Profile) -> list[tuple[_Served, LayerPlan]]:
         facts = [served.layer.facts for served in self._layers]
@@ -273,11 +288,14 @@ class WorkerRuntime:
     def discard_counts(self) -> None:
         for counters in self._counters:
             counters.reset()
+        self._forget_errors()
+        if self.attention:
+            self.attention.reset_counts()
+
+    def _forget_errors(self) -> None:
         self.watch_clipping()
         if self._sampler:
             self._sampler.reset()
-        if self.attention:
-            self.attention.reset_counts()
 
     def start_counting(self) -> None:
         """After the engine's warm-up, which must count for nothing. It has run every layer."""

@@ -38,6 +38,8 @@ class LayerState(BaseModel):
     heads: HeadShard
     reason: str | None  # why kvq does not write it
     attention_fallback_reason: str | None = None  # why it keeps the engine's kernel
+    joined_from: int | None = None
+    kernel_reason: str | None = None
     has_counters: bool = False
     shares_with: str | None = None
     cache_format: str | None = None  # its name

@@ -63,19 +63,20 @@ def write_shaped_kv(
     round_query: bool = True,
     stats: WriteStats | None = None,
     key_copy: Tensor | None = None,
+    query_copy: Tensor | None = None,
     skip_slot: int = NO_SKIP,
 ) -> Tensor:
     """`write_kv` of shaped K, in the same launch as the shaped Q that it returns.
 
     Q has scale 1. Its rows past the last slot are not written. The statistics are of shaped values,
     and count Q's clipped values for the tokens that are stored. `key_copy` is filled with shaped K
-    that is not rounded. Q is rounded only beside an FP8 cache.
+    that is not rounded, and `query_copy` likewise. Q is rounded only beside an FP8 cache.
     """
     query_out = query.new_empty(query.shape, dtype=query_dtype)
     torch.ops.kvq.write_shaped_kv.default(
         query, query_out, round_query, *tables,
         key, value, *cache.arguments(), slots,
-        skip_slot, None if stats is None else stats.buffer, key_copy,
+        skip_slot, None if stats is None else stats.buffer, key_copy, query_copy,
     )  # fmt: skip
     return query_out
 
@@ -114,6 +115,7 @@ def _check_write(
     skip_slot: int,
     stats: Tensor | None,
     key_copy: Tensor | None,
+    query_copy: Tensor | None = None,
 ) -> None:
     cache.check()
     if cache.format.range_dtype != SHAPED_FORMAT.dtype:
@@ -130,8 +132,11 @@ def _check_write(
                 f"{cache.format.name} takes 16-bit Q, K and V whose heads are contiguous and start "
                 "at multiples of 8 elements, and does not round Q"
             )
-    _check_copy(key, key_copy)
+    if query_copy is not None and (key_copy is None or not round_query):
+        raise ValueError("query_copy needs key_copy and round_query")
+    _check_copy(key, "key", key_copy)
     _check_query(query, query_out, round_query, tables, key, tokens=slots.shape[0])
+    _check_copy(query, "query", query_copy)
 
 
 def _check_shape(
@@ -154,7 +159,7 @@ def _check_shape(
         require_one_device({"key": key, "stats": stats})
         check_buffer(stats, heads=key.shape[1])
     _check_output(key_out, "key_out", key, "key")
-    _check_copy(key, key_copy)
+    _check_copy(key, "key", key_copy)
     _check_query(query, query_out, round_query, tables, key, tokens=key.shape[0])
 
 
@@ -181,11 +186,11 @@ def _check_query(
     tables.check(heads, head_size)
 
 
-def _check_copy(key: Tensor, key_copy: Tensor | None = None) -> None:
-    if key_copy is not None:
-        if key_copy.dtype != key.dtype:
-            raise ValueError("key_copy must have the dtype of key")
-        _check_output(key_copy, "key_copy", key, "key")
+def _check_copy(rows: Tensor, name: str, copy: Tensor | None) -> None:
+    if copy is not None:
+        if copy.dtype != rows.dtype:
+            raise ValueError(f"{name}_copy must have the dtype of {name}")
+        _check_output(copy, f"{name}_copy", rows, name)
 
 
 def _check_output(output: Tensor, name: str, rows: Tensor, rows_name: str) -> None:
@@ -206,7 +211,7 @@ def _unpack_write(*args: Any) -> tuple[Any, ...]:
 define_op(
     f"write_shaped_kv({_SHARED_ARGUMENTS}, Tensor value, "
     f"{SCHEMA.format(k='(b!)', v='(c!)', s='(d!)')}, Tensor slots, int skip_slot, "
-    "Tensor(e!)? stats, Tensor(f!)? key_copy) -> ()",
+    "Tensor(e!)? stats, Tensor(f!)? key_copy, Tensor(g!)? query_copy=None) -> ()",
     check=_check_write,
     reference=reference.write_shaped_kv,
     unpack=_unpack_write,

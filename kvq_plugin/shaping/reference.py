@@ -31,8 +31,11 @@ def write_shaped_kv(
     skip_slot: int,
     stats: Tensor | None,
     key_copy: Tensor | None,
+    query_copy: Tensor | None = None,
 ) -> None:
     tokens = len(slots)
+    if query_copy is not None:
+        _shape_query(query[:tokens], query_copy[:tokens], False, tables)
     _copy_key(key[:tokens], key_copy, tables, cache.scale(K))
     write = _write_kvq4 if cache.format == KVQ4 else _write_fp8
     write(tables, key[:tokens], value[:tokens], cache, slots, skip_slot, stats)

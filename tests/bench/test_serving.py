@@ -12,7 +12,7 @@ from kvq_plugin.bench.targets import judge
 
 @pytest.fixture
 def layer(monkeypatch):
-    layer = SimpleNamespace(name="layer 0", reason=None, steps=[])
+    layer = SimpleNamespace(name="layer 0", index=0, reason=None, steps=[], attended_by_kvq=True)
 
     def started(_, environment, __):
         def call(method, *arguments):

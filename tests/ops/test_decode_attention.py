@@ -18,7 +18,7 @@ def check(batch, **options):
 
 @pytest.mark.sanitizer
 @pytest.mark.parametrize("fp8", GPU_FORMATS)
-@pytest.mark.parametrize("size", [32, 64, 72, 80, 96, 128, 192, 256])
+@pytest.mark.parametrize("size", [32, 64, 72, 80, 96, 128, 192, 256, 320, 512])
 def test_each_head_size_and_format(device, size, fp8):
     check(random_batch(RAGGED, size=size, fp8=fp8, per_head=True, device=device))
 
@@ -31,7 +31,7 @@ def test_each_layout_and_page_size(device, layout, page_size):
 
 @pytest.mark.sanitizer
 @pytest.mark.parametrize(("group", "tokens"), [(1, 1), (7, 1), (12, 1), (71, 1), (3, 8), (8, 9)])
-@pytest.mark.parametrize("size", [64, 128, 256])
+@pytest.mark.parametrize("size", [64, 128, 256, 512])
 def test_any_group_and_speculative_tokens(device, size, group, tokens):
     batch = random_batch(RAGGED, group=group, tokens=tokens, size=size, device=device)
     check(batch)
@@ -215,7 +215,7 @@ def test_a_wild_number_raises_on_the_cpu_and_harms_no_other_sequence_on_a_gpu(
         ("query", lambda x: x[:1], "one entry for each of block_table's 2 rows"),
         ("query", lambda x: x.expand(2, 2000, 8, 128), "from 1 to 4096 tokens times heads"),
         ("key_cache", lambda x: x.bfloat16(), "key_cache must be FP8"),
-        ("key_cache", lambda x: x[..., :100], "a multiple of 8, up to 256"),
+        ("key_cache", lambda x: x[..., :100], "a multiple of 8, up to 512"),
         ("key_cache", lambda x: x[..., ::2], "key_cache must have contiguous channels"),
         ("key_cache", lambda x: x[0, 0], r"key_cache must be \[slots, heads"),
         ("value_cache", lambda x: x.view(E5M2), "must have the FP8 format of key_cache"),

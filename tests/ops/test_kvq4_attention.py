@@ -3,7 +3,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvq_plugin.ops.attention.prefill import Chunk, plan_calls
+from kvq_plugin.ops.attention.prefill_plan import Chunk, plan_calls
+from kvq_plugin.ops.attention.softmax import Softmax
 from kvq_plugin.ops.attention.window import RecentWindow, WindowShape
 from support.attention import assert_close, random_batch
 from support.kvq4 import LAYOUTS, empty_cache
@@ -107,9 +108,9 @@ def test_the_windows_write_equals_its_reference(heads, size):
     results = []
     for device in ("cpu", "cuda"):
         starts, lengths, leases = (torch.tensor(one, device=device).int() for one in numbers)
-        (window,) = RecentWindow.for_layers(
-            3, 32, [WindowShape(cache.cache.format, heads, size)], device
-        )
+        window = RecentWindow.stack(1, 3, 32, WindowShape(cache.cache.format, heads, size), device)[
+            0
+        ]
         on, outputs = cache.to(device), (window.ring.zero_(), window.contents, leases * 0)
         torch.ops.kvq.write_recent(
             *rows.to(device), *on.cache.arguments(), *outputs[:2], window.vector_scales.zero_(),
@@ -130,13 +131,13 @@ def test_the_gather_equals_its_reference(layout, heads, size):
     batch = random_batch([100, 0, 37], **shape, fp8=KVQ4)
     new = spiky((30, 3, heads, size), torch.bfloat16)
     chunks = [Chunk(0, 100, 1, 9), Chunk(1, 0, 10, 15), Chunk(2, 37, 25, 5)]
-    (call,) = plan_calls(chunks, 999, 60, torch.device("cpu"))
+    (call,) = plan_calls(chunks, 999, Softmax(1.0, 60, None, None), torch.device("cpu"))
     results = []
     for device in ("cpu", "cuda"):
         on, outputs = batch.to(device), new.new_ones((2, call.keys, heads, size), device=device)
         torch.ops.kvq.gather_context(
             *new.to(device).unbind(1)[1:], *on.cache.arguments(), on.table,
-            call.pieces.to(device), call.key_starts.to(device), *outputs, None,
+            call.pieces.to(device), call.varlen.key_starts.to(device), *outputs, None,
         )  # fmt: skip
         results.append(outputs)
     assert_same_bytes(*results)

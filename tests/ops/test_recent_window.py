@@ -170,7 +170,7 @@ def test_no_history_makes_a_stale_entry_readable(device, events, sliding_window)
 @pytest.mark.gpu
 @pytest.mark.sanitizer
 @pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize(("heads", "size"), [(1, 8), (3, 80), (20, 256)])
+@pytest.mark.parametrize(("heads", "size"), [(1, 8), (3, 80), (20, 256), (3, 512)])
 @pytest.mark.parametrize("fp8", GPU_FORMATS)
 def test_the_write_equals_its_reference(dtype, heads, size, fp8):
     rows = spiky((2, 50, heads, size), dtype)
@@ -182,17 +182,19 @@ def test_the_write_equals_its_reference(dtype, heads, size, fp8):
         starts, lengths, leases = (
             torch.tensor(one, dtype=torch.int32, device=device) for one in numbers
         )
-        (window,) = RecentWindow.for_layers(
-            3, 32, [WindowShape(cache.cache.format, heads, size)], device
-        )
-        outputs = (window.ring.zero_(), window.contents, torch.zeros_like(leases))
+        window = RecentWindow.stack(1, 3, 32, WindowShape(cache.cache.format, heads, size), device)[
+            0
+        ]
+        outputs = (window.ring.zero_(), window.contents, torch.zeros_like(leases), lengths * 0)
         on = cache.to(device)
         has_feedback = torch.arange(heads, device=device).int() % 2
         torch.ops.kvq.write_recent(
             *rows.to(device), *on.cache.arguments(), *outputs[:2], None, outputs[2], leases,
             on.table, lengths, starts, 44, torch.arange(50, device=device), -1, has_feedback,
+            outputs[3],
         )  # fmt: skip
         results.append(outputs)
     assert results[0][2].tolist() == [[2, 8], [-1, 0], [0, 268], [-1, 0], [1, 0]]
+    assert results[0][3].tolist() == [0, 0, 268, 0, 0]
     for expected, actual in zip(*results, strict=True):
         assert_same_bytes(actual, expected)

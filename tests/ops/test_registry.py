@@ -96,7 +96,7 @@ def op_arguments(name, device, tokens=4):
         torch.arange(tokens // 2, device=device).int()[None],
     )
     lengths, starts = integers([tokens]), integers([0, tokens])
-    (window,) = RecentWindow.for_layers(1, 2, [WindowShape(cache.format, 2, 16)], device)
+    window = RecentWindow.stack(1, 1, 2, WindowShape(cache.format, 2, 16), device)[0]
     recent = (window.ring.zero_(), window.contents, None, integers([[0, 0]]), integers([[0, 1]]))
     fresh = (key, value, *cache.arguments())
     gathered = (integers([[0, 0, 2, 0]]), starts, query, torch.zeros_like(query))

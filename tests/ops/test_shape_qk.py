@@ -319,3 +319,21 @@ def test_the_copy_of_k_is_shaped_but_not_rounded_and_changes_nothing_else(
     centred = (key - shaping.offset) * shaping.gain[:, KEY]
     shaped = torch.einsum("hij,thj->thi", shaping.mixing[:, KEY].float(), centred).half()
     assert torch.equal(copies.cpu(), shaped.expand_as(copies))
+
+
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("tokens", [3, 1500])
+@pytest.mark.parametrize("head_size", [20, 64, 256])
+def test_the_copy_of_q_is_what_an_unrounded_call_gives(device, head_size, tokens):
+    shaping = exact_shaping(2, head_size)
+    query, key, value = exact_rows(tokens, 8, head_size).half().split([4, 2, 2], dim=1)
+    copies = {"key_copy": key.to(device) * 0, "query_copy": query.to(device) * 0}
+    *found, counts = write(shaping, query, key, value, device, **copies)
+    *expected, expected_counts = write(shaping, query, key, value, "cpu")
+    for actual, one in zip(found, expected, strict=True):
+        assert_same_bytes(actual, one)
+    assert counts == expected_counts
+    unrounded, *_ = write(
+        shaping, query, key, value, "cpu", query_dtype=key.dtype, round_query=False
+    )
+    assert_same_bytes(copies["query_copy"], unrounded)

@@ -167,7 +167,15 @@ def attention(mode, profile=None, worker=WORKER, **facts):
 
 
 @pytest.mark.parametrize(
-    "facts", [{}, {"format": E5M2}, {"head_size": 80, "group": 16, "has_sinks_or_softcap": True}]
+    "facts",
+    [
+        {},
+        {"format": E5M2},
+        {"head_size": 80, "group": 16, "has_sinks_or_softcap": True},
+        {"head_size": 512, "sees_images": True},
+        {"value_head_size": 32, "local_chunk": 64},
+        {"shares_with": "other"},
+    ],
 )
 def test_kvq_attends_unless_told_not_to(facts):
     reasons = [
@@ -180,7 +188,6 @@ def test_kvq_attends_unless_told_not_to(facts):
     ("facts", "reason"),
     [
         ({"write_unsupported_reason": "no kernels"}, "no kernels"),
-        ({"shares_with": "other"}, "another layer's cache"),
         ({"is_mla": True}, "MLA"),
         ({"attention_unsupported_reason": "another backend"}, "another backend"),
         (backend(splits_context=True), "context parallelism"),
@@ -188,9 +195,9 @@ def test_kvq_attends_unless_told_not_to(facts):
         ({"custom_attention": "Own"}, "Own attends in a way of its own"),
         ({"model_rounds_query": True}, "rounds Q itself"),
         ({"extra_mask": "ALiBi"}, "it attends with ALiBi"),
-        ({"head_size": 512}, "its head size, 512"),
+        ({"head_size": 576}, "its head size, 576"),
         ({"head_size": 100}, "its head size, 100"),
-        ({"value_head_size": 32}, "heads of different sizes"),
+        ({"value_head_size": 36}, "its head size, 36"),
     ],
 )
 def test_what_auto_leaves_to_the_engine_kvq_mode_refuses(facts, reason):
@@ -208,16 +215,41 @@ def test_kvq_mode_lets_a_draft_and_a_16_bit_layer_be(facts):
     assert attention("kvq", **facts).attention_fallback_reason
 
 
-@pytest.mark.parametrize(("head_size", "most"), [(128, 4), (256, 8)])
-def test_auto_leaves_many_query_rows_to_the_engine_and_kvq_mode_serves_them(head_size, most):
-    def reason(mode, tokens):
-        worker = replace(WORKER, decode_tokens=tokens)
-        return attention(
-            mode, worker=worker, head_size=head_size, group=4
-        ).attention_fallback_reason
+def test_kvq_attends_with_any_number_of_query_rows():
+    worker = replace(WORKER, decode_tokens=17)
+    assert attention("auto", worker=worker, group=16).attention_fallback_reason is None
 
-    assert reason("auto", most) is reason("kvq", most + 1) is None
-    assert "the engine's kernel is faster" in reason("auto", most + 1)
+
+def test_a_cache_that_the_engine_refuses_starts_only_under_kvqs_attention():
+    assert attention("auto", stock_refusal="needs SM89").attention_fallback_reason is None
+    cause = attention("stock", stock_refusal="needs SM89").cause
+    assert cause.endswith("KVQ_ATTENTION is stock. Nor can the engine: needs SM89")
+
+
+def test_kvq_writes_for_a_backend_with_a_write_of_its_own_only_where_it_attends():
+    own = backend(own_writers=("a",))
+    assert attention("auto", **own).left_to_engine is None
+    assert "without calling kvq" in attention("stock", **own).left_to_engine
+
+
+@pytest.mark.parametrize(
+    ("facts", "cause"),
+    [
+        ({}, None),
+        ({"is_mla": True, "head_size": 576}, None),
+        ({"attention_unsupported_reason": "a setting that the user can change"}, None),
+        (
+            {"head_size": 512},
+            "kvq4 holds heads whose size is a multiple of 8, from 64 to 256, not 512",
+        ),
+        ({"value_head_size": 32}, "its K and V have heads of different sizes"),
+        ({"shares_with": "other"}, "several layers attend to its cache"),
+        ({"extra_mask": "ALiBi"}, "it attends with ALiBi"),
+    ],
+)
+def test_only_what_the_model_is_gives_a_layer_fp8_in_place_of_kvq4(facts, cause):
+    layer = replace(LAYER, format=KVQ4, **facts)
+    assert obstacles.fp8_reason(layer, [layer]) == cause
 
 
 def test_a_fit_for_k_alone_is_noted_under_the_stock_attention():
@@ -239,7 +271,7 @@ def test_a_latents_scale_is_used_only_where_the_backend_reads_one():
 def test_auto_keeps_scales_alone_where_a_named_profile_is_refused():
     layer = replace(LAYER, format=E5M2)
     assert "its cache is float8_e5m2" in plan(WORKER, [layer], SHAPED).cause
-    found = plan(replace(WORKER, profile_is_auto=True), [layer], SHAPED)["first"]
+    found = plan(replace(WORKER, has_own_profile=True), [layer], SHAPED)["first"]
     assert (found.shaping, found.transforms) == (None, ())
     assert found.scales.k_scale.equal(plan(WORKER, [layer], SCALES)["first"].scales.k_scale)
     assert found.notes[0].startswith("scales alone, because its cache is float8_e5m2")
@@ -289,14 +321,14 @@ def test_a_cache_takes_only_a_profile_of_its_own_format():
         ("auto", {"index": None}, "a draft model's"),
         ("auto", {"layout_unsupported_reason": "a host cache"}, "a host cache"),
         ("auto", {"is_mla": True}, "no attention for MLA"),
-        ("auto", {"shares_with": "other"}, "another layer's cache"),
+        ("auto", {"shares_with": "other"}, "several layers attend to its cache"),
         ("auto", {"attention_unsupported_reason": "another backend"}, "another backend"),
         ("auto", {"head_size": 32}, "from 64 to 256, not 32"),
         ("auto", {"has_sinks_or_softcap": True}, "sinks or capped logits"),
     ],
 )
 def test_kvq4_is_refused_and_never_left_to_the_engine(mode, facts, cause):
-    worker = replace(WORKER, profile_is_auto=True)
+    worker = replace(WORKER, has_own_profile=True)
     found = attention(mode, FOR_KVQ4, worker, format=KVQ4, **facts).cause
     assert cause in found
     assert found.startswith("first cannot have a kvq4 cache")
@@ -309,7 +341,7 @@ def test_the_fit_s_error_is_expected_only_where_the_cache_is_as_it_was_fitted():
     assert planned(profile, index=2).expected_error == (0.3, 0.4)
     assert planned(profile, index=2, format=E5M2).expected_error is None
     unshaped = plan(
-        replace(WORKER, profile_is_auto=True), [replace(LAYER, fusing_pass="x")], profile
+        replace(WORKER, has_own_profile=True), [replace(LAYER, fusing_pass="x")], profile
     )
     assert unshaped["first"].expected_error is None
 
@@ -323,7 +355,7 @@ def test_only_plain_layers_that_kvq_writes_are_sampled():
 
 
 def test_the_default_serves_a_layer_that_cannot_take_its_scales_without_them():
-    worker = replace(WORKER, profile_is_auto=True, profile_is_optional=True)
+    worker = replace(WORKER, has_own_profile=True, profile_is_optional=True)
     (found,) = plan(worker, [replace(LAYER, has_block_scales=True)], SHAPED).values()
     assert (found.scales, found.shaping) == (None, None)
     assert found.notes == ("no profile, because this cache has block scales of its own",)

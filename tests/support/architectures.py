@@ -104,6 +104,22 @@ def save_gemma3(folder):
     return _offset_keys(folder, [127, 255], key_gain=140, head_size=256)
 
 
+def save_mimo(folder):
+    """Its V heads are smaller than K's. vLLM reads the original release's names of the fields."""
+    layers = {"layer_types": ["full_attention", "sliding_attention", "full_attention"]}
+    shapes = {"head_dim": 192, "v_head_dim": 128, "sliding_window": 100, "initializer_range": 0.06}
+    rope = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.334}
+    ropes = {"rope_parameters": dict.fromkeys(layers["layer_types"], rope), "eos_token_id": 0}
+    save_model(folder, "mimo_v2_flash", mlp_layer_types=["dense"] * 3, **layers, **shapes, **ropes)
+    with editing(folder) as (_, config):
+        config |= {f"swa_{name}": config[name] for name in ("head_dim", "v_head_dim")}
+        config |= {"swa_num_attention_heads": 4, "swa_num_key_value_heads": 4, "rope_theta": 1e4}
+        config |= {"hybrid_layer_pattern": [0, 1, 0], "sliding_window_size": 100}
+        config |= {"layernorm_epsilon": config["rms_norm_eps"], "partial_rotary_factor": 0.334}
+        config |= {"add_swa_attention_sink_bias": True, "moe_layer_freq": [0] * 3}
+    return folder
+
+
 def _offset_keys(folder, slow, key_gain, head_size=64):
     with editing(folder) as (weights, _):
         for name, weight in weights.items():

@@ -124,7 +124,15 @@ def write(rows, caches, steps, slots, scales):
 
 
 def exact_attention(
-    query, keys, values, softmax_scale=None, sliding_window=None, softcap=None, sinks=None
+    query,
+    keys,
+    values,
+    softmax_scale=None,
+    sliding_window=None,
+    softcap=None,
+    sinks=None,
+    local_chunk=None,
+    images=(),
 ):
     """For one sequence, whose last tokens the queries are. All are [tokens, heads, size]."""
     (tokens, heads, size), length = query.shape, len(keys)
@@ -136,6 +144,12 @@ def exact_attention(
     seen = torch.ones(tokens, length, dtype=torch.bool, device=query.device).tril(length - tokens)
     if sliding_window:
         seen = seen.triu(length - tokens - sliding_window + 1)
+    positions = torch.arange(length, device=query.device)
+    own = torch.arange(length - tokens, length, device=query.device)[:, None]
+    if local_chunk:
+        seen &= own // local_chunk == positions // local_chunk
+    for image in images:
+        seen |= (image.start <= own) & (own < positions) & (positions < image.stop)
     sink = logits.new_full((heads,), -1e300) if sinks is None else sinks.double().clamp(min=-1e300)
     logits = torch.cat(
         [logits.masked_fill(~seen, -torch.inf), sink[:, None, None].expand(-1, tokens, 1)], -1

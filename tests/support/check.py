@@ -31,10 +31,19 @@ EAGLE = {
     "num_hidden_layers": 1,
     "draft_vocab_size": 512,
 }
+GEMMA4 = {
+    "model_type": "gemma4_text",
+    "architectures": ["Gemma4ForCausalLM"],
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "head_dim": 256,
+    "global_head_dim": 512,
+    "hidden_size_per_layer_input": 0,
+}
 FP8_BYTES = 4 * 4 * 2 * 128  # of one of its tokens
 CONFIGS = {
     "llama": LLAMA,
     "eagle": LLAMA | EAGLE,
+    "gemma4": LLAMA | GEMMA4,
     "too-large": LLAMA | {"intermediate_size": 2**22},
     "too-deep": LLAMA | {"num_hidden_layers": 10**9},
 }

@@ -37,14 +37,16 @@ def verified_kl(model, profile, *flags):
     return json.loads(found)["kl"]
 
 
-def simulated_kl_ratio(model, store, text):
-    """What the references lose under the one profile in `store`, over what stock FP8 loses.
-
-    Random weights give a fit nothing to find, and attend far back as much as near. So stock FP8
-    beats kvq4 on them, and an engine is held to this ratio instead.
-    """
+def simulated_kl(model, store, text):
+    """What the references lose: stock FP8, and the one profile in `store`."""
     (profile,) = store.glob("*/profile.safetensors")
     (path := store / "text").write_text(text)
     flags = ["--profile", profile, "--text", path, f"--length={len(text)}", "--no-recall", "--json"]
-    kl = json.loads(run("verify", model, *flags, "--device=cpu").stdout)["kl"]
+    return json.loads(run("verify", model, *flags, "--device=cpu").stdout)["kl"]
+
+
+def simulated_kl_ratio(model, store, text):
+    """Random weights give a fit nothing to find, and attend far back as much as near. So stock FP8
+    beats kvq4 on them, and an engine is held to this ratio instead."""
+    kl = simulated_kl(model, store, text)
     return kl["profile"] / kl["stock"]

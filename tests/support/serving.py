@@ -1,28 +1,30 @@
 """Steps requests through one layer's attention, and keeps what each step should have computed."""
 
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 import torch
 
 import kvq_plugin as kvq
-from kvq_plugin.ops.attention.prefill import Call
+from kvq_plugin.ops.attention import flash
+from kvq_plugin.ops.attention.prefill_plan import Varlen
 from kvq_plugin.ops.attention.softmax import Softmax
 from kvq_plugin.ops.attention.window import RecentWindow, WindowShape
-from kvq_plugin.runtime.attention.batch import Batch, chunks_beside
-from kvq_plugin.runtime.attention.layer import LayerAttention
+from kvq_plugin.runtime.attention.batch import Batch, chunks_of, is_decodable
+from kvq_plugin.runtime.attention.layer import EngineKernels, LayerAttention
 from kvq_plugin.runtime.attention.leases import Leases
 from support import kvq4
 from support.attention import assert_close, empty_caches, exact_attention, write
 from support.tensors import E4M3, KVQ4, paged
 
-PAGE, PAGES_A_REQUEST, MOST_REQUESTS, LONGEST_DECODE = 4, 100, 6, 8
+PAGE, PAGES_A_REQUEST, MOST_REQUESTS, LONGEST_DECODE = 16, 25, 6, 8
 
 
-def plain_kernel(query, key, value, output, call, softmax):
-    """What an engine's prefill kernel computes."""
-    totals, ends = [], (call.query_starts.tolist(), call.key_starts.tolist())
-    assert call.most_keys == max(call.key_starts.diff())
-    assert call.most_queries == max(call.query_starts.diff())
+def plain_kernel(query, key, value, output, varlen, softmax):
+    """What an engine's prefill kernel computes. A query without keys gets what FA2 gives it."""
+    totals, ends = [], (varlen.query_starts.tolist(), varlen.key_starts.tolist())
+    assert varlen.most_keys >= max(varlen.key_starts.diff())
+    assert varlen.most_queries >= max(varlen.query_starts.diff())
     for index in range(len(ends[0]) - 1):
         rows, columns = (slice(*one[index : index + 2]) for one in ends)
         q = query[rows].float().transpose(0, 1)
@@ -32,15 +34,16 @@ def plain_kernel(query, key, value, output, call, softmax):
         )
         logits = q @ k.mT * softmax.scale
         logits = softmax.cap * (logits / softmax.cap).tanh() if softmax.cap else logits
-        if call.is_causal:
+        if varlen.is_causal:
             positions = torch.arange(k.shape[1], device=q.device)
-            back = positions[-q.shape[1] :, None] - positions
+            back = torch.arange(-q.shape[1], 0, device=q.device)[:, None] + k.shape[1] - positions
             logits[:, (back < 0) | (back >= (softmax.sliding_window or 10**9))] = -torch.inf
         totals.append(logits.logsumexp(-1))
-        if call.is_causal and softmax.sinks is not None:
+        if softmax.sinks is not None:
             totals[-1] = totals[-1].logaddexp(softmax.sinks[:, None])
+        totals[-1] = totals[-1].nan_to_num(nan=torch.nan, neginf=torch.inf)
         output[rows] = ((logits - totals[-1][..., None]).exp() @ v).transpose(0, 1)
-    return torch.cat(totals, dim=1)
+    return torch.nn.functional.pad(torch.cat(totals, dim=1), (0, len(query) - ends[0][-1]))
 
 
 def plain_varlen_attention(query, key, value, query_starts, key_starts, *, out, **options):
@@ -48,24 +51,39 @@ def plain_varlen_attention(query, key, value, query_starts, key_starts, *, out, 
     keys_seen = options["window_size"][0] + 1
     softmax = Softmax(options["softmax_scale"], keys_seen, options["softcap"], options["sinks"])
     most = (options["max_seqlen_q"], options["max_seqlen_k"])
-    call = Call(None, options["causal"], len(key), *most, query_starts, key_starts, None)
-    return out, plain_kernel(query, key, value, out, call, softmax)
+    varlen = Varlen(query_starts, key_starts, *most, options["causal"])
+    return out, plain_kernel(query, key, value, out, varlen, softmax)
 
 
 def plain_paged_attention(q, k_cache, v_cache, page_table, cache_seqlens, cu_seqlens_q, **options):
-    """FlashAttention over an FP8 cache, as an engine calls it where kvq does not attend."""
+    """FlashAttention over an FP8 cache, as an engine calls it."""
     page_size = k_cache.shape[1]
-    rows = [row[:, None] * page_size + torch.arange(page_size) for row in page_table]
+    rows = [row[:, None] * page_size + torch.arange(page_size).to(row) for row in page_table]
     slots = torch.cat([one.flatten()[:end] for one, end in zip(rows, cache_seqlens, strict=True)])
     given = (options.get(f"{side}_descale") for side in "qkv")
-    scales = [torch.ones(1) if one is None else one[0].contiguous() for one in given]
-    key, value = kvq.read_kv(k_cache, v_cache, slots, *scales[1:], torch.float32)
+    scales = [torch.ones(1).to(q.device) if one is None else one[0].contiguous() for one in given]
+    key, value = kvq.read_kv(k_cache, v_cache, slots.long(), *scales[1:], torch.float32)
     key_starts = torch.cat([cache_seqlens[:1] * 0, cache_seqlens.cumsum(0)])
     options = {"sinks": None, **options, "max_seqlen_k": cache_seqlens.max()}
     if options.get("out") is None:
-        options["out"] = torch.empty(q.shape, dtype=torch.bfloat16)
+        options["out"] = torch.empty(*q.shape[:2], value.shape[-1], dtype=torch.bfloat16)
     query = q.float() * scales[0].max()
-    return plain_varlen_attention(query, key, value, cu_seqlens_q, key_starts, **options)[0]
+    found = plain_varlen_attention(query, key, value, cu_seqlens_q, key_starts, **options)
+    return found if options.get("return_softmax_lse") else found[0]
+
+
+def plain_flash_attention(q, k, v, *, out, cu_seqlens_q, cu_seqlens_k=None, s_aux=None, **options):
+    """With the arguments of vLLM's."""
+    options |= {"out": out, "sinks": s_aux}
+    if (table := options.get("block_table")) is not None:
+        return plain_paged_attention(q, k, v, table, options["seqused_k"], cu_seqlens_q, **options)
+    return plain_varlen_attention(q, k, v, cu_seqlens_q, cu_seqlens_k, **options)
+
+
+def plain_paged_kernel(query, output, cache, sequences, softmax):
+    options = flash.options_of(softmax) | flash.descales_of(cache, sequences)
+    options |= {"out": output, "causal": True, "max_seqlen_q": sequences.query_tokens}
+    return plain_paged_attention(query, cache.key, cache.value, *sequences[:3], **options)[1]
 
 
 @dataclass
@@ -73,6 +91,7 @@ class Request:
     pages: torch.Tensor
     rows: torch.Tensor  # [K or V, tokens, heads, size], as they are read outside the cache
     newest: torch.Tensor | None = None  # the last write's rows, as the model made them
+    images: tuple = ()
     written: set = field(default_factory=set)  # the positions that its window should hold
 
 
@@ -89,6 +108,7 @@ class Layer:
         dtype=torch.float16,
         fp8=E4M3,
         kernel=plain_kernel,
+        paged_kernel=None,
         padding_slot=-1,
         decodes_last=False,
         key_offset=0,
@@ -105,7 +125,7 @@ class Layer:
             **{"scale": 0.2, "sliding_window": None, "cap": None, "sinks": None} | softmax
         )
         self.padding_slot, self.decodes_last = padding_slot, decodes_last
-        self.kernel, self.key_offset = kernel, key_offset
+        self.kernels, self.key_offset = EngineKernels(kernel, paged_kernel), key_offset
         pages, self.steps = (MOST_REQUESTS * PAGES_A_REQUEST, PAGE, heads), None
         if fp8 == KVQ4:
             *self.caches, self.steps = kvq4.empty_cache(*pages, size, device=device)
@@ -117,7 +137,7 @@ class Layer:
         self.leases = Leases(rows, MOST_REQUESTS, self.device)
         self.cache = paged(self.caches, self.scales, self.steps)
         shape = WindowShape(self.cache.format, heads, size)
-        (recent,) = RecentWindow.for_layers(rows, window, [shape], device)
+        recent = RecentWindow.stack(1, rows, window, shape, device)[0]
         recent.ring.fill_(0xFF)  # NaN
         if fp8 == KVQ4:
             recent.vector_scales.fill_(torch.nan)
@@ -131,14 +151,15 @@ class Layer:
             window=recent,
             leases=self.leases.table,
             has_feedback=has_feedback,
+            sees_images=True,
         )
         self.requests = {}
 
-    def start(self, name, place=0, cached=0):
+    def start(self, name, place=0, cached=0, images=()):
         """`cached` tokens arrive in its pages with no step, as from a prefix hit or a connector."""
         self.leases.release(name)
         pages = torch.arange(PAGES_A_REQUEST, device=self.device).flip(0) * MOST_REQUESTS + place
-        self.requests[name] = Request(pages.int(), self._random(2, 0))
+        self.requests[name] = Request(pages.int(), self._random(2, 0), images=images)
         self.load(name, cached)
 
     def finish(self, name):
@@ -166,7 +187,9 @@ class Layer:
             [one.rows.shape[1] for one in requests],
             [0, *torch.tensor(counts).cumsum(0).tolist()],
         )
-        short = sum(count <= LONGEST_DECODE for count in counts)
+        chunks = chunks_of(starts, lengths, dict(enumerate(one.images for one in requests)))
+        in_order = chunks[::-1] if self.decodes_last else chunks
+        short = len(list(takewhile(lambda one: is_decodable(one, LONGEST_DECODE), in_order)))
         everyone = range(len(counts))
         decodes = everyone[len(counts) - short :] if self.decodes_last else everyone[:short]
         batch = Batch(
@@ -178,11 +201,15 @@ class Layer:
             query_tokens=max(counts),
             decodes=decodes,
             decode_tokens=LONGEST_DECODE,
-            chunks=chunks_beside(decodes, starts, lengths),
+            chunks=[one for one in chunks if one.sequence not in decodes],
         )
         query = self._random(3, starts[-1]).transpose(0, 1).flatten(1, 2) * 2
         output = torch.full_like(query, torch.nan)
-        self.attention.attend(query, *new, output, self.cache, self.softmax, batch, self.kernel)
+        codes = query.to(E4M3) if self.kernels.paged else None
+        query = query if codes is None else codes.to(self.dtype)
+        self.attention.attend(
+            query, *new, output, self.cache, self.softmax, batch, self.kernels, codes
+        )
 
         unrounded = {}
         for index, (request, length, count) in enumerate(
@@ -218,7 +245,10 @@ class Layer:
             unrounded = request.newest.float()
         seen[:, exact] = unrounded[:, exact]
         tolerance = 0.002 if self.dtype == torch.float16 else 0.01
-        assert_close(output, exact_attention(query, *seen, *self.softmax), tolerance)
+        if is_decode and self.kernels.paged not in (None, plain_paged_kernel):
+            tolerance = 0.06  # It rounds the weights to FP8.
+        exact = exact_attention(query, *seen, *self.softmax, images=request.images)
+        assert_close(output, exact, tolerance)
 
     def _random(self, count, tokens):
         return torch.randn(count, tokens, *self.shape, device=self.device).to(self.dtype)

@@ -46,21 +46,21 @@ def register():
 
 def shorten_lengths():
     """A fault for the self-test to catch."""
-    from kvq_plugin.engines.sglang import attention
+    from kvq_plugin.engines.sglang.steps import Steps
 
-    describe = attention._batch
+    describe = Steps.batch_for
 
     def shortened(*args, **options):
         batch = describe(*args, **options)
         return replace(batch, seq_lens=batch.seq_lens - 1) if batch.decodes else batch
 
-    attention._batch = shortened
+    Steps.batch_for = shortened
 
 
 def _audited(stock, runner, step, *args, **kwargs):
     mode = step.forward_mode.name  # A mixed step is renamed on its way.
     output = stock(runner, step, *args, **kwargs)
-    if not runner.is_draft_worker:
+    if not runner.is_draft_worker and mode != "IDLE":
         folder = Path(os.environ["KVQ_AUDIT"])
         _check(runner, step, is_sabotaged=(folder / "sabotage").exists())
         _counts[mode] += 1
@@ -72,7 +72,11 @@ def _audited(stock, runner, step, *args, **kwargs):
 
 
 def _check(runner, step, *, is_sabotaged):
-    layer = [one for one in runner.model.modules() if hasattr(one, "kvq") and one.kvq.attention][-1]
+    layer = [
+        one
+        for one in runner.model.modules()
+        if hasattr(one, "kvq") and one.kvq.attention and one.kvq.attention.window
+    ][-1]
     attention, pool = layer.kvq.attention, runner.token_to_kv_pool
     ring = attention.window.ring
     if is_sabotaged:
@@ -89,4 +93,5 @@ def _check(runner, step, *, is_sabotaged):
     cached = torch.stack(list(sides), dim=2).view(pool.dtype).float()
     distance = (window_entries(ring, rows[sequence], position) - cached).norm(dim=(1, 3))
     _counts["entries"] += len(position)
+    _counts["windows"] += int((rows >= 0).sum())
     _counts["stale"] += int((~(distance <= 0.25 * cached.norm(dim=(1, 3)))).any(1).sum())

@@ -27,10 +27,14 @@ _FLAGS = [
 ]
 
 
+def command_for(model):
+    return [*KVQ, "serve", "--engine=sglang", model, *_FLAGS]
+
+
 @contextlib.contextmanager
 def serving(folder, model, **variants):
     """A server for each variant, which is its environment and then its flags."""
-    command = [*KVQ, "serve", "--engine=sglang", model, *_FLAGS]
+    command = command_for(model)
     with contextlib.ExitStack() as stack:
         servers = {
             name: stack.enter_context(

@@ -7,7 +7,7 @@ and position. A stale entry does not.
 import torch
 
 from kvq_plugin.engines.patch import wrapped
-from kvq_plugin.engines.vllm.metadata import BatchBuilder
+from kvq_plugin.engines.vllm import metadata
 from support.attention import window_entries
 
 
@@ -16,13 +16,13 @@ class Audit:
 
     def __init__(self, worker, layer):
         self.layer, self.batch, self.counts = layer, None, {"entries": 0, "stale": 0}
-        describe = BatchBuilder._batch
+        describe = metadata.batch_of
 
-        def keep(builder, step):
-            self.batch = describe(builder, step)
+        def keep(*args):
+            self.batch = describe(*args)
             return self.batch
 
-        BatchBuilder._batch = keep
+        metadata.batch_of = keep
         runner = worker.model_runner
         runner.execute_model = wrapped(runner.execute_model, self.execute)
 

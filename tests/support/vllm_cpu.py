@@ -21,7 +21,7 @@ from vllm.model_executor.layers.attention.attention import (
     unified_kv_cache_update,
 )
 from vllm.plugins import load_general_plugins
-from vllm.v1.attention.backends import flashinfer
+from vllm.v1.attention.backends import flash_attn, flashinfer
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from vllm.v1.worker import gpu_worker
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
@@ -32,9 +32,11 @@ from vllm.v1.worker.worker_base import WorkerBase
 from kvq_plugin.runtime.merge import merge_reports
 from support import hopper
 from support.models import save_model
+from support.serving import plain_flash_attention
 
 # Without a GPU, stand in for the calls that the backends make to the card.
 hopper.simulate()
+flash_attn.flash_attn_varlen_func = plain_flash_attention
 flashinfer.get_device_sm_count = lambda _: 132
 flashinfer._get_multi_ctas_kv_counter_buffer = lambda *_: None
 

@@ -1,7 +1,6 @@
 """Faults for the self-test to catch. Each is like a change in vLLM that keeps every signature."""
 
 import functools
-from dataclasses import replace
 from unittest import mock
 
 
@@ -9,20 +8,22 @@ def plant(fault):
     from kvq_plugin.engines.vllm import kernels, metadata
     from kvq_plugin.runtime.attention.leases import Leases
 
-    describe = metadata.BatchBuilder._batch
+    describe = metadata.batch_of
     prefill = kernels.flash_attention
-    patch_batch = functools.partial(mock.patch.object, metadata.BatchBuilder, "_batch")
+    patch_batch = functools.partial(mock.patch.object, metadata, "batch_of")
 
     def changed(**changes):
-        def batch(builder, step):
-            found = describe(builder, step)
+        def batch(*args):
+            found = describe(*args)
             vars(found).update({name: change(found) for name, change in changes.items()})
             return found
 
         return patch_batch(batch)
 
-    def unmasked(version, query, key, value, output, call, softmax):
-        return prefill(version, query, key, value, output, replace(call, is_causal=False), softmax)
+    def unmasked(version, query, key, value, output, varlen, softmax):
+        return prefill(
+            version, query, key, value, output, varlen._replace(is_causal=False), softmax
+        )
 
     return {
         "pages": changed(block_table=lambda batch: (batch.block_table - 1).clamp_min(0)),

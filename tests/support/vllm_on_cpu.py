@@ -22,7 +22,7 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from kvq_plugin.runtime.merge import merge_reports
 from support import hopper
-from support.serving import plain_paged_attention, plain_varlen_attention
+from support.serving import plain_flash_attention
 from support.sglang_scoring import TOKENS, TOP, Reply, errors_of
 
 ENGINE = {
@@ -60,15 +60,8 @@ def error_over_stock(engine, model):
     return served / stock
 
 
-def _flash_attention(q, k, v, *, out, cu_seqlens_q, cu_seqlens_k=None, s_aux=None, **options):
-    options |= {"out": out, "sinks": s_aux}
-    if (table := options.get("block_table")) is not None:
-        return plain_paged_attention(q, k, v, table, options["seqused_k"], cu_seqlens_q, **options)
-    return plain_varlen_attention(q, k, v, cu_seqlens_q, cu_seqlens_k, **options)
-
-
 hopper.simulate()
-flash_attn.flash_attn_varlen_func = _flash_attention
+flash_attn.flash_attn_varlen_func = plain_flash_attention
 type(current_platform).get_attn_backend_cls = classmethod(
     lambda *_, **__: AttentionBackendEnum.FLASH_ATTN.get_path()
 )

@@ -2,8 +2,8 @@
 
 Usage: vllm_probe.py OUTPUT ENGINE_ARGUMENTS_AS_JSON
 Some arguments are the probe's own: "uneven_scales", "fault", "weights" to load after the start,
-"updates" with vllm_trainer's options, "adapter" for every request, and "score" and "audit". The
-last two are a text and a piece length, and "score" may add a second text. Otherwise, with sleep
+"updates" with vllm_trainer's options, "adapter" for every request, "image", "score" and "audit".
+The last two are a text and a piece length, and "score" may add a second text. Otherwise, with sleep
 mode on, it sleeps instead.
 """
 
@@ -97,6 +97,17 @@ def decode_along(engine, text, piece):
     }
 
 
+def prompt_with_an_image(engine):
+    """Its log-probabilities. Those of the image's tokens depend on the ones after them."""
+    from PIL import Image
+    from vllm import SamplingParams
+
+    image = Image.effect_mandelbrot((32, 32), (-2, -1, 1, 1), 50).convert("RGB")
+    prompt = {"prompt": "A <boi> it is.", "multi_modal_data": {"image": image}}
+    (reply,) = engine.generate(prompt, SamplingParams(max_tokens=1, prompt_logprobs=0))
+    return torch.tensor([next(iter(one.values())).logprob for one in reply.prompt_logprobs[1:]])
+
+
 def kernel_counts(run):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         result = run()
@@ -176,7 +187,7 @@ def main(output, arguments):
     weights, updates, adapter = (
         arguments.pop(one, None) for one in ("weights", "updates", "adapter")
     )
-    scored, audit = arguments.pop("score", None), arguments.pop("audit", None)
+    scored, audit, image = (arguments.pop(one, None) for one in ("score", "audit", "image"))
     engine = LLM(**arguments, enable_trace_replay=True) if scored or audit else LLM(**arguments)
     if updates:
         from support.vllm_trainer import follow_updates
@@ -201,7 +212,8 @@ def main(output, arguments):
         return torch.save({"stages": list(sleep_and_reload(engine, layers))}, output)
     if scored:
         cache_bytes = [layer.kv_cache.nbytes for layer in layers]
-        return torch.save({**score(engine, *scored), "cache_bytes": cache_bytes}, output)
+        found = {"cache_bytes": cache_bytes, "image": image and prompt_with_an_image(engine)}
+        return torch.save(score(engine, *scored) | found, output)
     for layer in layers:
         layer.kv_cache.zero_()
     generate(engine, 1)

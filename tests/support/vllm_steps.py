@@ -59,20 +59,21 @@ def step_between(start, end):
     )  # fmt: skip
 
 
-def stepper(config, worker, layer, qkv=None):
+def stepper(config, worker, layer, qkv=None, **mask):
     """`step(start, end)` gives the layer's output for those positions, and the exact one."""
     spec, name = layer.get_kv_cache_config(config).spec, layer.layer_name
     builder = builder_of(config, layer)
-    assert builder.get_cudagraph_support(config, spec) == AttentionCGSupport.UNIFORM_BATCH
+    has_graphs = builder.get_cudagraph_support(config, spec) == AttentionCGSupport.UNIFORM_BATCH
+    assert has_graphs != ("local_chunk" in mask)
     query, key, value = qkv or random_qkv()
 
-    def step(start, end):
+    def step(start, end, **changes):
         worker.model_runner.prepare_attn(SimpleNamespace(req_ids=["a"]))
-        common = step_between(start, end)
+        common = step_between(start, end).replace(**changes)
         metadata = {name: builder.build(0, common)}
         with set_forward_context(metadata, config, slot_mapping={name: common.slot_mapping}):
             found = layer(*(x[start:end].flatten(1) for x in (query, key, value)))
-        exact = exact_attention(query[start:end], key[:end], value[:end])
+        exact = exact_attention(query[start:end], key[:end], value[:end], **mask)
         return found.view(exact.shape), exact
 
     return step

@@ -7,6 +7,7 @@
 namespace kvq {
 
 constexpr int kNoSlidingWindow = INT32_MAX;
+constexpr int kMaxTreeTokens = 32;
 
 // [tokens, query heads, head_size], with contiguous channels. Strides are in elements.
 struct QueryRows {
@@ -30,7 +31,15 @@ struct AttentionParams {
   float softmax_scale;
   float softcap;       // 0 for none
   int sliding_window;  // how many keys a query sees, its own included
+  int local_chunk;     // a query sees only its own chunk of this many positions; 0 for none
   Scalar sinks;        // [query heads]; null for none
+  // [query tokens]; null unless the drafts form a tree. Bit i: it sees its sequence's i-th query.
+  const int32_t* ancestors;
+
+  // [query heads, query tokens], or null. The output already holds another kernel's attention to
+  // the keys before the sliding window, and these are its log-sum-exps.
+  const float* older_lse;
+  int64_t older_lse_stride;
 
   void* workspace;  // [attention_workspace_bytes], this call's own; its contents do not matter
 };

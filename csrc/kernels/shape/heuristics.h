@@ -1,7 +1,7 @@
 // How a shaping launch divides its work.
 //
-// A block serves one KV head, blockIdx.x, in one job: shaping some of its Q, its K or K's unrounded
-// copy, or writing some of its V. Q's rows count the head's group, token by token.
+// A block serves one KV head, blockIdx.x, in one job: shaping some of its Q, its K or a copy of
+// either, or writing some of its V. Q's rows count the head's group, token by token.
 #pragma once
 
 #include "common/launch_config.h"
@@ -30,11 +30,12 @@ struct ShapeLaunch {
 };
 
 inline bool is_packed(const ShapeParams& params) {
-  const auto& [query, key, copy] = params.sides;
+  const auto& [query, key, key_copy, query_copy] = params.sides;
   const KvCacheParams& kv = params.kv;
   return bytes_of(kv.float_type) == 2 && kv.sides[0].head_size % kKvPackWidth == 0 &&
          is_packed(query.input) && is_packed(query.output) && is_packed(key.input) &&
-         (!copy.output.data || is_packed(copy.output)) &&
+         (!key_copy.output.data || is_packed(key_copy.output)) &&
+         (!query_copy.output.data || is_packed(query_copy.output)) &&
          (key.form == ShapedForm::kCache ? splits_into_packs(kv) : is_packed(key.output));
 }
 
@@ -48,8 +49,8 @@ inline uint32_t prefill_rows_per_block(int64_t rows, int heads, int width, int m
   return ceil_div(share(multiprocessors * prefill_residency(width)), round) * round;
 }
 
-inline int key_passes(const ShapeParams& params) {
-  return params.sides[kKeyCopy].output.data ? 2 : 1;
+inline bool has(const ShapeParams& params, ShapedRows copy) {
+  return params.sides[copy].output.data;
 }
 
 // Shares out the rows, and returns the grid.
@@ -58,7 +59,8 @@ inline dim3 divide(ShapePlan& plan, uint32_t rows_per_block) {
   plan.rows_per_block = rows_per_block;
   plan.query_blocks = ceil_div(kv.tokens * sides[0].group, rows_per_block);
   plan.key_blocks = ceil_div(kv.tokens, rows_per_block);
-  plan.shaping_blocks = plan.query_blocks + key_passes(plan.work) * plan.key_blocks;
+  plan.shaping_blocks = (1 + has(plan.work, kQueryCopy)) * plan.query_blocks +
+                        (1 + has(plan.work, kKeyCopy)) * plan.key_blocks;
 
   // V's blocks are short and come last, to fill the gaps that the others leave.
   constexpr uint32_t kValuesPerBlock = 128, kMaxValueBlocks = 1 << 15;
@@ -74,7 +76,8 @@ inline ShapeLaunch plan_shaping(const ShapeParams& params, const DeviceTraits& d
                                 int bytes_with_tables, int bytes_without) {
   const KvCacheParams& kv = params.kv;
   const int width = shape_width(kv.sides[0].head_size);
-  const int64_t rows = kv.tokens * (params.sides[0].group + key_passes(params));
+  const int64_t rows = kv.tokens * ((1 + has(params, kQueryCopy)) * params.sides[0].group + 1 +
+                                    has(params, kKeyCopy));
   ShapePlan plan{params};
   plan.by_group = FastDivisor<>(params.sides[0].group);
   plan.is_packed = traits_of(kv.format).has_vector_scales || is_packed(params);

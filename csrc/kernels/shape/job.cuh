@@ -24,7 +24,7 @@ class ShapeJob {
       : plan_(plan),
         kv_(plan.work.kv),
         side_(plan.work.sides[rows]),
-        is_key_(rows != kQuery),
+        is_key_(rows == kKey || rows == kKeyCopy),
         is_cached_(side_.form == ShapedForm::kCache),
         table_(2 * blockIdx.x + is_key_) {}
 
@@ -113,6 +113,7 @@ class ShapeJob {
   }
 
   __device__ void observe_query(const Half8& x, uint32_t row) const {
+    if (&side_ != &plan_.work.sides[kQuery]) return;
     // A padding token's Q may hold anything, and its output is never used.
     const bool has_slots = plan_.work.sides[1].form == ShapedForm::kCache;
     if (has_slots && !is_stored(kv_.slots, load_listed_entry(kv_.slots, token_of(row)))) return;

@@ -15,8 +15,9 @@ template <bool kRoundsAll>
 __device__ BlockJob job_of_block(const ShapePlan& plan) {
   if (blockIdx.y < plan.query_blocks) return {kQuery, blockIdx.y};
   const uint32_t index = blockIdx.y - plan.query_blocks;
-  return kRoundsAll || index < plan.key_blocks ? BlockJob{kKey, index}
-                                               : BlockJob{kKeyCopy, index - plan.key_blocks};
+  if (kRoundsAll || index < plan.key_blocks) return {kKey, index};
+  if (index < 2 * plan.key_blocks) return {kKeyCopy, index - plan.key_blocks};
+  return {kQueryCopy, index - 2 * plan.key_blocks};
 }
 
 template <int kWidth, typename Codec, bool kRoundsAll>
@@ -78,7 +79,7 @@ cudaError_t shape_qk(const ShapeParams& params, DeviceStream stream) {
   if (params.kv.tokens == 0) return cudaSuccess;
   if (params.kv.format == FormatId::kKvq4) return launch_shape<Kvq4Codec, false>(params, stream);
   const bool rounds_all =
-      params.sides[kQuery].form != ShapedForm::kUnrounded && key_passes(params) == 1;
+      params.sides[kQuery].form != ShapedForm::kUnrounded && !has(params, kKeyCopy);
   return dispatch(rounds_all,
                   [&](auto all) { return launch_shape<ShapedCodec, all>(params, stream); });
 }

@@ -51,8 +51,8 @@ struct ShapeSide {
   uint32_t group;  // of heads, for each KV head
 };
 
-// The copy of K is what the recent window and prefill read. It is left out where it has no output.
-enum ShapedRows { kQuery, kKey, kKeyCopy, kShapedRowKinds };
+// The copies are unrounded, for the recent window and prefill. One that has no output is left out.
+enum ShapedRows { kQuery, kKey, kKeyCopy, kQueryCopy, kShapedRowKinds };
 
 struct ShapeParams {
   // Always has the tokens, heads, type, stats, and K's head size and scale. The rest serves kCache.

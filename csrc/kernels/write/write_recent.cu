@@ -127,6 +127,7 @@ __global__ void write_recent_kernel(const __grid_constant__ RecentWriteParams pa
                  : RecentContents{};
   if (has_row) params.contents[lease.row] = now;
   params.spans[sequence] = {is_written ? lease.row : -1, now.start};
+  if (params.older_lengths) params.older_lengths[sequence] = max(length - ring.tokens, 0);
 }
 
 }  // namespace

@@ -31,6 +31,7 @@ struct RecentWriteParams {
   RecentRing ring;
   RecentContents* contents;  // [rows]
   RecentSpan* spans;         // [sequences], the result
+  int32_t* older_lengths;    // [sequences] or null: how many tokens precede a whole window
 };
 
 cudaError_t write_recent(const RecentWriteParams& params, DeviceStream stream);

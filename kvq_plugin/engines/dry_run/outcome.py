@@ -8,6 +8,7 @@ class LayerOutcome(BaseModel):
 
     index: int | None
     backend: str
+    cache_format: str | None
     written_by_kvq: bool
     reason: str | None
     attended_by_kvq: bool

@@ -49,6 +49,7 @@ def record(runtimes: list[WorkerRuntime], capacity: Capacity, outcome: Outcome) 
         LayerOutcome(
             index=layer.index,
             backend=layer.backend or "",
+            cache_format=layer.cache_format,
             written_by_kvq=layer.reason is None,
             reason=layer.reason,
             attended_by_kvq=layer.attention_fallback_reason is None,

@@ -23,7 +23,7 @@ def attend(
 
     The queries are the last tokens. Each reads its last `recent_tokens` from the recent K and V.
     """
-    is_plain = not (recent_tokens or softmax.sliding_window or softmax.cap)
+    is_plain = not (recent_tokens or softmax.sliding_window or softmax.local_chunk or softmax.cap)
     if is_plain and softmax.sinks is None and q.shape[2] == k.shape[2]:
         # A fit calls this thousands of times, and is bound by its launches.
         k, v = (x.float().repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
@@ -37,11 +37,11 @@ def attend(
     for first in range(k.shape[2] - len(query), k.shape[2], _QUERIES_AT_ONCE):
         end = min(first + _QUERIES_AT_ONCE, k.shape[2])
         back = positions[first:end, None] - positions[:end]
-        is_seen = (back >= 0) & (back < (softmax.sliding_window or end))
+        is_seen = softmax.mask(positions[first:end], positions[:end])
         near = slice(max(first - recent_tokens + 1, 0) if recent_tokens else end, end)
         keys, values = (torch.cat([sides[at][:end], sides[at + 2][near]]) for at in range(2))
         is_recent = back < recent_tokens
         is_seen = torch.cat([is_seen & ~is_recent, (is_seen & is_recent)[:, near]], dim=1)
-        scaled = query[first - k.shape[2] + len(query) :][: end - first] * softmax.scale
-        outputs.append(masked_attention(scaled, keys, values, is_seen, softmax.cap, softmax.sinks))
+        own = query[first - k.shape[2] + len(query) :][: end - first]
+        outputs.append(masked_attention(own, keys, values, is_seen, softmax)[0])
     return torch.cat(outputs)[None]

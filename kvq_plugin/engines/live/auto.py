@@ -113,7 +113,10 @@ def neutral_profile(
         {
             index: neutral.shaping(settings.format, layer.heads.total, layer.head_size)
             for index, layer in by_index.items()
-            if index in shapeable and layer.name not in shared and layer.head_size <= MAX_HEAD_SIZE
+            if index in shapeable
+            and layer.name not in shared
+            and layer.head_size <= MAX_HEAD_SIZE
+            and (settings.format.is_native or not layer.fp8_reason)
         },
         latent_layers=frozenset(index for index, layer in by_index.items() if layer.is_mla),
     )

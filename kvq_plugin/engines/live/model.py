@@ -17,7 +17,7 @@ from kvq_plugin.errors import InputError
 from kvq_plugin.ops.attention.softmax import Softmax
 from kvq_plugin.profile.identity import ModelIdentity
 from kvq_plugin.runtime import obstacles
-from kvq_plugin.runtime.facts import BIDIRECTIONAL_SPANS, LOCAL_CHUNKS, LayerFacts, WorkerFacts
+from kvq_plugin.runtime.facts import LayerFacts, WorkerFacts
 from kvq_plugin.shaping.channel_order import conversion
 from kvq_plugin.sources.protocol import Attend, Tap, unchanged
 
@@ -53,8 +53,7 @@ class LiveLayer:
 
         If not, the engine's kernel must, and later layers then see the cache's rounding.
         """
-        is_causal = self.facts.extra_mask in (None, LOCAL_CHUNKS, BIDIRECTIONAL_SPANS)
-        return is_causal and not (self.facts.is_mla or self.facts.custom_attention)
+        return not (self.facts.extra_mask or self.facts.is_mla or self.facts.custom_attention)
 
 
 class LiveModel(ABC):

@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 
-from kvq_plugin.engines.sglang import writer
+from kvq_plugin.engines.sglang import kernels, writer
+from kvq_plugin.ops.attention.softmax import Softmax
 from kvq_plugin.profile.profile import LayerScales
 from kvq_plugin.runtime.engine_layer import EngineLayer
 from kvq_plugin.runtime.facts import LayerFacts
@@ -15,9 +16,11 @@ FP8_QUERY_BACKENDS = {"triton", "fa3", "trtllm_mha"}
 class SglangLayer(EngineLayer):
     """An MLA layer has several modules."""
 
+    hooks: writer.SglangHooks
+
     def __init__(self, runner: Any, modules: list[Any], facts: LayerFacts) -> None:
         self.facts = facts
-        self._modules = modules
+        self._modules, self._dtype = modules, runner.model_config.dtype
         # Captured graphs hold their addresses.
         self._scales = {
             name: torch.ones((), device=runner.device) for name in ("k_scale", "v_scale")
@@ -45,6 +48,9 @@ class SglangLayer(EngineLayer):
 
     def install(self) -> None:
         """The patches read the hooks on each call."""
+        if self.hooks.attention:
+            self.hooks.softmax = softmax_of(self._modules[0], self.facts)
+            self.hooks.kernels = kernels.for_layer(self._modules[0], self._dtype)
 
 
 class SharingLayer(SglangLayer):
@@ -67,3 +73,9 @@ class SharingLayer(SglangLayer):
         self._folded = LayerScales(scales.k_scale, scales.v_scale)
         self._modules[0].scaling = self._softmax_scale * float(scales.k_scale)
         self._modules[0].kvq_output_scale = float(scales.v_scale)
+        self.install()
+
+
+def softmax_of(module: Any, facts: LayerFacts) -> Softmax:
+    cap = module.logit_cap or None
+    return Softmax(module.scaling, facts.sliding_window, cap, None, facts.local_chunk)

@@ -20,17 +20,16 @@ from torch import Tensor
 from kvq_plugin.engines.live.checkpoint import Checkpoint
 from kvq_plugin.engines.live.model import LiveLayer, LiveModel, Run, Step, replaced
 from kvq_plugin.engines.sglang import survey
-from kvq_plugin.ops.attention.softmax import Softmax
+from kvq_plugin.engines.sglang.layer import softmax_of
 
 
 class SglangModel(LiveModel):
     def __init__(self, runner: Any, tree_cache: Any = None) -> None:
         """A worker that serves already has a `tree_cache`, whose prefixes may fill the pool."""
-        layers = []
-        for modules, facts in survey.layers_of(runner):
-            own = modules[0]
-            softmax = Softmax(own.scaling, facts.sliding_window, own.logit_cap or None, None)
-            layers.append(LiveLayer(own, facts, softmax))
+        layers = [
+            LiveLayer(module, facts, softmax_of(module, facts))
+            for (module, *_), facts in survey.layers_of(runner)
+        ]
         ranks = get_parallel()
         super().__init__(
             survey.worker_facts(runner),

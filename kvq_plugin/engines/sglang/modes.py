@@ -9,28 +9,37 @@ from sglang.srt.runtime_context import (
     get_memory,
     get_model,
     get_parallel,
+    get_schedule,
     get_spec,
+    max_speculative_num_draft_tokens,
 )
 
 from kvq_plugin.engines.sglang import patches
 from kvq_plugin.engines.startup import LORA
-from kvq_plugin.runtime.facts import LOCAL_CHUNKS
+from kvq_plugin.ops.attention.checks import MAX_TREE_TOKENS
 
-# This one only hands its attention layers on.
-_HYBRID = "HybridLinearAttnBackend"
+_LARGEST_PAGE = 4096  # that SGLang's kernel for page tables takes
+
+
+def backend_hooks(backend_names: tuple[str, ...]) -> frozenset[patches.Hook]:
+    return frozenset(hook for name in backend_names for hook in patches.ATTENDING[name])
+
+
+def drafts_trees(owner: Any) -> bool:
+    """Each length of an n-gram's match adds a branch, even at a breadth of 1."""
+    return bool(owner.spec_algorithm.is_ngram() or (get_spec().speculative_eagle_topk or 1) > 1)
 
 
 def attention_unsupported_reason(owner: Any, backend_names: tuple[str, ...]) -> str | None:
     """`owner` is the model's runner, or what sizes its cache."""
-    if backend_names != ("fa3",):
-        return "kvq attends only beside FlashAttention-3, which the fa3 backend runs"
-    run = get_exec()
+    if others := set(backend_names).difference(patches.ATTENDING):
+        return f"kvq attends beside {', '.join(patches.ATTENDING)}, and not {min(others)}"
+    run, has_trees = get_exec(), drafts_trees(owner)
     causes = {
-        # Each length of match adds a branch, and SGLang then moves the accepted tokens.
-        "n-gram drafts branch, even at a breadth of 1": owner.spec_algorithm.is_ngram(),
-        "speculation drafts a tree; use a top-k of 1": (
-            (get_spec().speculative_eagle_topk or 1) > 1
+        f"a tree has more than {MAX_TREE_TOKENS} draft tokens": (
+            has_trees and max_speculative_num_draft_tokens() > MAX_TREE_TOKENS
         ),
+        "the page size is not a power of two": _LARGEST_PAGE % get_schedule().page_size,
         "UNO drafts with the served layers": owner.spec_algorithm.is_uno(),
         "SGLANG_RAGGED_VERIFY_MODE=compact adds padding to a request's draft tokens": (
             not owner.spec_algorithm.is_none() and envs.SGLANG_RAGGED_VERIFY_MODE.get() == "compact"
@@ -39,14 +48,14 @@ def attention_unsupported_reason(owner: Any, backend_names: tuple[str, ...]) -> 
             run.deterministic.enable_deterministic_inference
         ),
         "--enable-two-batch-overlap splits each step": run.overlap.enable_two_batch_overlap,
-        "data-parallel attention pads each step": get_parallel().attn_dp_size > 1,
         "--enable-torch-compile traces the backend": run.graph.enable_torch_compile,
         "prefill runs in full CUDA graphs, and kvq plans it on the host": (
             run.graph.cuda_graph_config.prefill.backend == "full"
         ),
         "unified memory does not say how large the cache is": get_memory().enable_unified_memory,
     }
-    return _first(causes) or patches.problem(patches.ATTENTION) or _other_backend(owner)
+    hooks = (*patches.ATTENTION, *patches.TREES * has_trees, *backend_hooks(backend_names))
+    return _first(causes) or patches.problem(hooks) or _other_backend(owner, backend_names)
 
 
 def fit_unsupported_reason(runner: Any) -> str | None:
@@ -89,7 +98,12 @@ def extra_mask(owner: Any, module: Any) -> str | None:
     config, keeps_prompt = owner.model_config, getattr(owner.model, "is_prefill_aware_swa", bool)
     return _first(
         {
-            LOCAL_CHUNKS: config.is_local_attention_model and module.use_irope,
+            "a temperature for long contexts": module.xai_temperature_len > 0,
+            "a tree of drafts in local chunks or a narrow window": drafts_trees(owner)
+            and (
+                local_chunk(owner, module)
+                or (keys_seen(module) or MAX_TREE_TOKENS) < max_speculative_num_draft_tokens()
+            ),
             "an encoder's tokens in its table": config.is_encoder_decoder,
             "a window that keeps the prompt": keeps_prompt(),
             "a window anchored at each block": module.window_anchor_at_start,
@@ -99,13 +113,32 @@ def extra_mask(owner: Any, module: Any) -> str | None:
     )
 
 
-def _other_backend(owner: Any) -> str | None:
+def keys_seen(module: Any) -> int | None:
+    """The sliding window, the query's own token included."""
+    earlier = module.sliding_window_size
+    return earlier + 1 if earlier is not None and earlier >= 0 else None
+
+
+def local_chunk(owner: Any, module: Any) -> int | None:
+    config = owner.model_config
+    return (
+        config.attention_chunk_size
+        if config.is_local_attention_model and module.use_irope
+        else None
+    )
+
+
+def _other_backend(owner: Any, backend_names: tuple[str, ...]) -> str | None:
+    """A hybrid one only hands its attention layers on."""
     if (backend := getattr(owner, "attn_backend", None)) is None:
         return None
-    if type(backend).__name__ == _HYBRID:
+    if type(backend).__name__ == "HybridLinearAttnBackend":
         backend = backend.full_attn_backend
-    kind = type(backend).__name__
-    return None if kind == "FlashAttentionBackend" else f"{kind} rearranges each step"
+    is_split = type(backend).__name__ == "HybridAttnBackend"
+    parts = (backend.prefill_backend, backend.decode_backend) if is_split else (backend,)
+    known = {hook.target.split(".")[-2] for hook in backend_hooks(backend_names)}
+    others = {type(one).__name__ for one in parts} - known
+    return f"{min(others)} rearranges each step" if others else None
 
 
 def _first(causes: dict[str, object]) -> str | None:

@@ -9,7 +9,7 @@ import functools
 import inspect
 import logging
 import pkgutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -28,7 +28,13 @@ _ATTEND = "self q k v layer forward_batch save_kv_cache"
 _MLA = "mem_cache.memory_pool.MLATokenToKVPool"
 _SIZER = "mem_cache.kv_cache_configurator.KVCacheConfigurator"
 _NATIVE = "layers.attention.torch_native_backend.TorchNativeAttnBackend"
-_FA3 = "layers.attention.flashattention_backend.FlashAttentionBackend"
+_BACKENDS = {
+    "fa3": "layers.attention.flashattention_backend.FlashAttentionBackend",
+    "fa4": "layers.attention.flashattention_backend.FlashAttentionBackend",
+    "flashinfer": "layers.attention.flashinfer_backend.FlashInferAttnBackend",
+    "triton": "layers.attention.triton_backend.TritonAttnBackend",
+    "trtllm_mha": "layers.attention.trtllm_mha_backend.TRTLLMHAAttnBackend",
+}
 _RUNNER = "model_executor.model_runner.ModelRunner"
 _SCHEDULER = "managers.scheduler.Scheduler"
 _UPDATER = "managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
@@ -154,9 +160,36 @@ WINDOW = (
 )
 ATTENTION = (
     *WINDOW,
-    Hook(f"{_FA3}.forward_extend", _ATTEND, "attends", "attention:forward", is_late=True),
-    Hook(f"{_FA3}.forward_decode", _ATTEND, "attends", "attention:forward", is_late=True),
+    Hook(
+        "model_executor.runner.decode_cuda_graph_runner.DecodeCudaGraphRunner"
+        "._run_in_graph_metadata_prep",
+        "self attn_backend forward_batch",
+        "describes a captured step before the scheduler may change its table",
+        "steps:describe_in_graph",
+    ),
+    Hook(
+        "layers.attention.base_attn_backend.AttentionBackend.resolve_prefill_shared_read_ends",
+        "self forward_batch ...",
+        "keeps the scheduler from its table during a prefill",
+        "steps:read_until_the_end",
+    ),
 )
+TREES = (
+    Hook(
+        "speculative.spec_utils.move_accept_tokens_to_target_kvcache",
+        "batch accept_index ...",
+        "moves the accepted drafts in the windows too",
+        "steps:keep_accepted",
+    ),
+)
+# By the backend's name.
+ATTENDING = {
+    name: tuple(
+        Hook(f"{backend}.{method}", _ATTEND, "attends", "attention:forward", is_late=True)
+        for method in ("forward_extend", "forward_decode")
+    )
+    for name, backend in _BACKENDS.items()
+}
 ADDED_FORMATS = (
     *WINDOW,
     Hook(
@@ -187,8 +220,24 @@ ADDED_FORMATS = (
         "makes V's buffer hold the vector scales",
         "formats:build_pool",
     ),
+    Hook(
+        "disaggregation.common.conn.CommonKVManager.try_ensure_parallel_info",
+        "self bootstrap_addr",
+        "refuses a peer that splits the heads in another way",
+        "formats:require_same_ranks",
+    ),
 )
-_INSTALLED = (START, WRITE, PROFILE, ENDPOINT, WEIGHT_UPDATES, REFITS, WINDOW, ADDED_FORMATS)
+_INSTALLED = (
+    START,
+    WRITE,
+    PROFILE,
+    ENDPOINT,
+    WEIGHT_UPDATES,
+    REFITS,
+    ATTENTION,
+    TREES,
+    ADDED_FORMATS,
+)
 
 _changed: dict[Hook, str] = {}
 
@@ -223,9 +272,9 @@ def install() -> None:
 
 
 @functools.cache
-def install_late() -> None:
+def install_late(hooks: frozenset[Hook]) -> None:
     """On the class, because adaptive speculation builds more backends later."""
-    for hook in (one for one in ATTENTION if one.is_late):
+    for hook in hooks:
         path, _, name = hook.path.rpartition(".")
         owner = pkgutil.resolve_name(path)
         setattr(owner, name, wrapped(getattr(owner, name), hook.resolve()))
@@ -241,7 +290,7 @@ def install_peer_check() -> None:
     HookRegistry.register(hook.path, hook.resolve(), HookType.AROUND)
 
 
-def problem(feature: Sequence[Hook]) -> str | None:
+def problem(feature: Collection[Hook]) -> str | None:
     """Why the feature is off."""
     from sglang.srt.plugins.hook_registry import HookRegistry
 
@@ -255,5 +304,5 @@ def problem(feature: Sequence[Hook]) -> str | None:
     return _first_change(feature) or next(missing, None) or next(wrapped_later, None)
 
 
-def _first_change(feature: Sequence[Hook]) -> str | None:
+def _first_change(feature: Collection[Hook]) -> str | None:
     return next((_changed[hook] for hook in feature if hook in _changed), None)

@@ -14,9 +14,12 @@ STORES = (
 )
 
 
+def has_store(server_args: Any) -> bool:
+    return any(getattr(server_args, name) for name in STORES)
+
+
 def has_peers(server_args: Any) -> bool:
-    has_store = any(getattr(server_args, name) for name in STORES)
-    return has_store or server_args.disaggregation_mode != "null"
+    return has_store(server_args) or server_args.disaggregation_mode != "null"
 
 
 def refuse_peers(stock: Callable[[Any], None], runner: Any) -> None:

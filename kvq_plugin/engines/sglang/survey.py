@@ -1,7 +1,7 @@
 """Finds the attention layers of an SGLang worker's model, their facts, and its configuration."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -22,11 +22,11 @@ from kvq_plugin.engines.settings import (
     recent_tokens,
     sampling_percent,
 )
-from kvq_plugin.engines.sglang import formats, modes, patches, writer
-from kvq_plugin.engines.sglang.attention import keys_seen
+from kvq_plugin.engines.sglang import formats, kernels, modes, patches, writer
 from kvq_plugin.engines.sglang.layer import SglangLayer, SharingLayer
 from kvq_plugin.engines.sglang.peers import has_peers
 from kvq_plugin.formats.fp8 import FORMATS
+from kvq_plugin.ops.attention import efficient
 from kvq_plugin.profile.identity import numbers_in, text_config
 from kvq_plugin.runtime.facts import BackendFacts, LayerFacts, WorkerFacts
 from kvq_plugin.runtime.sharding import HeadShard
@@ -45,7 +45,7 @@ def worker_facts(owner: Any, max_requests: int | None = None) -> WorkerFacts:
     is_own = fits_own_profile() and not owner.is_draft_worker
     return WorkerFacts(
         engine="SGLang",
-        profile_is_auto=is_own,
+        has_own_profile=is_own,
         profile_is_optional=is_own and is_profile_default(),
         may_refit=is_own and not (has_peers(owner.server_args) or patches.problem(patches.REFITS)),
         config=config_as_in_transformers(config.hf_config),
@@ -59,6 +59,7 @@ def worker_facts(owner: Any, max_requests: int | None = None) -> WorkerFacts:
         max_requests=math.ceil(max_requests / parallel.tp_size) * parallel.tp_size,
         batch_tokens=max(schedule.max_prefill_tokens, chunk if chunk > 0 else config.context_len),
         decode_tokens=max_speculative_num_draft_tokens() or 1,
+        drafts_trees=modes.drafts_trees(owner),
     )
 
 
@@ -68,7 +69,9 @@ def cached_layers(runner: Any) -> list[SglangLayer]:
         pool = _holder(runner.token_to_kv_pool, modules[0].layer_id)
         facts = replace(
             expected,
-            format=formats.format_of(runner, pool.dtype),
+            format=FORMATS.get(pool.dtype)
+            if expected.fp8_reason
+            else formats.format_of(runner, pool.dtype),
             layout_unsupported_reason=formats.layout_unsupported_reason(runner, pool),
             has_block_scales=writer.has_block_scales(pool),
             write_unsupported_reason=patches.problem(patches.WRITE) or writer.obstacle(pool),
@@ -79,24 +82,32 @@ def cached_layers(runner: Any) -> list[SglangLayer]:
     return layers
 
 
-def layers_of(runner: Any) -> Iterator[tuple[list[Any], LayerFacts]]:
+def backend_names(runner: Any) -> tuple[str, ...]:
+    return tuple(
+        sorted({runner.prefill_attention_backend_str, runner.decode_attention_backend_str})
+    )
+
+
+def layers_of(runner: Any) -> list[tuple[list[Any], LayerFacts]]:
     """Each layer's modules, and its facts but for those of its pool."""
-    names = (runner.prefill_attention_backend_str, runner.decode_attention_backend_str)
-    return _layers(runner, names)
+    found = list(_layers(runner, backend_names(runner)))
+    served = formats.with_fp8_where_needed([facts for _, facts in found])
+    return [(modules, facts) for (modules, _), facts in zip(found, served, strict=True)]
 
 
 def expected_layers(sizer: Any) -> list[LayerFacts]:
     """The facts as far as they are known before the cache exists."""
-    return [facts for _, facts in _layers(sizer, attention_backends())]
+    names = tuple(sorted(set(attention_backends())))
+    return formats.with_fp8_where_needed([facts for _, facts in _layers(sizer, names)])
 
 
-def _layers(owner: Any, backend_names: Iterable[str]) -> Iterator[tuple[list[Any], LayerFacts]]:
+def _layers(owner: Any, names: tuple[str, ...]) -> Iterator[tuple[list[Any], LayerFacts]]:
     places: dict[Any, Any] = {
         module: place
         for module, place in places_in(owner.model).items()
         if isinstance(module, RadixAttention)
     }
-    channels, names = channels_of(places), tuple(sorted(set(backend_names)))
+    channels = channels_of(places)
     attention_unsupported_reason = modes.attention_unsupported_reason(owner, names)
     # A layer that reads another's cache has that layer's id.
     readers = [one for one in places if getattr(places[one].owner, "is_kv_shared_layer", False)]
@@ -122,13 +133,22 @@ def _layers(owner: Any, backend_names: Iterable[str]) -> Iterator[tuple[list[Any
             has_several_modules=len(modules) > 1,
             custom_attention=None if _is_plain(module) else type(module).__name__,
             has_sinks_or_softcap=bool(module.logit_cap),  # Sinks show only in the call.
-            attention_unsupported_reason=attention_unsupported_reason,
+            attention_unsupported_reason=attention_unsupported_reason
+            or _missing_kernel(owner, module),
             extra_mask=modes.extra_mask(owner, module),
             group=module.tp_q_head_num // module.tp_k_head_num,
             value_head_size=module.v_head_dim,
-            sliding_window=keys_seen(module),
+            sliding_window=modes.keys_seen(module),
+            local_chunk=modes.local_chunk(owner, module),
         )
         yield modules, facts
+
+
+def _missing_kernel(owner: Any, module: Any) -> str | None:
+    prefill = kernels.for_layer(module, owner.model_config.dtype).prefill
+    return (
+        efficient.NO_CAP if module.logit_cap and prefill is efficient.efficient_attention else None
+    )
 
 
 def _backend(names: tuple[str, ...], module: Any) -> BackendFacts:

@@ -1,6 +1,7 @@
 """Ties the recent window to SGLang's sizing of its cache, and to the life of its requests."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from sglang.srt.constants import GPU_MEMORY_TYPE_KV_CACHE
@@ -12,6 +13,7 @@ from kvq_plugin.engines.startup import require_profile_for
 from kvq_plugin.runtime.announcement import announce_window
 from kvq_plugin.runtime.attention.memory import (
     AttentionMemory,
+    needs_windows,
     window_bytes,
     window_rows,
     workspace_bytes,
@@ -50,7 +52,7 @@ def leave_room(stock: Callable[[Any, int], int], sizer: Any, pre_model_load_memo
         return available
     _budget = available - workspace_bytes(worker, layers)
     _needed_rows = (
-        (window_rows(worker, layers, _budget) or requests) if format.needs_window else None
+        (window_rows(worker, layers, _budget) or requests) if needs_windows(layers) else None
     )
     return _budget - window_bytes(worker, layers, _budget)
 
@@ -74,7 +76,7 @@ def follow(runner: Any, memory: AttentionMemory, state: WorkerState) -> Callable
     """Once the cache is allocated. Returns what leases the windows before a step is run."""
     # Where the cache is sized again after capture, its size here is only an upper bound.
     cache_bytes = int(runner.token_to_kv_pool.mem_usage * 2**30)
-    pool = runner.memory_saver_adapter.region(GPU_MEMORY_TYPE_KV_CACHE)
+    pool = partial(runner.memory_saver_adapter.region, GPU_MEMORY_TYPE_KV_CACHE)
     memory.allocate_windows(cache_bytes, pool, _budget)
     state.recent_window = memory.state()
     announce_window(state, patches.logger)

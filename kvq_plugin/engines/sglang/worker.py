@@ -31,7 +31,7 @@ from kvq_plugin.runtime.worker import WorkerRuntime
 runtime: WorkerRuntime | None = None
 has_run_since_flush = False
 _served_pool: Any = None
-_lease: Callable[[Any], None] | None = None
+_before_attending: list[Callable[[Any], None]] = []  # Each takes the step.
 
 # What is lost with each of these features. The others give their reason layer by layer.
 _LOSSES = {
@@ -100,6 +100,8 @@ def start(stock: Callable[[Any], None], runner: Any) -> None:
         lambda: resolve_name(f"{__package__}.live:SglangModel")(runner),
         lambda: _attach(own, runner, worker, knows_model=startup.knows_model),
     )
+    if _before_attending and not own.attention:  # It has failed its self-test.
+        resolve_name(f"{__package__}.steps").current = None
 
 
 def forward(
@@ -109,14 +111,13 @@ def forward(
     has_run_since_flush = True
     if runtime and not runner.is_draft_worker:
         runtime.before_step()
-        if _lease and runtime.attention:
-            _lease(forward_batch)
+        for prepare in _before_attending if runtime.attention else ():
+            prepare(forward_batch)
     return stock(runner, forward_batch, *args, **kw)
 
 
 def _attach(runtime: WorkerRuntime, runner: Any, worker: WorkerFacts, *, knows_model: bool) -> None:
-    global _lease
-    from kvq_plugin.engines.sglang import survey, window
+    from kvq_plugin.engines.sglang import modes, steps, survey, trees, window
 
     parallel, has_quantized_cache = get_parallel(), worker.has_quantized_cache
     replicas = parallel.num_dp_ranks // parallel.attn_dp_size
@@ -134,9 +135,11 @@ def _attach(runtime: WorkerRuntime, runner: Any, worker: WorkerFacts, *, knows_m
         tested=TESTED_VERSIONS,
         is_probed=knows_model,
     )
-    if runtime.attention:
-        _lease = window.follow(runner, runtime.attention, runtime.state)
-        patches.install_late()
+    if memory := runtime.attention:
+        drafts = trees.DraftTrees(runner, worker, memory) if worker.drafts_trees else None
+        steps.current = steps.Steps(runner, drafts)
+        _before_attending[:] = [window.follow(runner, memory, runtime.state), steps.current.begin]
+        patches.install_late(modes.backend_hooks(survey.backend_names(runner)))
     if has_peers(runner.server_args):
         require_agreed_profile(runtime, has_quantized_cache=has_quantized_cache)
 

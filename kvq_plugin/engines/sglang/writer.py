@@ -14,6 +14,7 @@ from kvq_plugin.engines.sglang import patches
 from kvq_plugin.formats.cache_format import CacheFormat
 from kvq_plugin.formats.fp8 import KERNEL_FORMATS, dtype_name
 from kvq_plugin.ops import kernels
+from kvq_plugin.ops.attention.softmax import Softmax
 from kvq_plugin.ops.cache.mla import write_mla
 from kvq_plugin.ops.cache.op import write_kv
 from kvq_plugin.ops.checks import FLOAT_DTYPES
@@ -28,6 +29,7 @@ Scale = Tensor | float | None
 @dataclass
 class SglangHooks(LayerHooks):
     format: CacheFormat | None = None
+    softmax: Softmax | None = None  # but for any sinks, which show only in a call
     rounds_query: bool = False  # The backend's kernel takes Q in FP8.
     forced_scales: tuple[Tensor, Tensor] | None = None  # for a backend that passes none
 

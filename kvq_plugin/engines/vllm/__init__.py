@@ -13,8 +13,10 @@ BACKENDS = {
     "TRITON_ATTN": f"{__name__}.triton_attn.KvqTritonAttentionBackend",
     "FLASHINFER": f"{__name__}.flashinfer.KvqFlashInferBackend",
 }
-# Triton for image tokens and another backend for text.
-COMPOSITE_BACKENDS = {
+# A model chooses these, for its images or for V heads of another size than K's.
+MODEL_BACKENDS = {
+    "FLASH_ATTN_DIFFKV": f"{__name__}.diffkv.KvqFlashAttentionDiffKVBackend",
+    "TRITON_ATTN_DIFFKV": f"{__name__}.diffkv.KvqTritonAttentionDiffKVBackend",
     "TRITON_FLASH_ATTN": f"{__name__}.triton_flash_attn.KvqTritonFlashAttentionBackend",
     "TRITON_FLASHINFER": f"{__name__}.triton_flashinfer.KvqTritonFlashInferBackend",
 }
@@ -31,7 +33,7 @@ def register() -> None:
 
     from kvq_plugin.engines.vllm import engine_core, formats, worker
 
-    for name, path in (BACKENDS | COMPOSITE_BACKENDS).items():
+    for name, path in (BACKENDS | MODEL_BACKENDS).items():
         backend = AttentionBackendEnum.__members__.get(name)
         # Another plugin's backend stays; the start-up line then names it.
         if backend is not None and not backend.is_overridden():

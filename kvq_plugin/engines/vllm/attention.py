@@ -1,4 +1,4 @@
-"""Gives a vLLM backend kvq's attention. The backend adds a prefill kernel, and nothing else."""
+"""Gives a vLLM backend kvq's attention. It needs nothing of the backend but its cache."""
 
 from typing import Any
 
@@ -8,37 +8,34 @@ from kvq_plugin.engines.patch import in_use
 from kvq_plugin.engines.vllm import formats
 from kvq_plugin.engines.vllm.writer import CACHELESS_ATTENTION, BypassUnlessQuantized, CacheWriter
 from kvq_plugin.formats.registry import ADDED
-from kvq_plugin.ops.attention.prefill import Kernel
 from kvq_plugin.ops.attention.softmax import Softmax
 
 
 class AttentionImpl(CacheWriter):
     """Mixed in before `stock_class`. `attend` replaces `forward` where the plan says so."""
 
-    attn_type: str
-    scale: float
-    sliding_window: tuple[int, int]
-    logits_soft_cap: float | None
-    sinks: Tensor | None
-    prefill_kernel: Kernel
     kvq_cast_query: Any = None  # the layer's rounding of Q to FP8, which it no longer does itself
+    stock_refusal: str | None = None  # why the stock class does not take this cache on this card
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        arguments = self.arguments_of(*args, **kwargs)
-        if (cache_dtype := arguments.get("kv_cache_dtype")) not in ADDED:
-            super().__init__(*args, **kwargs)
-            return
-        # The stock class refuses a dtype that its kernel cannot read.
-        super().__init__(**arguments | {"kv_cache_dtype": formats.as_stock_reads(cache_dtype)})
+        arguments = self.kvq_arguments = self.arguments_of(*args, **kwargs)
+        cache_dtype = arguments["kv_cache_dtype"]
+        if cache_dtype in ADDED:
+            self.stock_refusal = f"it has no kernel for {cache_dtype}"
+        else:
+            try:
+                super().__init__(*args, **kwargs)
+                return
+            except (ValueError, NotImplementedError) as error:
+                self.stock_refusal = str(error)
+        super().__init__(**arguments | {"kv_cache_dtype": "auto"})
         self.supports_quant_query_input = False
-        if self.attn_type not in CACHELESS_ATTENTION:
-            self.kv_cache_dtype = str(cache_dtype)
+        if getattr(self.writing_impl, "attn_type", None) not in CACHELESS_ATTENTION:
+            self.kv_cache_dtype = cache_dtype
 
-    @property
-    def keys_seen(self) -> int | None:
-        """The sliding window, the query's own token included."""
-        earlier, _ = self.sliding_window
-        return earlier + 1 if earlier >= 0 else None
+    def fused_output_quant_supported(self, quant_key: Any) -> Any:
+        stock: Any = super()
+        return self.kvq.attention is None and stock.fused_output_quant_supported(quant_key)
 
     def attend(
         self,
@@ -55,6 +52,7 @@ class AttentionImpl(CacheWriter):
         """A model that writes the cache itself passes None for `key` and `value`."""
         attention, is_shaped = self.kvq.attention, self.kvq.tables is not None
         assert attention
+        assert self.kvq.kernels
         if is_shaped:
             self.kvq.was_written = self.kvq.was_shaped = True
         if attn_metadata is None:
@@ -65,13 +63,15 @@ class AttentionImpl(CacheWriter):
             writes_cache=key is not None and value is not None,
             options=in_use(*args, **options) if batch else ["a mask that is not causal"],
         ):
-            softmax = Softmax(self.scale, self.keys_seen, self.logits_soft_cap or None, self.sinks)
             attention.forward(
-                query, key, value, output, self.paged_cache(layer, kv_cache), softmax, batch,
-                self.prefill_kernel, is_written=not is_shaped,
+                query, key, value, output, self.paged_cache(layer, kv_cache), softmax_of(layer),
+                batch, self.kvq.kernels, is_written=not is_shaped,
             )  # fmt: skip
             return output
 
+        if self.stock_refusal:
+            cause = f"{attention.fallback_reason}. Nor can vLLM: {self.stock_refusal}"
+            raise RuntimeError(f"kvq cannot attend in {layer.layer_name}: {cause}")
         others: Any = (key, value, kv_cache, attn_metadata, output, *args)
         if is_shaped:
             return self.shape_and_attend(layer, query, *others, **options)
@@ -100,4 +100,16 @@ class AddedFormats:
 
     @classmethod
     def customize_spec(cls, spec: Any) -> Any:
-        return formats.sized(spec)
+        stock: Any = super()
+        return formats.sized(stock.customize_spec(spec))
+
+
+def softmax_of(layer: Any) -> Softmax:
+    impl = getattr(layer.impl, "writing_impl", layer.impl)
+    return Softmax(
+        impl.scale,
+        getattr(layer, "sliding_window", None),
+        getattr(impl, "logits_soft_cap", None) or None,
+        getattr(impl, "sinks", None),
+        vars(layer).get("attention_chunk_size"),
+    )

@@ -1,15 +1,13 @@
-"""kvq's cache write for a backend that attends with Triton or with another backend, by batch."""
+"""kvq in a backend that attends with Triton or with another backend, by batch."""
 
 from typing import Any
 
 from vllm.v1.attention.backends.triton_attn import TritonAttentionImpl
 
-from kvq_plugin.engines.vllm.writer import CacheWriter
-from kvq_plugin.formats.cache_format import CacheFormat
-from kvq_plugin.formats.fp8 import format_of
+from kvq_plugin.engines.vllm.triton_attn import ReadsPlatformFormat
 
 
-class CompositeWriter(CacheWriter):
+class CompositeImpl(ReadsPlatformFormat):
     """Both stock implementations stay inside it. The Triton one has the stock write."""
 
     general_impl: Any
@@ -21,6 +19,3 @@ class CompositeWriter(CacheWriter):
     @property
     def writing_impl(self) -> Any:
         return self.general_impl
-
-    def cache_format(self) -> CacheFormat:
-        return format_of(self.general_impl.fp8_dtype)

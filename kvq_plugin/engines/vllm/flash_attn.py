@@ -1,25 +1,15 @@
 """FLASH_ATTN with kvq's cache write and, where the plan says so, kvq's attention."""
 
-import functools
 from typing import Any
 
 from vllm.v1.attention.backends import flash_attn
 
-from kvq_plugin.engines.vllm import kernels
 from kvq_plugin.engines.vllm.attention import AddedFormats, AttentionImpl
 from kvq_plugin.engines.vllm.metadata import BatchBuilder
 
 
 class KvqFlashAttentionImpl(AttentionImpl, flash_attn.FlashAttentionImpl):
     stock_class = flash_attn.FlashAttentionImpl
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        # Prefill is in 16 bits, for which vLLM may choose another version than for an FP8 cache.
-        self.prefill_version = flash_attn.get_flash_attn_version(
-            head_size=self.head_size, has_sinks=self.sinks is not None
-        )
-        self.prefill_kernel = functools.partial(kernels.flash_attention, self.prefill_version)
 
 
 class KvqMetadataBuilder(BatchBuilder, flash_attn.FlashAttentionMetadataBuilder):

@@ -1,11 +1,16 @@
-"""FLASHINFER with kvq's cache write."""
+"""FLASHINFER with kvq's cache write and, where the plan says so, kvq's attention."""
 
 from typing import Any
 
 import torch
-from vllm.v1.attention.backends.flashinfer import FlashInferBackend, FlashInferImpl
+from vllm.v1.attention.backends.flashinfer import (
+    FlashInferBackend,
+    FlashInferImpl,
+    FlashInferMetadataBuilder,
+)
 
-from kvq_plugin.engines.vllm.writer import BypassUnlessQuantized, CacheWriter
+from kvq_plugin.engines.vllm.attention import AddedFormats, AttentionImpl
+from kvq_plugin.engines.vllm.metadata import BatchBuilder
 
 
 def query_dtypes(attn_metadata: Any) -> tuple[torch.dtype, torch.dtype]:
@@ -13,7 +18,7 @@ def query_dtypes(attn_metadata: Any) -> tuple[torch.dtype, torch.dtype]:
     return attn_metadata.q_data_type_prefill, attn_metadata.q_data_type_decode
 
 
-class KvqFlashInferImpl(CacheWriter, FlashInferImpl):
+class KvqFlashInferImpl(AttentionImpl, FlashInferImpl):
     stock_class = FlashInferImpl
 
     def attends_with_fp8_query(self, attn_metadata: Any) -> bool:
@@ -22,9 +27,15 @@ class KvqFlashInferImpl(CacheWriter, FlashInferImpl):
         )
 
 
-class KvqFlashInferBackend(FlashInferBackend):
-    supports_kv_cache_update_bypass = BypassUnlessQuantized()
+class KvqMetadataBuilder(BatchBuilder, FlashInferMetadataBuilder):
+    pass
 
+
+class KvqFlashInferBackend(AddedFormats, FlashInferBackend):
     @staticmethod
     def get_impl_cls() -> type[KvqFlashInferImpl]:
         return KvqFlashInferImpl
+
+    @staticmethod
+    def get_builder_cls() -> type[KvqMetadataBuilder]:
+        return KvqMetadataBuilder

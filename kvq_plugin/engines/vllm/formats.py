@@ -33,6 +33,20 @@ def prepare(vllm_config: Any) -> None:
         speculation.kv_cache_dtype = "fp8" if is_bf16 else "auto"
 
 
+def give_fp8(layer: Any, vllm_config: Any, cause: str) -> None:
+    """In place of an added format, before vLLM asks the layer for its cache's shape."""
+    from vllm.config import set_current_vllm_config
+    from vllm.model_executor.layers.quantization.input_quant_fp8 import QuantFP8
+    from vllm.model_executor.layers.quantization.utils.quant_utils import GroupShape
+
+    layer.kv_cache_dtype, layer.kvq_fp8_reason = "fp8", cause
+    with set_current_vllm_config(vllm_config):
+        layer.impl = type(layer.impl)(**layer.impl.kvq_arguments | {"kv_cache_dtype": "fp8"})
+        layer.impl.process_weights_after_loading(vllm_config.model_config.dtype)
+        if layer.impl.supports_quant_query_input:
+            layer.query_quant = QuantFP8(static=True, group_shape=GroupShape.PER_TENSOR)
+
+
 def as_stock_reads(cache_dtype: str | None) -> str | None:
     """Beside an added format, vLLM's kernels serve only prefill, in 16 bits."""
     return "auto" if cache_dtype in ADDED else cache_dtype

@@ -3,14 +3,15 @@
 import functools
 from typing import Any
 
-from kvq_plugin.engines.vllm import mla, sampling
+from kvq_plugin.engines.vllm import kernels, mla, sampling
 from kvq_plugin.profile.profile import LayerScales
 from kvq_plugin.runtime.engine_layer import EngineLayer, LayerHooks
 from kvq_plugin.runtime.facts import LayerFacts
 
 
 class VllmLayer(EngineLayer):
-    def __init__(self, module: Any, facts: LayerFacts) -> None:
+    def __init__(self, module: Any, facts: LayerFacts, config: Any) -> None:
+        self._config = config
         self.facts, self.hooks, self._module = facts, LayerHooks(), module
         self._cast_query = getattr(module, "query_quant", None)
 
@@ -41,6 +42,8 @@ class VllmLayer(EngineLayer):
             return
         impl.kvq, impl.kvq_cast_query = hooks, self._cast_query
         vars(impl).pop("forward", None)
+        if hooks.attention:
+            hooks.kernels = kernels.for_layer(self._module, self._config)
         if hooks.attention or hooks.tables:
             impl.forward = impl.attend if hooks.attention else impl.shape_and_attend
         # Those two need Q as the model made it.

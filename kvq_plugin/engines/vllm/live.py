@@ -18,8 +18,8 @@ from vllm.v1.worker.gpu import cudagraph_utils, model_runner, warmup
 
 from kvq_plugin.engines.live.checkpoint import Checkpoint
 from kvq_plugin.engines.live.model import LiveLayer, LiveModel, Run, Step, replaced
+from kvq_plugin.engines.vllm.attention import softmax_of
 from kvq_plugin.fit.absmax import SEQUENCE_TOKENS
-from kvq_plugin.ops.attention.softmax import Softmax
 from kvq_plugin.runtime.facts import LayerFacts, WorkerFacts
 
 _REQUEST_ID = "kvq"  # A request that comes again replaces itself.
@@ -33,7 +33,7 @@ class VllmModel(LiveModel):
         super().__init__(
             facts,
             _checkpoint(worker.vllm_config),
-            [LiveLayer(module, own, _softmax(module)) for module, own in layers.items()],
+            [LiveLayer(module, own, softmax_of(module)) for module, own in layers.items()],
             world=parallel_state.get_world_group(),
             tensor_group=parallel_state.get_tp_group(),
         )
@@ -164,16 +164,6 @@ class VllmModel(LiveModel):
         self._worker.execute_model(step)
         self._runner.execute_model_state = None  # Nothing is sampled.
         torch.accelerator.synchronize()  # The next step reuses the host's staging buffers.
-
-
-def _softmax(module: Any) -> Softmax:
-    impl = getattr(module.impl, "writing_impl", module.impl)
-    return Softmax(
-        impl.scale,
-        getattr(module, "sliding_window", None),
-        getattr(impl, "logits_soft_cap", None) or None,
-        getattr(impl, "sinks", None),
-    )
 
 
 def _checkpoint(config: Any) -> Checkpoint:

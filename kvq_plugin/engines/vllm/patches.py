@@ -12,7 +12,6 @@ from typing import Any
 from kvq_plugin.engines.patch import Patch, wrapped
 
 _RUNNER, _V1 = "worker.model_runner", "vllm.v1"
-_FLASH_ATTN = f"{_V1}.attention.backends.flash_attn"
 CORE, _SCHEDULER = f"{_V1}.engine.core:EngineCore", f"{_V1}.core.sched.scheduler:Scheduler"
 WORKER_INIT = f"{_V1}.worker.worker_base:WorkerBase.__init__"
 
@@ -70,7 +69,7 @@ ATTENTION = (
     Patch(f"{_RUNNER}.req_states.remove_request", "req_id ...", "frees its window"),
     Patch(f"{_RUNNER}.prepare_attn", "input_batch ...", "leases a window to each request"),
     Patch(
-        f"{_FLASH_ATTN}:FlashAttentionMetadataBuilder.build",
+        f"{_V1}.attention.backend:AttentionMetadataBuilder.build",
         "self common_prefix_len common_attn_metadata",
         "describes the step",
     ),

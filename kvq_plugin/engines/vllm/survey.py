@@ -2,10 +2,12 @@
 
 from typing import Any
 
+from vllm import envs
 from vllm.model_executor.layers.attention import Attention
 from vllm.platforms import current_platform
 
-from kvq_plugin.engines.vllm import BACKENDS, COMPOSITE_BACKENDS, mla, patches, peers
+from kvq_plugin.engines.vllm import BACKENDS, MODEL_BACKENDS, kernels, mla, patches, peers
+from kvq_plugin.engines.vllm.attention import AttentionImpl
 from kvq_plugin.engines.vllm.formats import CACHE_DTYPES
 from kvq_plugin.engines.vllm.writer import (
     CACHELESS_ATTENTION,
@@ -14,19 +16,14 @@ from kvq_plugin.engines.vllm.writer import (
 )
 from kvq_plugin.formats.cache_format import CacheFormat
 from kvq_plugin.formats.fp8 import E4M3, format_of
+from kvq_plugin.ops.attention import efficient
 from kvq_plugin.profile.identity import numbers_in
-from kvq_plugin.runtime.facts import BIDIRECTIONAL_SPANS, BackendFacts, LayerFacts
+from kvq_plugin.runtime.facts import BackendFacts, LayerFacts
 from kvq_plugin.runtime.sharding import HeadShard
 from kvq_plugin.shaping.channel_order import EngineChannels
 
 # These write and read by the layer's scales, as they would by a checkpoint's.
-_SCALING_BACKENDS = (
-    *BACKENDS,
-    *COMPOSITE_BACKENDS,
-    "FLASH_ATTN_DIFFKV",
-    "TRITON_ATTN_DIFFKV",
-    "ROCM_ATTN",
-)
+_SCALING_BACKENDS = (*BACKENDS, *MODEL_BACKENDS, "ROCM_ATTN")
 _LATENT_SCALING_BACKENDS = ("FLASHMLA", "FLASHINFER_MLA", "TRITON_MLA")
 _MICROBATCHING = "microbatching splits each step"
 _FUSED_WRITES = ("fuse_rope_kvcache", "fuse_qk_norm_rope_kvcache")
@@ -104,6 +101,8 @@ def facts_of(
         backend=_backend(layer, config),
         format=_format(layer),
         layout_unsupported_reason=peers.layout_unsupported_reason(config),
+        fp8_reason=getattr(layer, "kvq_fp8_reason", None),
+        stock_refusal=getattr(impl, "stock_refusal", None),
         channels=channels,
         is_mla=layer.get_attn_backend().is_mla(),
         shares_with=getattr(layer, "kv_sharing_target_layer_name", None),
@@ -121,10 +120,12 @@ def facts_of(
         shaping_unsupported_reason=changed_forward,
         attention_unsupported_reason=_attention_unsupported_reason(layer, config)
         or attention_problem,
-        extra_mask=_extra_mask(impl, config.model_config),
+        extra_mask=_extra_mask(layer, config.model_config),
         group=layer.num_heads // layer.num_kv_heads,
         value_head_size=getattr(layer, "head_size_v", None),
-        sliding_window=getattr(impl, "keys_seen", None),
+        sliding_window=getattr(layer, "sliding_window", None),
+        local_chunk=getattr(layer, "attention_chunk_size", None),
+        sees_images=config.model_config.is_mm_prefix_lm and getattr(layer, "use_mm_prefix", True),
     )
 
 
@@ -165,7 +166,7 @@ def _write_unsupported_reason(layer: Any) -> str | None:
         return obstacle
     if backend.is_mla():
         return mla.obstacle(layer.impl)
-    if backend.get_name() not in BACKENDS | COMPOSITE_BACKENDS:
+    if backend.get_name() not in BACKENDS | MODEL_BACKENDS:
         return (
             f"kvq does not serve the {backend.get_name()} backend; "
             f"choose one of {', '.join(BACKENDS)} with --attention-backend"
@@ -182,21 +183,28 @@ def _write_unsupported_reason(layer: Any) -> str | None:
 
 def _attention_unsupported_reason(layer: Any, config: Any) -> str | None:
     backend = layer.get_attn_backend()
-    if backend.get_name() != "FLASH_ATTN" or getattr(layer.impl, "prefill_version", 0) != 3:
-        return "kvq attends only beside FlashAttention-3, which FLASH_ATTN runs on Hopper"
-    if f"{backend.__module__}.{backend.__name__}" != BACKENDS["FLASH_ATTN"]:
+    if not isinstance(layer.impl, AttentionImpl):
+        return f"kvq has no attention for {type(layer.impl).__name__}"
+    is_chunked = type(layer).__name__ == "ChunkedLocalAttention"
+    own = backend.__base__ if is_chunked else backend
+    if f"{own.__module__}.{own.__name__}" not in (BACKENDS | MODEL_BACKENDS).values():
         return f"{backend.__name__} rearranges each step"
-    if layer.impl.batch_invariant_enabled:
+    if envs.VLLM_BATCH_INVARIANT:
         return "VLLM_BATCH_INVARIANT is set, and kvq's rounding depends on the batch"
     if config.parallel_config.use_ubatching:
         return _MICROBATCHING
+    is_capped = layer.impl.writing_impl.logits_soft_cap
+    if is_capped and kernels.for_layer(layer, config).prefill is efficient.efficient_attention:
+        return efficient.NO_CAP
     return None
 
 
-def _extra_mask(impl: Any, model: Any) -> str | None:
+def _extra_mask(layer: Any, model: Any) -> str | None:
+    impl = getattr(layer.impl, "writing_impl", layer.impl)
     masks = {
         "ALiBi": getattr(impl, "alibi_slopes", None) is not None,
-        BIDIRECTIONAL_SPANS: model.is_mm_prefix_lm,
+        "chunks that see earlier chunks": getattr(impl, "chunk_lookback", -1) >= 0,
+        "separate documents": getattr(layer, "doc_range_segments", False),
         "a window that keeps the prompt": model.rswa_window,
         "a mask that changes by step": model.is_diffusion,
     }

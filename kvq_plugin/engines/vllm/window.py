@@ -1,6 +1,7 @@
 """Ties the recent window to vLLM's sizing of its cache, and to the life of its requests."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from kvq_plugin.engines.vllm.patches import after, around
@@ -22,7 +23,7 @@ def follow(worker: Any, runtime: WorkerRuntime) -> None:
             return
         # Each entry states the size of the one allocation. A block override can make that smaller.
         sizes = [tensor.size for tensor in kv_cache_config.kv_cache_tensors]
-        pool = worker._maybe_get_memory_pool_context(tag="kv_cache")
+        pool = partial(worker._maybe_get_memory_pool_context, tag="kv_cache")
         memory.allocate_windows(max(sizes, default=0), pool, available[-1] if available else None)
         runtime.state.recent_window = memory.state()
         announce_window(runtime.state, runtime.logger)

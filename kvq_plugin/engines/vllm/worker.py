@@ -35,6 +35,7 @@ from kvq_plugin.engines.vllm import (
     patches,
     window,
 )
+from kvq_plugin.engines.vllm.attention import AttentionImpl
 from kvq_plugin.engines.vllm.layer import VllmLayer
 from kvq_plugin.engines.vllm.patches import after, around
 from kvq_plugin.engines.vllm.peers import has_peers
@@ -52,6 +53,7 @@ from kvq_plugin.errors import InputError
 from kvq_plugin.profile.identity import numbers_in
 from kvq_plugin.runtime.announcement import NO_DRAFT, announce, announce_draft
 from kvq_plugin.runtime.facts import LayerFacts, WorkerFacts
+from kvq_plugin.runtime.obstacles import fp8_reason
 from kvq_plugin.runtime.sharding import HeadShard
 from kvq_plugin.runtime.worker import WorkerRuntime
 from kvq_plugin.shaping.channel_order import EngineChannels
@@ -134,8 +136,18 @@ class WorkerHooks:
             self._updates = WeightUpdates(
                 worker, runtime, functools.partial(self._live_model, is_serving=True)
             )
+        if self._needs_profile():
+            self._give_fp8_where_needed()
         if not self._startup.will_fit:
             self._attach()
+
+    def _give_fp8_where_needed(self) -> None:
+        layers = self._survey()
+        for module, facts in layers.items():
+            if isinstance(module.impl, AttentionImpl) and (
+                cause := fp8_reason(facts, [*layers.values()])
+            ):
+                formats.give_fp8(module, self._config, cause)
 
     def _after_set_kv_cache_layout(self, *_: Any, **__: Any) -> None:
         """The first point at which a cache can be built. Nothing is compiled or measured yet."""
@@ -206,7 +218,9 @@ class WorkerHooks:
     def _attach(self) -> None:
         runtime, parallel = self._runtime, self._config.parallel_config
         device = self._worker.device or torch.device("cpu")
-        layers = [VllmLayer(module, facts) for module, facts in self._survey().items()]
+        layers = [
+            VllmLayer(module, facts, self._config) for module, facts in self._survey().items()
+        ]
         drafts = [one for one in layers if draft_profile_path() and _has_draft_cache(one.facts)]
         # Ranks that split a sequence between them each write different tokens.
         context_rank = self._rank() % parallel.decode_context_parallel_size
@@ -245,7 +259,7 @@ class WorkerHooks:
             config=model.hf_config.to_dict(),
             max_model_len=min(model.max_model_len, self._config.model_config.max_model_len),
             stage=None,
-            profile_is_auto=False,
+            has_own_profile=False,
             profile_is_optional=False,
             may_refit=False,
         )
@@ -264,7 +278,7 @@ class WorkerHooks:
             max_model_len=self._config.model_config.max_model_len,
             has_quantized_cache=self._has_quantized_cache,
             stage=self._stage(cached_layers(self._config)),
-            profile_is_auto=fits_own_profile(),
+            has_own_profile=fits_own_profile(),
             profile_is_optional=is_profile_default(),
             may_refit=self._may_refit,
             attention=self._attention,

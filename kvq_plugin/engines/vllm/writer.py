@@ -68,15 +68,16 @@ class CacheWriter:
     @classmethod
     def arguments_of(cls, *args: Any, **kwargs: Any) -> dict[str, Any]:
         """The constructor's, by name."""
-        bound = inspect.signature(cls.writing_class().__init__).bind(None, *args, **kwargs)
+        signatures = (inspect.signature(one.__init__) for one in cls.writing_class().__mro__)
+        named = next(one for one in signatures if "kv_cache_dtype" in one.parameters)
+        bound = named.bind(None, *args, **kwargs)
         return dict(list(bound.arguments.items())[1:])
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.kvq = LayerHooks(logger.warning_once)
         self.kvq_writes = (
-            self.kv_cache_dtype in CACHE_DTYPES
-            and getattr(self.writing_impl, "attn_type", None) not in CACHELESS_ATTENTION
+            getattr(self.writing_impl, "attn_type", None) not in CACHELESS_ATTENTION
             and self.writing_impl.kv_sharing_target_layer_name is None
             and platform_obstacle() is None
         )

@@ -11,7 +11,8 @@ from kvq_plugin.ops.cache.checks import check_cache_pair, check_rows, check_scal
 from kvq_plugin.ops.cache.view import PagedCache
 from kvq_plugin.ops.checks import require_float, require_no_overlap, require_one_device
 
-MAX_HEAD_SIZE = 256
+MAX_HEAD_SIZE = 512
+MAX_TREE_TOKENS = 32
 PACK = 8  # channels that the kernels move at once
 QUERY_PACK = 4
 _MAX_QUERY_ROWS = 4096
@@ -29,6 +30,8 @@ def check_decode(
     recent: Tensor | None,
     recent_scales: Tensor | None,
     recent_spans: Tensor | None,
+    ancestors: Tensor | None,
+    older_lse: Tensor | None,
 ) -> None:
     require_one_device({"query": query, "key_cache": cache.key})
     _check_sequences(cache, block_table)
@@ -55,6 +58,21 @@ def check_decode(
     _require_aligned(query, "query", QUERY_PACK)
     _require_aligned(output, "output", QUERY_PACK)
     _check_softmax(query, softmax)
+    if ancestors is not None:
+        most = min(softmax.sliding_window or MAX_TREE_TOKENS, MAX_TREE_TOKENS)
+        if query_tokens > most or softmax.local_chunk:
+            raise ValueError(
+                "a tree must have at most 32 tokens, fit in the sliding window, "
+                "and have no local chunks"
+            )
+        _check_integers(ancestors, "ancestors", (tokens,), query=query)
+    if older_lse is not None:
+        require_one_device({"query": query, "older_lse": older_lse})
+        layout = (older_lse.dtype, older_lse.shape, tokens <= 1 or older_lse.stride(-1) == 1)
+        if layout != (torch.float32, (heads, tokens), True):
+            raise ValueError(f"older_lse must be float32 [{heads}, {tokens}] with contiguous rows")
+        if not softmax.sliding_window or softmax.local_chunk or ancestors is not None:
+            raise ValueError("older_lse needs a sliding window, and no other mask")
     if recent is not None and recent_spans is not None:
         _check_ring(recent, recent_scales, cache)
         _check_integers(recent_spans, "recent_spans", (batch, 2), query=query)
@@ -78,6 +96,7 @@ def check_write_recent(
     slots: Tensor,
     skip_slot: int,
     has_feedback: Tensor | None,
+    older_lens: Tensor | None = None,
 ) -> None:
     require_one_device({"key": key, "key_cache": cache.key, "slots": slots})
     _check_sequences(cache, block_table)
@@ -93,6 +112,8 @@ def check_write_recent(
     _check_ring(recent, recent_scales, cache)
     _check_integers(contents, "contents", (recent.shape[0], 3), key=key)
     _check_integers(recent_spans, "recent_spans", (batch, 2), key=key)
+    if older_lens is not None:
+        _check_integers(older_lens, "older_lens", (batch,), key=key)
 
 
 def check_gather(
@@ -136,7 +157,7 @@ def _require_aligned(rows: Tensor, name: str, width: int) -> None:
 def _check_heads(rows: Tensor, name: str) -> None:
     if 0 in rows.shape[1:] or rows.shape[-1] > MAX_HEAD_SIZE or rows.shape[-1] % PACK:
         raise ValueError(
-            f"{name} must have heads whose size is a multiple of 8, up to 256, "
+            f"{name} must have heads whose size is a multiple of 8, up to 512, "
             f"not {list(rows.shape)}"
         )
     _require_aligned(rows, name, PACK)
@@ -172,13 +193,15 @@ def _check_fresh(
 
 
 def _check_softmax(query: Tensor, softmax: Softmax) -> None:
-    softmax_scale, sliding_window, softcap, sinks = softmax
+    softmax_scale, sliding_window, softcap, sinks, local_chunk = softmax
     if not -math.inf < softmax_scale < math.inf:
         raise ValueError(f"softmax_scale must be finite, not {softmax_scale}")
     if sliding_window is not None and sliding_window < 1:
         raise ValueError(f"sliding_window must be at least 1, not {sliding_window}")
     if softcap is not None and not 0 < softcap < math.inf:
         raise ValueError(f"softcap must be positive and finite, not {softcap}")
+    if local_chunk is not None and local_chunk < 1:
+        raise ValueError(f"local_chunk must be at least 1, not {local_chunk}")
     if sinks is not None:
         require_one_device({"query": query, "sinks": sinks})
         require_float(sinks.dtype, "sinks")

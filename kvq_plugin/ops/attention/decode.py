@@ -1,6 +1,6 @@
 """Attention of a few query tokens a sequence, over a paged, quantised cache."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,6 +18,17 @@ from kvq_plugin.ops.checks import typed_as
 from kvq_plugin.ops.registry import define_op
 
 
+class Sequences(NamedTuple):
+    """Those that one launch decodes."""
+
+    block_table: Tensor
+    seq_lens: Tensor
+    query_starts: Tensor | None  # Without it, each has exactly `query_tokens`.
+    query_tokens: int  # the most that one has
+    # Where the drafts form a tree: for each token, bit i says that it sees its sequence's i-th.
+    ancestors: Tensor | None = None
+
+
 def _unpack(
     query: Tensor,
     output: Tensor,
@@ -31,12 +42,25 @@ def _unpack(
     *rest: Any,
 ) -> tuple[Any, ...]:
     """The public arguments come first in the schema. They name an FP8 format by its dtype."""
-    softmax, private = Softmax(*rest[:4]), (*rest[4:], None, None, None)
+    private = (*rest[4:], *[None] * 6)  # Trailing defaults are left out.
     query_starts, recent, spans, vector_scales, recent_scales, format_id = private[:6]
+    local_chunk, ancestors, older_lse = private[6:9]
+    softmax = Softmax(*rest[:4])._replace(local_chunk=local_chunk)
     format = format_of(key_cache.dtype, "key_cache") if format_id is None else BY_ID[format_id]
     cache = PagedCache(format, key_cache, value_cache, k_scale, v_scale, vector_scales)
     sequences = (block_table, seq_lens, query_starts, query_tokens)
-    return query, output, cache, *sequences, softmax, recent, recent_scales, spans
+    return (
+        query,
+        output,
+        cache,
+        *sequences,
+        softmax,
+        recent,
+        recent_scales,
+        spans,
+        ancestors,
+        older_lse,
+    )
 
 
 define_op(
@@ -44,7 +68,8 @@ define_op(
     "Tensor block_table, Tensor seq_lens, Tensor k_scale, Tensor v_scale, int query_tokens, "
     "float softmax_scale, int? sliding_window, float? softcap, Tensor? sinks, "
     "Tensor? query_starts, Tensor? recent, Tensor? recent_spans, Tensor? vector_scales=None, "
-    "Tensor? recent_scales=None, int? format_id=None) -> ()",
+    "Tensor? recent_scales=None, int? format_id=None, int? local_chunk=None, "
+    "Tensor? ancestors=None, Tensor? older_lse=None) -> ()",
     check=checks.check_decode,
     reference=reference.decode_attention,
     unpack=_unpack,
@@ -55,23 +80,23 @@ def decode(
     query: Tensor,
     output: Tensor,
     cache: PagedCache,
-    block_table: Tensor,
-    seq_lens: Tensor,
-    query_starts: Tensor | None,
-    query_tokens: int,
+    sequences: Sequences,
     softmax: Softmax,
     window: RecentWindow | None = None,
     spans: Tensor | None = None,
+    older_lse: Tensor | None = None,
 ) -> None:
     """Fills `output`, [tokens, heads, head_size]. `spans` comes from the op `write_recent`.
 
-    A sequence has at most `query_tokens`, and without `query_starts` exactly that many.
+    With `older_lse`, [heads, tokens], `output` already holds the attention to the keys before the
+    sliding window, and the result is the attention to both.
     """
     ring, recent_scales = (window.ring, window.vector_scales) if window else (None, None)
+    block_table, seq_lens, query_starts, query_tokens, ancestors = sequences
     torch.ops.kvq.decode_attention.default(
         query, output, cache.key, cache.value, block_table, seq_lens, cache.k_scale, cache.v_scale,
-        query_tokens, *softmax, query_starts, ring, spans, cache.vector_scales, recent_scales,
-        cache.format.id,
+        query_tokens, *softmax[:4], query_starts, ring, spans, cache.vector_scales, recent_scales,
+        cache.format.id, softmax.local_chunk, ancestors, older_lse,
     )  # fmt: skip
 
 
@@ -116,16 +141,8 @@ def decode_attention(
     cache = PagedCache(format, key_cache, value_cache, k_scale, v_scale, steps)
     output = query.new_empty((*query.shape[:-1], cache.head_shape(V)[1]))
     scale = query.shape[-1] ** -0.5 if softmax_scale is None else softmax_scale
-    decode(
-        rows,
-        output.flatten(0, -3),
-        cache,
-        block_table.contiguous(),
-        seq_lens.contiguous(),
-        query_starts=None,
-        query_tokens=query.shape[1] if query.dim() == 4 else 1,
-        softmax=Softmax(
-            scale, sliding_window, softcap, None if sinks is None else sinks.contiguous()
-        ),
-    )
+    tokens = query.shape[1] if query.dim() == 4 else 1
+    sequences = Sequences(block_table.contiguous(), seq_lens.contiguous(), None, tokens)
+    softmax = Softmax(scale, sliding_window, softcap, None if sinks is None else sinks.contiguous())
+    decode(rows, output.flatten(0, -3), cache, sequences, softmax)
     return output

@@ -23,8 +23,9 @@ def decode_attention(
     recent: Tensor | None,
     recent_scales: Tensor | None,
     recent_spans: Tensor | None,
+    ancestors: Tensor | None,
+    older_lse: Tensor | None,
 ) -> None:
-    softmax_scale, sliding_window, softcap, sinks = softmax
     batch = len(seq_lens)
     starts = (
         range(0, len(query) + 1, query_tokens) if query_starts is None else query_starts.tolist()
@@ -37,8 +38,9 @@ def decode_attention(
         if length < 0:
             raise IndexError(f"seq_lens holds {length}")
         rows = slice(starts[index], starts[index + 1])
-        own_positions = torch.arange(length - len(query[rows]), length, device=query.device)
-        first = max(length - len(own_positions) + 1 - sliding_window, 0) if sliding_window else 0
+        context = length - len(query[rows])
+        own_positions = torch.arange(context, length, device=query.device)
+        first = softmax.first_seen(max(context, 0))
         slots, sides = slots_of(cache, block_table[index], first, length), []
         positions = torch.arange(first, first + len(slots), device=query.device)
         for side in (K, V):
@@ -48,12 +50,16 @@ def decode_attention(
                 found = _recent(cache, recent, recent_scales, row, side, positions[is_recent])
                 values[is_recent] = found[..., : values.shape[-1]]
             sides.append(values)
-        distance = own_positions[:, None] - positions
-        is_seen = (distance >= 0) & (distance < (sliding_window or length))
-        scaled = query[rows].float() * softmax_scale
-        results.append(
-            (rows, masked_attention(scaled, sides[0], sides[1], is_seen, softcap, sinks))
-        )
+        if ancestors is None:
+            is_seen = softmax.mask(own_positions, positions)
+        else:
+            is_seen = _tree_mask(ancestors[rows], context, positions, softmax)
+        result, lse = masked_attention(query[rows].float(), sides[0], sides[1], is_seen, softmax)
+        if older_lse is not None:
+            has_older = own_positions >= (softmax.sliding_window or 0)
+            share = torch.sigmoid(older_lse[:, rows] - lse).T[..., None]
+            result[has_older] = result.lerp(output[rows].float(), share)[has_older]
+        results.append((rows, result))
     for rows, result in results:
         output[rows] = result
 
@@ -74,8 +80,11 @@ def write_recent(
     slots: Tensor,
     skip_slot: int,
     has_feedback: Tensor | None,
+    older_lens: Tensor | None = None,
 ) -> None:
     starts, window = query_starts.tolist(), recent.shape[2]
+    if older_lens is not None:
+        older_lens.copy_((seq_lens - window).clamp_min(0))
     recent_spans.copy_(torch.tensor([-1, 0]))
     for index, (length, (row, ticket)) in enumerate(
         zip(seq_lens.tolist(), leases.tolist(), strict=True)
@@ -132,24 +141,24 @@ def gather_context(
 
 
 def masked_attention(
-    query: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    is_seen: Tensor,
-    softcap: float | None,
-    sinks: Tensor | None,
-) -> Tensor:
-    """Of [tokens, heads, head_size] in fp32. Q is scaled, and `is_seen` is [queries, keys]."""
-    logits = torch.einsum("qhgc,khc->hgqk", query.unflatten(1, (keys.shape[1], -1)), keys)
-    if softcap:
-        logits = softcap * torch.tanh(logits / softcap)
+    query: Tensor, keys: Tensor, values: Tensor, is_seen: Tensor, softmax: Softmax
+) -> tuple[Tensor, Tensor]:
+    """Of [tokens, heads, head_size] in fp32, and its log-sum-exps, [heads, tokens].
+
+    `is_seen` is [queries, keys], and stands for the masks of `softmax`.
+    """
+    grouped = (query * softmax.scale).unflatten(1, (keys.shape[1], -1))
+    logits = torch.einsum("qhgc,khc->hgqk", grouped, keys)
+    if softmax.cap:
+        logits = softmax.cap * torch.tanh(logits / softmax.cap)
     logits = logits.masked_fill_(~is_seen, -torch.inf)
-    if sinks is not None:
-        extra = sinks.float().view(*logits.shape[:2], 1, 1).expand(*logits.shape[:3], 1)
+    if softmax.sinks is not None:
+        extra = softmax.sinks.float().view(*logits.shape[:2], 1, 1).expand(*logits.shape[:3], 1)
         logits = torch.cat([logits, extra], dim=-1)
     # A query that sees no key gives zeros.
     weights = logits.softmax(-1)[..., : len(keys)].masked_fill_(~is_seen, 0)
-    return torch.einsum("hgqk,khc->qhgc", weights, values).flatten(1, 2)
+    output = torch.einsum("hgqk,khc->qhgc", weights, values)
+    return output.flatten(1, 2), logits.logsumexp(-1).flatten(0, 1)
 
 
 def slots_of(cache: PagedCache, pages: Tensor, first: int, end: int) -> Tensor:
@@ -171,6 +180,13 @@ def keys_beside_cache(
     """A sequence's last keys, as they are read beside its cache."""
     first = max(length - len(keys) - NEIGHBOURS + 1, 0)
     return keep_offsets_rounded(keys, cache, slots_of(cache, pages, first, length), has_feedback)
+
+
+def _tree_mask(ancestors: Tensor, context: int, keys: Tensor, softmax: Softmax) -> Tensor:
+    """A draft token's position follows from its depth, and not from its place in the cache."""
+    nodes = (ancestors[:, None] >> torch.arange(len(ancestors), device=keys.device) & 1).bool()
+    in_context = softmax.mask(context + nodes.sum(1) - 1, keys[keys < context])
+    return torch.cat([in_context, nodes[:, max(-context, 0) :]], dim=1)
 
 
 def _recent(

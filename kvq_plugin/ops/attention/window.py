@@ -8,7 +8,6 @@ keeps older entries only if they are this request's and lead up to the new ones.
 clear a row: a new ticket, a gap, a rewind or a skipped write makes its entries invalid.
 """
 
-from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -27,7 +26,7 @@ define_op(
     f"write_recent(Tensor key, Tensor value, {READ_SCHEMA}, Tensor(a!) recent, "
     "Tensor(b!) contents, Tensor(c!)? recent_scales, Tensor(d!) recent_spans, Tensor leases, "
     "Tensor block_table, Tensor seq_lens, Tensor query_starts, int query_tokens, Tensor slots, "
-    "int skip_slot, Tensor? has_feedback) -> ()",
+    "int skip_slot, Tensor? has_feedback, Tensor(e!)? older_lens=None) -> ()",
     check=checks.check_write_recent,
     reference=reference.write_recent,
     unpack=lambda key, value, *rest: (key, value, PagedCache.from_arguments(*rest[:6]), *rest[6:]),
@@ -37,7 +36,7 @@ define_op(
 class WindowShape(NamedTuple):
     format: CacheFormat  # of the cache beside it
     heads: int
-    head_size: int
+    head_size: int  # the larger of K's and V's
 
     @property
     def plane_bytes(self) -> int:
@@ -51,32 +50,40 @@ class WindowShape(NamedTuple):
 @dataclass(frozen=True)
 class RecentWindow:
     # Bytes, [rows, heads, tokens, low or high plane, K or V, width], as the format encodes them.
+    # A stack of several layers' windows has one more dimension before these.
     ring: Tensor
     contents: Tensor  # [rows, ticket or start or end]; no lease has ticket 0
     vector_scales: Tensor | None  # [rows, heads, tokens, K or V], if the format has them
 
+    @property
+    def tokens(self) -> int:
+        return self.ring.shape[-4]
+
     @classmethod
-    def for_layers(
+    def stack(
         cls,
+        layers: int,
         rows: int,
         tokens: int,
-        shapes: Sequence[WindowShape],
+        shape: WindowShape,
         device: torch.device | str,
         pool: AbstractContextManager[object] | None = None,
-    ) -> list["RecentWindow"]:
-        """All rings lie in one allocation, from `pool`."""
-        ring_sizes = [rows * tokens * one.heads * 4 * one.plane_bytes for one in shapes]
-        pair_counts = [rows * tokens * one.heads * one.format.has_vector_scales for one in shapes]
+    ) -> "RecentWindow":
+        """The entries come from `pool`."""
+        entries, pairs = (layers, rows, shape.heads, tokens), None
         with pool or nullcontext():
-            rings = torch.empty(sum(ring_sizes), dtype=torch.uint8, device=device)
-            pairs = torch.empty(sum(pair_counts), 2, dtype=VECTOR_SCALE_DTYPE, device=device)
-        contents = torch.zeros(len(shapes), rows, 3, dtype=torch.int32, device=device)
-        parts = zip(shapes, rings.split(ring_sizes), pairs.split(pair_counts), strict=True)
-        return [
-            cls(
-                ring.view(rows, shape.heads, tokens, 2, 2, shape.plane_bytes),
-                contents[at],
-                own.view(rows, shape.heads, tokens, 2) if shape.format.has_vector_scales else None,
-            )
-            for at, (shape, ring, own) in enumerate(parts)
-        ]
+            ring = torch.empty(*entries, 2, 2, shape.plane_bytes, dtype=torch.uint8, device=device)
+            if shape.format.has_vector_scales:
+                pairs = torch.empty(*entries, 2, dtype=VECTOR_SCALE_DTYPE, device=device)
+        return cls(ring, torch.zeros(layers, rows, 3, dtype=torch.int32, device=device), pairs)
+
+    def __getitem__(self, layer: int) -> "RecentWindow":
+        pairs = None if self.vector_scales is None else self.vector_scales[layer]
+        return RecentWindow(self.ring[layer], self.contents[layer], pairs)
+
+    def move(self, rows: Tensor, sources: Tensor, targets: Tensor) -> None:
+        """In a stack, from some positions of these rows to others."""
+        sources, targets = sources % self.tokens, targets % self.tokens
+        for entries in (self.ring.flatten(4).view(torch.int64), self.vector_scales):
+            if entries is not None:
+                entries[:, rows, :, targets] = entries[:, rows, :, sources]

@@ -1,12 +1,15 @@
 """One step's requests, as attention needs them. The layers of a cache group share this."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import pairwise
 
 from torch import Tensor
 
-from kvq_plugin.ops.attention.prefill import Call, Chunk, plan_calls
+from kvq_plugin.ops.attention.decode import Sequences
+from kvq_plugin.ops.attention.prefill_plan import Call, Chunk, plan_calls
+from kvq_plugin.ops.attention.softmax import Softmax
 from kvq_plugin.ops.cache.reference import NO_SKIP
 
 # A chunk this short is read faster by the decode kernel than dequantised for prefill.
@@ -26,31 +29,40 @@ class Batch:
     decodes: range
     decode_tokens: int  # the most that a decoded sequence has
     chunks: Sequence[Chunk] = ()
-    _calls: dict[int | None, list[Call]] = field(default_factory=dict)
+    ancestors: Tensor | None = None  # of each token, where the drafts form a tree
+    _calls: dict[object, list[Call]] = field(default_factory=dict)
 
     @cached_property
-    def decoded(self) -> tuple[Tensor, Tensor, Tensor]:
-        """The block table, lengths and query starts of the decoded sequences."""
+    def decoded(self) -> Sequences:
         first, end = self.decodes.start, self.decodes.stop
-        return (
+        return Sequences(
             self.block_table[first:end],
             self.seq_lens[first:end],
             self.query_starts[first : end + 1],
+            self.decode_tokens,
+            self.ancestors,
         )
 
-    def prefill_calls(self, capacity: int, sliding_window: int | None) -> list[Call]:
-        if sliding_window not in self._calls:
-            device = self.seq_lens.device
-            self._calls[sliding_window] = plan_calls(self.chunks, capacity, sliding_window, device)
-        return self._calls[sliding_window]
+    def prefill_calls(self, capacity: int, softmax: Softmax, *, sees_images: bool) -> list[Call]:
+        kind = (capacity, softmax.sliding_window, softmax.local_chunk, sees_images)
+        if kind not in self._calls:
+            chunks = [one if sees_images else one._replace(images=()) for one in self.chunks]
+            self._calls[kind] = plan_calls(chunks, capacity, softmax, self.seq_lens.device)
+        return self._calls[kind]
 
 
-def chunks_beside(
-    decodes: range, query_starts: Sequence[int], seq_lens: Sequence[int]
+def chunks_of(
+    query_starts: Sequence[int], seq_lens: Sequence[int], images: Mapping[int, Sequence[range]]
 ) -> list[Chunk]:
-    """Of all other sequences, by the host's copy of the batch. Padding has no tokens."""
+    """Of every sequence, by the host's copy of the batch."""
     return [
-        Chunk(index, max(seq_lens[index] - tokens, 0), query_starts[index], tokens)
-        for index in range(len(query_starts) - 1)
-        if index not in decodes and (tokens := query_starts[index + 1] - query_starts[index])
+        Chunk(index, max(length - (end - start), 0), start, end - start, images.get(index, ()))
+        for index, (length, (start, end)) in enumerate(
+            zip(seq_lens, pairwise(query_starts), strict=False)
+        )
     ]
+
+
+def is_decodable(chunk: Chunk, most_tokens: int) -> bool:
+    """The decode kernel's queries see no later token, as an image's must."""
+    return chunk.tokens <= most_tokens and all(len(chunk.new_part(one)) < 2 for one in chunk.images)

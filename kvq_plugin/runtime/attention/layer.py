@@ -1,26 +1,43 @@
 """One layer's attention, in any engine: shape, write, fill the recent window, and attend.
 
-An adapter supplies the step's `Batch`, a view of its cache, and the engine's prefill kernel.
+An adapter supplies the step's `Batch`, a view of its cache, and the engine's kernels.
 """
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from kvq_plugin.formats.cache_format import CacheFormat
+from kvq_plugin.formats.fp8 import E4M3
+from kvq_plugin.ops.attention import joined
 from kvq_plugin.ops.attention.checks import PACK, has_aligned_rows
 from kvq_plugin.ops.attention.decode import decode
 from kvq_plugin.ops.attention.prefill import Kernel, prefill_attention
 from kvq_plugin.ops.attention.softmax import Softmax
 from kvq_plugin.ops.attention.window import RecentWindow
+from kvq_plugin.ops.cache.op import read_kv
 from kvq_plugin.ops.cache.stats import WriteStats
 from kvq_plugin.ops.cache.view import PagedCache
 from kvq_plugin.runtime import obstacles
 from kvq_plugin.runtime.attention.batch import Batch
-from kvq_plugin.shaping.op import shape_and_write
+from kvq_plugin.shaping.op import shape_and_write, write_shaped_kv
 from kvq_plugin.shaping.tables import ShapingTables
+
+
+class EngineKernels(NamedTuple):
+    prefill: Kernel
+    paged: joined.PagedKernel | None = None  # It reads FP8, if the engine has one for this card.
+
+
+class _Filled(NamedTuple):
+    """The recent window after a step's write, for each of the step's sequences."""
+
+    window: RecentWindow
+    spans: Tensor  # its row, and the first position that the row holds
+    older_lens: Tensor  # its tokens before the window
 
 
 @dataclass(kw_only=True)
@@ -30,22 +47,28 @@ class LayerAttention:
     workspace: Tensor  # for prefill; all layers share it
     workspace_tokens: int
     on_fallback: Callable[[str], None]
+    sees_images: bool = False  # An image's tokens all see each other.
     stats: WriteStats | None = None
     # Of a shaped layer.
     tables: ShapingTables | None = None
     has_offset: bool = False
     has_feedback: Tensor | None = None  # by KV head
+    # Of one that reads another layer's cache, and so that one's window.
+    shares_cache: bool = False
+    writer: "LayerAttention | None" = None
     # Both come later, once the engine knows how large its cache is.
     window: RecentWindow | None = None
     leases: Tensor | None = None
 
+    joined_from: int | None = None  # the fewest decoded sequences that the engine's kernel serves
     has_attended: bool = False
     fallback_reason: str | None = None  # of the last step that went to the engine's kernel
+    _filled: _Filled | None = None
 
     def accepts(self, query: Tensor, *, writes_cache: bool, options: Iterable[str]) -> bool:
         """Whether `forward` may take this call. `options` names its arguments beyond Q, K and V."""
         cause = obstacles.to_attending_a_call(
-            writes_cache=writes_cache,
+            writes_cache=writes_cache or self.shares_cache,
             rounds_query=query.itemsize < 2,
             options=options,
             has_offset=self.has_offset,
@@ -61,8 +84,16 @@ class LayerAttention:
 
     def clear_window(self) -> None:
         """After it lost its memory or missed a step."""
+        self._filled = None
         if self.window:
             self.window.contents.zero_()
+
+    def joining_obstacle(
+        self, cache: PagedCache, softmax: Softmax, kernels: EngineKernels
+    ) -> str | None:
+        if cause := joined.obstacle(cache, softmax, (self.writer or self).window):
+            return cause
+        return None if kernels.paged else "no FP8 kernel of the engine's can be joined here"
 
     def forward(
         self,
@@ -73,20 +104,35 @@ class LayerAttention:
         cache: PagedCache,
         softmax: Softmax,
         batch: Batch,
-        prefill_kernel: Kernel,
+        kernels: EngineKernels,
         *,
         is_written: bool = False,
     ) -> None:
         """Each is [tokens, heads, head_size]. An engine may have called an unshaped write first."""
+        if self.shares_cache:
+            slots, is_written = batch.slots[: None if batch.chunks else 0], True
+            key, value = read_kv(
+                cache.key, cache.value, slots, cache.k_scale, cache.v_scale, query.dtype
+            )
         query, key, value = (
             x if has_aligned_rows(x, PACK) else x.contiguous() for x in (query, key, value)
         )
-        if not is_written:
+        codes, joins = None, self._joins(cache, softmax, batch, kernels)
+        if joins and self.tables:
+            shaped_query, shaped_key = query.new_empty(query.shape), key.new_empty(key.shape)
+            codes = write_shaped_kv(
+                query, key, value, cache, batch.slots, self.tables, stats=self.stats,
+                key_copy=shaped_key, query_copy=shaped_query, skip_slot=batch.padding_slot,
+            )  # fmt: skip
+            query, key = shaped_query, shaped_key
+        elif not is_written:
             query, key = shape_and_write(
                 query, key, value, cache, batch.slots, self.tables,
                 stats=self.stats, skip_slot=batch.padding_slot,
             )  # fmt: skip
-        self.attend(query, key, value, output, cache, softmax, batch, prefill_kernel)
+        if joins and not self.tables:
+            codes = query.clamp(-E4M3.max, E4M3.max).to(E4M3.dtype)
+        self.attend(query, key, value, output, cache, softmax, batch, kernels, codes)
 
     def attend(
         self,
@@ -97,35 +143,70 @@ class LayerAttention:
         cache: PagedCache,
         softmax: Softmax,
         batch: Batch,
-        prefill_kernel: Kernel,
+        kernels: EngineKernels,
+        query_codes: Tensor | None = None,
     ) -> None:
-        """`key` and `value` are the step's new tokens, unrounded. The cache has them already."""
+        """`key` and `value` are the step's new tokens, unrounded. The cache has them already.
+
+        With Q in FP8 too, the engine's kernel reads the tokens before the recent window.
+        """
         self.has_attended = True
-        spans = self._fill_window(key, value, cache, batch)
+        self._filled = self._fill_window(key, value, cache, batch)
         if batch.decodes:
-            block_table, seq_lens, query_starts = batch.decoded
-            decode(
-                query, output, cache, block_table, seq_lens, query_starts, batch.decode_tokens,
-                softmax, self.window, spans,
-            )  # fmt: skip
+            self._decode(query, query_codes, output, cache, softmax, batch, kernels)
         if batch.chunks:
-            calls = batch.prefill_calls(self.workspace_tokens, softmax.sliding_window)
+            calls = batch.prefill_calls(
+                self.workspace_tokens, softmax, sees_images=self.sees_images
+            )
             prefill_attention(
                 query, key, value, output, cache, batch.block_table, calls, softmax,
-                prefill_kernel, self.workspace, self.has_feedback,
+                kernels.prefill, self.workspace, self.has_feedback,
             )  # fmt: skip
+
+    def _joins(
+        self, cache: PagedCache, softmax: Softmax, batch: Batch, kernels: EngineKernels
+    ) -> bool:
+        """The engine's kernel takes no tree, and counts its queries from the batch's first."""
+        if self.joined_from is None or len(batch.decodes) < self.joined_from:
+            return False
+        is_plain = batch.decodes.start == 0 and batch.ancestors is None
+        return is_plain and not self.joining_obstacle(cache, softmax, kernels)
+
+    def _decode(
+        self,
+        query: Tensor,
+        codes: Tensor | None,
+        output: Tensor,
+        cache: PagedCache,
+        softmax: Softmax,
+        batch: Batch,
+        kernels: EngineKernels,
+    ) -> None:
+        if (filled := (self.writer or self)._filled) is None:
+            decode(query, output, cache, batch.decoded, softmax)
+            return
+        decodes = slice(batch.decodes.start, batch.decodes.stop)
+        recent = (filled.window, filled.spans[decodes])
+        if codes is None or kernels.paged is None:
+            decode(query, output, cache, batch.decoded, softmax, *recent)
+            return
+        # Beside keys with offsets, Q's rounding shifts all logits alike. Both parts must have that.
+        query = query if self.tables else codes.to(query.dtype)
+        joined.decode_joined(
+            query, codes, output, cache, batch.decoded, softmax, *recent,
+            filled.older_lens[decodes], kernels.paged,
+        )  # fmt: skip
 
     def _fill_window(
         self, key: Tensor, value: Tensor, cache: PagedCache, batch: Batch
-    ) -> Tensor | None:
-        """Returns each decoded sequence's row, and the first position that the row holds."""
+    ) -> _Filled | None:
         if (window := self.window) is None or self.leases is None:
             return None
         leases = self.leases[: len(batch.seq_lens)]
-        spans = torch.empty_like(leases)
+        spans, older_lens = torch.empty_like(leases), torch.empty_like(batch.seq_lens)
         torch.ops.kvq.write_recent.default(
             key, value, *cache.arguments(), window.ring, window.contents, window.vector_scales,
             spans, leases, batch.block_table, batch.seq_lens, batch.query_starts,
-            batch.query_tokens, batch.slots, batch.padding_slot, self.has_feedback,
+            batch.query_tokens, batch.slots, batch.padding_slot, self.has_feedback, older_lens,
         )  # fmt: skip
-        return spans[batch.decodes.start : batch.decodes.stop]
+        return _Filled(window, spans, older_lens)

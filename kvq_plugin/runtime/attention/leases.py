@@ -21,7 +21,8 @@ class Leases:
         self._leases: dict[Hashable, tuple[int, int]] = {}
         self._tickets = count()
         self._listed: list[Hashable] | None = None  # the batch that the table describes
-        self._with_window = self._filled = 0
+        self._filled = 0
+        self.holders: list[int] = []  # the sequences of that batch that have a row
 
     def release(self, request: Hashable) -> None:
         """When a request ends or is preempted, and before one starts: ids can come back."""
@@ -40,7 +41,8 @@ class Leases:
             for request in list(filter(has_ended, self._leases)) if has_ended else ():
                 self.release(request)
             leases = [self._lease(request) for request in batch]
-            self._listed, self._with_window = batch, len(leases) - leases.count(_NO_LEASE)
+            self._listed = batch
+            self.holders = [at for at, lease in enumerate(leases) if lease is not _NO_LEASE]
             # A padded sequence must hold no earlier lease, or its skipped write would empty a row.
             leases += [_NO_LEASE] * (self._filled - len(batch))
             self._filled = len(batch)
@@ -50,7 +52,7 @@ class Leases:
             )
             self.table[: len(leases)].copy_(host.view(-1, 2), non_blocking=True)
         self.request_steps += len(batch)
-        self.steps_with_window += self._with_window
+        self.steps_with_window += len(self.holders)
 
     def _lease(self, request: Hashable) -> tuple[int, int]:
         if self._free and request is not None and request not in self._leases:

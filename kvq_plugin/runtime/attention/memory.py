@@ -1,15 +1,20 @@
 """The memory behind a worker's attention: the prefill workspace and the recent windows."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
 import torch
+from torch import Tensor
 
+from kvq_plugin.ops.attention.prefill_plan import on_device
 from kvq_plugin.ops.attention.window import RecentWindow, WindowShape
 from kvq_plugin.runtime.attention.layer import LayerAttention
 from kvq_plugin.runtime.attention.leases import Leases
 from kvq_plugin.runtime.facts import LayerFacts, WorkerFacts
 from kvq_plugin.runtime.worker_report import WindowState
+
+Pool = Callable[[], AbstractContextManager[object]]  # the engine's, for the cache's memory
 
 # Under 2%, because an engine may end up with a slightly smaller cache than it first estimates.
 WINDOW_SHARE = 0.019
@@ -55,18 +60,21 @@ class AttentionMemory:
                 workspace=workspace.view(2, -1),
                 workspace_tokens=workspace_tokens(worker, layers),
                 on_fallback=on_fallback,
+                sees_images=layer.sees_images,
+                shares_cache=layer.shares_with is not None,
             )
             for layer in layers
         }
+        for layer in layers:
+            self.by_name[layer.name].writer = self.by_name.get(layer.shares_with or "")
         self.leases = Leases(0, worker.max_requests, device)
+        self._stacks: list[RecentWindow] = []
         self._rows, self._row_bytes = 0, _row_bytes(worker, layers)
 
     def window_bytes(self, cache_bytes: int) -> int:
         return window_bytes(self._worker, self._layers, cache_bytes)
 
-    def allocate_windows(
-        self, cache_bytes: int, pool: AbstractContextManager[object], budget: int | None = None
-    ) -> None:
+    def allocate_windows(self, cache_bytes: int, pool: Pool, budget: int | None = None) -> None:
         """Before any graph that will serve is captured. The rings come from the cache's `pool`.
 
         `budget` is what the engine first had for the cache and the windows together.
@@ -80,18 +88,37 @@ class AttentionMemory:
         """For running one request at a time, even before the windows are allocated."""
         with ExitStack() as stack:
             if self._row_bytes and not self._rows:
-                self._allocate(1, nullcontext())
-                stack.callback(self._allocate, 0, nullcontext())
+                self._allocate(1, nullcontext)
+                stack.callback(self._allocate, 0, nullcontext)
             yield
 
-    def _allocate(self, rows: int, pool: AbstractContextManager[object]) -> None:
+    def _allocate(self, rows: int, pool: Pool) -> None:
         self._rows, self.leases = rows, Leases(rows, self._worker.max_requests, self._device)
-        windows: Sequence[RecentWindow | None] = [None] * len(self._layers)
-        if rows:
-            tokens, shapes = self._worker.recent_tokens, list(map(_window_shape, self._layers))
-            windows = RecentWindow.for_layers(rows, tokens, shapes, self._device, pool)
-        for layer, window in zip(self.by_name.values(), windows, strict=True):
-            layer.window, layer.leases = window, self.leases.table
+        by_shape, self._stacks = defaultdict(list), []
+        for facts in _writers(self._layers):
+            layer = self.by_name[facts.name]
+            layer.clear_window()
+            layer.window, layer.leases = None, self.leases.table
+            by_shape[_window_shape(facts)].append(layer)
+        for shape, layers in by_shape.items() if rows else ():
+            size = (len(layers), rows, self._worker.recent_tokens)
+            self._stacks.append(RecentWindow.stack(*size, shape, self._device, pool()))
+            for at, layer in enumerate(layers):
+                layer.window = self._stacks[-1][at]
+
+    def keep_drafts(self, contexts: Tensor, kept: Tensor, drafted: int) -> None:
+        """After a step that verified a tree, as the engine moves the accepted path in its cache.
+
+        `kept` is [sequences, depth]: which of a sequence's drafts goes to each next position.
+        """
+        first = max(drafted - self._worker.recent_tokens, 1)  # The root stays where it is.
+        if not self.leases.holders or first >= kept.shape[1]:
+            return
+        (holders,) = on_device(self._device, self.leases.holders)
+        rows, contexts = self.leases.table[holders, :1], contexts[holders, None]
+        depths = torch.arange(first, kept.shape[1], device=self._device)
+        for stack in self._stacks:
+            stack.move(rows, contexts + kept[holders, first:], contexts + depths)
 
     def clear_windows(self) -> None:
         """After the rings' memory was given away, as in sleep."""
@@ -124,14 +151,20 @@ def window_rows(worker: WorkerFacts, layers: Sequence[LayerFacts], cache_bytes: 
 
 
 def _row_bytes(worker: WorkerFacts, layers: Sequence[LayerFacts]) -> int:
-    return worker.recent_tokens * sum(_window_shape(layer).bytes_per_token for layer in layers)
+    return worker.recent_tokens * sum(
+        _window_shape(one).bytes_per_token for one in _writers(layers)
+    )
+
+
+def _writers(layers: Sequence[LayerFacts]) -> list[LayerFacts]:
+    return [layer for layer in layers if layer.shares_with is None]
 
 
 def _window_shape(layer: LayerFacts) -> WindowShape:
     assert layer.format
-    return WindowShape(layer.format, layer.heads.count, layer.head_size)
+    return WindowShape(layer.format, layer.heads.count, max(layer.head_sizes))
 
 
 def _bytes_per_side(layers: Sequence[LayerFacts]) -> int:
     """Of one token's K or V, in 16 bits."""
-    return 2 * max(layer.heads.count * layer.head_size for layer in layers)
+    return 2 * max(layer.heads.count * max(layer.head_sizes) for layer in layers)

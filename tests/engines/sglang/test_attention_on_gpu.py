@@ -121,6 +121,26 @@ def test_no_stale_entry_is_read_after_sleep_or_a_beam_search(tmp_path, text):
         assert status_of(server)["recent_window"]["share"] < 1
 
 
+@pytest.mark.parametrize(
+    ("backend", "flags"),
+    [
+        ("fa3", ["--speculative-algorithm=STANDALONE", "--speculative-num-draft-tokens=8"]),
+        ("triton", ["--speculative-algorithm=STANDALONE", "--speculative-num-draft-tokens=16"]),
+        ("fa3", ["--speculative-algorithm=NGRAM", "--speculative-num-draft-tokens=12"]),
+    ],
+    ids=["fa3", "triton", "n-grams"],
+)
+def test_no_stale_entry_is_read_after_a_tree_of_drafts(tmp_path, text, backend, flags):
+    if "NGRAM" not in flags[0]:
+        flags = [*flags, f"--speculative-draft-model-path={BASE_MODEL}"]
+        flags += ["--speculative-eagle-topk=4", "--speculative-num-steps=4"]
+    with audited(tmp_path, f"--attention-backend={backend}", *flags) as (server, replies):
+        replies += reuse_rows(server, text, 800)
+    assert max(reply.details["spec_accept_length"] for reply in replies) > 1.5
+    counts = sglang_audit.counts(tmp_path / "audit")
+    assert counts["entries"] > 24 * counts["windows"]  # The accepted tokens stayed in them.
+
+
 @pytest.mark.parametrize("algorithm", ["STANDALONE", "EAGLE"])
 def test_no_stale_entry_is_read_after_rejected_draft_tokens(tmp_path, text, algorithm):
     draft = BASE_MODEL  # With no window, it disagrees now and then.

@@ -13,6 +13,8 @@ CASES = {
     "draft": "llama --speculative-algorithm EAGLE3 --speculative-draft-model-path eagle",
     "ngram": "llama --speculative-algorithm NGRAM",
     "data parallel": "llama --tp 2 --attn-dp-size 2",
+    "wide heads": "gemma4 --kv-cache-dtype kvq4",
+    "split": "llama --prefill-attention-backend triton --decode-attention-backend flashinfer",
     "too large": "too-large",
     "too deep": "too-deep",
     "misspelt": "llama --kv-cache-dtype fp8_e4m3fn",
@@ -35,13 +37,37 @@ def test_kvq4_in_each_stage_of_a_pipeline(outcomes):
     assert (room["bytes_per_token"], room["requests_with_window"]) == (2 * 2 * 2 * 66, 1024)
 
 
-def test_a_draft_has_a_cache_and_is_a_tree_by_default(outcomes):
-    assert "drafts a tree" in outcomes["draft"]["layers"][0]["attention_reason"]
+def test_a_draft_has_a_cache(outcomes):
     assert outcomes["draft"]["capacity"]["bytes_per_token"] == FP8_BYTES * 5 // 4
 
 
-def test_ngram_drafts_keep_sglangs_attention(outcomes):
-    assert "n-gram" in outcomes["ngram"]["layers"][0]["attention_reason"]
+@pytest.mark.parametrize("case", ["draft", "ngram", "data parallel", "wide heads", "split"])
+def test_kvq_attends_in_every_layer(outcomes, case):
+    assert [one["attention_reason"] for one in outcomes[case]["layers"]] == [None] * 4
+
+
+def test_under_kvq4_heads_of_512_get_fp8(outcomes):
+    formats = [one["cache_format"] for one in outcomes["wide heads"]["layers"]]
+    assert formats == ["kvq4", "float8_e4m3fn"] * 2
+
+
+@pytest.mark.parametrize(
+    ("card", "backend"),
+    [
+        ("a100", "flashinfer"),
+        ("rtx4090", "flashinfer"),
+        ("b200", "trtllm_mha"),
+        ("rtx5090", "flashinfer"),
+    ],
+)
+def test_the_card_decides_the_backend_and_kvq_attends_beside_it(tmp_path, card, backend):
+    cases = {"fp8": "llama", "kvq4": "llama --kv-cache-dtype kvq4"}
+    for outcome in check_all(tmp_path, "sglang", card, cases, CONFIGS).values():
+        found = {
+            (one["backend"], one["attended_by_kvq"], one["written_by_kvq"])
+            for one in outcome["layers"]
+        }
+        assert found == {(backend, True, True)}, outcome
 
 
 def test_data_parallel_attention_keeps_all_heads_on_each_rank(outcomes):

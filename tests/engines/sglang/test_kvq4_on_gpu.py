@@ -8,7 +8,7 @@ from support.commands import simulated_kl_ratio, succeed
 from support.models import CAPPED_LOGITS, SINKS, save_model
 from support.scoring import BASE_MODEL, TEXT, tokens_of
 from support.sglang_gpu import MARKS, STOCK, serving, status_of
-from support.sglang_scoring import kl_along
+from support.sglang_scoring import decode, kl_along, kl_of
 
 pytestmark = MARKS
 
@@ -52,3 +52,22 @@ def test_auto_fits_and_serves_other_attention(tmp_path, model_type, overrides):
     print(f"KL of decoded tokens, {model_type}: {kl}; the references' ratio: {simulated}")
     assert (status["mode"], status["warnings"]) == ("kvq4", [])
     assert kl["ours"] / kl["stock"] < 1.25 * simulated
+
+
+def test_pages_come_back_from_the_host(tmp_path):
+    text, default = (
+        tokens_of(BASE_MODEL, TEXT, 8000),
+        {"KVQ_PROFILE": "", "KVQ_PROFILE_DIR": str(tmp_path)},
+    )
+    flags = ["--kv-cache-dtype=kvq4", "--enable-hierarchical-cache", "--page-size=16"]
+    prompts = [text[start : start + 600] for start in range(0, 4800, 600)]
+    with serving(
+        tmp_path, BASE_MODEL, ours=(default, *flags, "--max-running-requests=8")
+    ) as servers:
+        first = decode(servers["ours"], prompts)
+        decode(servers["ours"], [[index, *text[:4000]] for index in range(5)], new=2)
+        again = decode(servers["ours"], prompts)
+    assert any(reply.details["cached_tokens_details"]["host"] for reply in again)
+    kl = [kl_of(BASE_MODEL, replies) for replies in (first, again)]
+    print(f"KL of decoded tokens, before and after the host cache: {kl}")
+    assert kl[1] < 0.01

@@ -13,7 +13,7 @@ from support.vllm_cpu import (
     snapshot,
     started,
 )
-from support.vllm_steps import builder_of, sized, step_between, stepper
+from support.vllm_steps import allocate, builder_of, sized, step_between, stepper
 
 # isort: split
 import vllm
@@ -21,6 +21,7 @@ from vllm.compilation.caching import aot_compile_hash_factors
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.layers.attention import chunked_local_attention
 from vllm.utils import torch_utils
+from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from support.attention import assert_close
 from support.models import make_shaped_profile
@@ -37,27 +38,26 @@ def reasons(config):
 def test_each_layer_that_keeps_the_stock_kernel_has_a_reason(kvq_log):
     config = make_config()
     ours = add_layer(config, index=0)
-    triton = add_layer(config, "TRITON_ATTN", 1)
-    add_layer(config, index=2).impl.alibi_slopes = torch.ones(HEADS)
+    add_layer(config, "TRITON_ATTN", 1)
+    biased = add_layer(config, index=2)
+    biased.impl.alibi_slopes = torch.ones(HEADS)
     add_layer(config, index=3, kv_sharing_target_layer_name=ours.layer_name)
-    before, cast = aot_compile_hash_factors(config), triton.query_quant
-    assert reasons(config) == [
-        None,
-        "kvq attends only beside FlashAttention-3, which FLASH_ATTN runs on Hopper",
-        "it attends with ALiBi",
-        "it reads another layer's cache",
-    ]
-    assert kvq_log[-1].startswith("kvq attends in 1 of 4 layers; 1 keep vLLM's kernel: kvq attends")
-    assert (ours.query_quant, triton.query_quant) == (None, cast)
+    before, cast = aot_compile_hash_factors(config), biased.query_quant
+    assert reasons(config) == [None, None, "it attends with ALiBi", None]
+    assert (
+        kvq_log[-1] == "kvq attends in 3 of 4 layers; 1 keep vLLM's kernel: it attends with ALiBi."
+    )
+    assert (ours.query_quant, biased.query_quant) == (None, cast)
     assert aot_compile_hash_factors(config) != before
 
 
-def test_kvq_attends_whichever_flash_attention_reads_fp8_and_whatever_the_version(monkeypatch):
+@pytest.mark.parametrize("backend", ["FLASH_ATTN", "FLASHINFER", "TRITON_ATTN"])
+def test_the_kernels_are_the_cards_whichever_the_backend_and_the_version(monkeypatch, backend):
     reads_fp8 = 3 if vllm.__version__.startswith("0.35") else 4
     monkeypatch.setattr(vllm, "__version__", "0.99.1")
-    layer = add_layer(config := make_config())
-    assert (layer.impl.vllm_flash_attn_version, layer.impl.prefill_version) == (reads_fp8, 3)
+    layer = add_layer(config := make_config(), backend)
     assert reasons(config) == [None]
+    assert [kernel.args[0] for kernel in layer.impl.kvq.kernels] == [3, reads_fp8]
 
 
 def test_a_language_model_with_a_copy_of_the_configuration_gets_a_key_of_its_own(model):
@@ -89,7 +89,7 @@ def test_the_status_tells_of_a_layer_whose_steps_all_go_to_vllms_kernel(monkeypa
 
 
 def test_kvq_mode_refuses_and_stock_mode_changes_nothing(monkeypatch):
-    add_layer(config := make_config(), "TRITON_ATTN")
+    add_layer(config := make_config(), "TRITON_ATTN", alibi_slopes=[1.0] * HEADS)
     monkeypatch.setenv("KVQ_ATTENTION", " KVQ ")
     with pytest.raises(ValueError, match=r"^KVQ_ATTENTION=kvq, but kvq cannot attend in model"):
         started(config)
@@ -142,6 +142,34 @@ def test_decoded_tokens_are_unrounded_and_a_new_request_inherits_none(
     found, exact = step(19, 20)
     assert 0.01 < (found - exact).norm() / exact.norm() < 0.2
     assert snapshot(worker).status.recent_window.share == 1
+
+
+def test_local_chunks_are_masked_by_position_and_keep_their_window(monkeypatch):
+    monkeypatch.setattr(torch_utils, "PIN_MEMORY", False)
+    flash_attn = AttentionBackendEnum.FLASH_ATTN.get_class()
+    monkeypatch.setattr(chunked_local_attention, "get_attn_backend", lambda *_, **__: flash_attn)
+    with set_current_vllm_config(config := make_config()):
+        layer = chunked_local_attention.ChunkedLocalAttention(
+            HEADS, HEAD_SIZE, HEAD_SIZE**-0.5, 16, KV_HEADS, cache_config=config.cache_config,
+            prefix="model.layers.0.attn",
+        )  # fmt: skip
+    worker, _ = sized(config, 2**24)
+    allocate(config, layer, "LBNHC")
+    step = stepper(config, worker, layer, local_chunk=16)
+    for span in ((0, 14), (14, 18), (18, 19)):
+        assert_close(*step(*span))
+
+
+@pytest.mark.parametrize("uses_images", [True, False])
+def test_an_images_tokens_see_each_other_in_the_layers_that_say_so(monkeypatch, uses_images):
+    monkeypatch.setattr(torch_utils, "PIN_MEMORY", False)
+    config = make_config()
+    vars(config.model_config)["is_mm_prefix_lm"] = True
+    layer = add_layer(config, "TRITON_ATTN", use_mm_prefix=uses_images)
+    worker, _ = sized(config, 2**24)
+    step = stepper(config, worker, layer, images=[range(2, 7)] * uses_images)
+    assert_close(*step(0, 8, mm_req_doc_ranges={0: [(2, 6)]}))
+    assert_close(*step(8, 9, mm_req_doc_ranges={0: [(2, 6)]}), tolerance=0.01)
 
 
 def test_local_chunks_give_flash_attention_4_a_plain_integer(monkeypatch):

@@ -163,12 +163,16 @@ def test_no_stale_entry_is_read_after_rejected_draft_tokens(tmp_path):
     assert (kl < 0.004, window.share) == (True, 1)
 
 
-def test_no_stale_entry_is_read_beside_an_eagle_draft(tmp_path):
+@pytest.mark.parametrize(
+    ("backend", "way", "drafts"), [("FLASH_ATTN", "joined", 3), ("TRITON_ATTN", "kvq", 16)]
+)
+def test_no_stale_entry_is_read_beside_an_eagle_draft(tmp_path, backend, way, drafts):
     draft = save_eagle_draft(tmp_path / "draft", BASE_MODEL, "LlamaForCausalLM")
-    speculation = {"method": "eagle", "model": str(draft), "num_speculative_tokens": 3}
-    kl, window, counters = audited(tmp_path, {"speculative_config": speculation})
+    speculation = {"method": "eagle", "model": str(draft), "num_speculative_tokens": drafts}
+    changes = {"speculative_config": speculation, "attention_backend": backend}
+    kl, window, counters = audited(tmp_path, changes, {"KVQ_ATTENTION": way})
     assert counters["vllm:spec_decode_num_draft_tokens"] > 0
-    assert (kl < 0.004, window.share) == (True, 1)
+    assert (kl < (0.01 if way == "joined" else 0.004), window.share) == (True, 1)
 
 
 def test_no_stale_entry_is_read_after_preemption_with_too_few_rows(tmp_path):

@@ -39,6 +39,7 @@ CASES = {
     "draft": f"llama --speculative-config '{DRAFT}'",
     "sparse": "sparse-mla",
     "peers": f"KVQ_PROFILE=auto llama --kv-transfer-config '{NIXL}'",
+    "wide heads": "gemma4 --kv-cache-dtype kvq4",
     "context": "llama --max-model-len 9000",
     "too large": "too-large",
     "too deep": "too-deep",
@@ -81,11 +82,18 @@ def test_kvq4_in_each_stage_of_a_pipeline(outcomes):
     assert (room["bytes_per_token"], room["requests_with_window"]) == (2 * 4 * 2 * 66, 1024)
 
 
-def test_a_draft_has_a_cache_and_adds_query_rows(outcomes):
+def test_a_draft_has_a_cache_and_kvq_verifies_its_tokens(outcomes):
     outcome = outcomes["draft"]
     assert [layer["index"] for layer in outcome["layers"]] == [0, 1, 2, 3, None]
-    assert "20 query rows" in outcome["layers"][0]["attention_reason"]
+    assert [layer["attended_by_kvq"] for layer in outcome["layers"]] == [True] * 4 + [False]
     assert outcome["capacity"]["bytes_per_token"] == FP8_BYTES * 5 // 4
+
+
+def test_under_kvq4_heads_of_512_get_fp8(outcomes):
+    layers = [
+        (one["cache_format"], one["attended_by_kvq"]) for one in outcomes["wide heads"]["layers"]
+    ]
+    assert layers == [("kvq4", True), ("float8_e4m3fn", True)] * 2
 
 
 def test_sparse_mla_has_a_format_of_its_own(outcomes):
@@ -121,8 +129,22 @@ def test_the_kubernetes_example_with_a_bundled_profile(tmp_path):
     assert all(layer["has_profile_scales"] for layer in outcome["layers"])
 
 
-def test_the_card_decides_the_backend(tmp_path):
-    outcomes = check_all(tmp_path, "vllm", "a100:40", {"plain": "llama", "sinks": "sinks"}, MODELS)
-    assert {layer["backend"] for layer in outcomes["plain"]["layers"]} == {"FLASHINFER"}
-    assert 35 < outcomes["plain"]["capacity"]["tokens"] * FP8_BYTES / 2**30 < 40
-    assert "requires SM89" in outcomes["sinks"]["refusal"]
+@pytest.mark.parametrize(
+    ("card", "backends"),
+    [
+        ("a100:40", ("FLASHINFER", "FLASH_ATTN", "TRITON_ATTN")),
+        ("rtx4090", ("FLASHINFER", "FLASH_ATTN", "TRITON_ATTN")),
+        ("b200", ("FLASHINFER", "FLASHINFER", "FLASHINFER")),
+        ("rtx5090", ("FLASHINFER", "FLASH_ATTN", "FLASHINFER")),
+    ],
+)
+def test_the_card_decides_the_backend_and_kvq_attends_beside_it(tmp_path, card, backends):
+    cases = {"fp8": "llama", "kvq4": "llama --kv-cache-dtype kvq4", "sinks": "sinks"}
+    outcomes = check_all(tmp_path, "vllm", card, cases, MODELS)
+    for outcome, backend in zip(outcomes.values(), backends, strict=True):
+        assert not outcome["refusal"], outcome
+        assert {(one["backend"], one["attended_by_kvq"]) for one in outcome["layers"]} == {
+            (backend, True)
+        }
+    if card == "a100:40":
+        assert 35 < outcomes["fp8"]["capacity"]["tokens"] * FP8_BYTES / 2**30 < 40

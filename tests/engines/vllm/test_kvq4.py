@@ -2,7 +2,16 @@
 
 import pytest
 
-from support.vllm_cpu import KV_HEADS, Worker, add_layer, make_config, snapshot, started
+from support.vllm_cpu import (
+    BLOCK_SIZE,
+    HEAD_SIZE,
+    KV_HEADS,
+    Worker,
+    add_layer,
+    make_config,
+    snapshot,
+    started,
+)
 from support.vllm_steps import allocate, sized, spec_of, stepper
 
 # isort: split
@@ -81,10 +90,28 @@ def test_without_a_profile_the_worker_stops_before_it_loads(monkeypatch):
         Worker(make_config("kvq4"))
 
 
-def test_a_profile_for_fp8_and_a_layer_that_kvq_cannot_read_stop_it(model, use_profile):
-    add_layer(config := make_config("kvq4", model), alibi_slopes=[1.0] * 4)
-    with pytest.raises(ValueError, match="cannot have a kvq4 cache: it attends with ALiBi"):
-        started(config)
+def test_a_layer_that_cannot_have_four_bits_gets_fp8(model):
+    config = make_config("kvq4", model)
+    add_layer(config, "TRITON_ATTN", 0)
+    biased = add_layer(config, "TRITON_ATTN", 1, alibi_slopes=[1.0] * 4)
+    status = snapshot(started(config)).status
+    assert [one.cache_format for one in status.layers] == ["kvq4", "float8_e4m3fn"]
+    assert "FP8, because it attends with ALiBi" in status.layers[1].notes
+    assert status.warnings == ["1 of 2 layers have FP8 instead: it attends with ALiBi."]
+    assert spec_of(config, biased).page_size_bytes == BLOCK_SIZE * KV_HEADS * 2 * HEAD_SIZE
+
+
+@pytest.mark.parametrize("backend", ["FLASHINFER", "TRITON_ATTN", "TRITON_FLASH_ATTN"])
+def test_every_backend_serves_it(model, backend):
+    layer = add_layer(config := make_config("kvq4", model), backend)
+    worker, _ = sized(config, 2**24)
+    allocate(config, layer, "LBNHC")
+    step = stepper(config, worker, layer)
+    assert_close(*step(0, 12))
+    assert_close(*step(12, 13), tolerance=0.05)
+
+
+def test_a_profile_for_fp8_stops_it(model, use_profile):
     use_profile(make_shaped_profile())
     add_layer(config := make_config("kvq4", model))
     with pytest.raises(ValueError, match="needs a profile that was fitted for it"):

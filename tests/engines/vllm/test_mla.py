@@ -19,7 +19,7 @@ from support.tensors import E4M3, assert_same_bytes, oracle_codes
 def test_the_inherited_write_is_replaced():
     impl = object.__new__(TritonMLAImpl)  # Its constructor needs a GPU.
     assert mla.obstacle(impl) is None
-    layer = VllmLayer(SimpleNamespace(impl=impl), SimpleNamespace(is_mla=True))
+    layer = VllmLayer(SimpleNamespace(impl=impl), SimpleNamespace(is_mla=True), None)
     layer.install()
     rows, scale = torch.randn(2, 576).bfloat16(), torch.tensor(0.3)
     cache, slots = torch.zeros(2, 16, 576, dtype=torch.uint8), torch.tensor([-1, 19])

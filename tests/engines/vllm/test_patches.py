@@ -20,13 +20,13 @@ from vllm.v1.attention.backends.flash_attn import FlashAttentionImpl
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from vllm.v1.worker.gpu.states import RequestState
 
-from kvq_plugin.engines.vllm import BACKENDS, COMPOSITE_BACKENDS, patches
+from kvq_plugin.engines.vllm import BACKENDS, MODEL_BACKENDS, patches
 from support.models import make_kvq4_profile, make_shaped_profile
 
 pytestmark = pytest.mark.usefixtures("hopper")
 
 
-@pytest.mark.parametrize("name", BACKENDS | COMPOSITE_BACKENDS)
+@pytest.mark.parametrize("name", BACKENDS | MODEL_BACKENDS)
 def test_each_backend_is_as_expected(name):
     make_config()
     ours = AttentionBackendEnum[name].get_class().get_impl_cls()

@@ -14,7 +14,7 @@ import vllm
 from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
-from kvq_plugin.engines.vllm import BACKENDS, COMPOSITE_BACKENDS
+from kvq_plugin.engines.vllm import BACKENDS, MODEL_BACKENDS
 from support.tensors import E4M3, E5M2, assert_same_bytes, oracle_codes
 
 
@@ -31,7 +31,7 @@ def stock_backend(name):
         ("TRITON_ATTN", "fp8_e5m2", E4M3),  # what its attention reads
         ("FLASHINFER", "fp8", E4M3),
         ("FLASHINFER", "fp8_e5m2", E5M2),
-        *((backend, "fp8", E4M3) for backend in COMPOSITE_BACKENDS),
+        *((backend, "fp8", E4M3) for backend in MODEL_BACKENDS),
     ],
 )
 def test_vllms_own_update_op_reaches_our_write(backend, cache_dtype, stored, physical_order):

@@ -8,7 +8,17 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
-_TESTED_FAMILIES = ("gemma", "llama", "mistral", "mllama4", "olmo", "qwen2", "transformers")
+_TESTED_FAMILIES = (
+    "gemma",
+    "llama",
+    "mistral",
+    "mllama4",
+    "olmo",
+    "mimo_v2",
+    "qwen2",
+    "qwen3",
+    "transformers",
+)
 
 
 def _before_torchvision(_):
@@ -45,17 +55,27 @@ def _before_flash_attention(_):
 
 
 def _after_flash_attention(module):
-    """The fa3 backend gets its kernels in PyTorch."""
     del sys.modules["sgl_kernel"]
+    _as_on_hopper(module)
+
+
+def _after_flash_attention_3(module):
+    """FlashAttention-3 is computed in PyTorch, for the fa3 backend and for kvq."""
     sys.path.append(str(Path(__file__).parents[2]))
     from support.serving import plain_paged_attention, plain_varlen_attention
 
-    def load_kernels(backend, _):
-        backend._get_scheduler_metadata = backend._get_fa_runtime_policy = None
-        backend._fa_kernels = {3: (plain_varlen_attention, plain_paged_attention)}
+    module.flash_attn_varlen_func = plain_varlen_attention
+    module.flash_attn_with_kvcache = plain_paged_attention
 
-    _as_on_hopper(module)
-    module.FlashAttentionBackend._init_flash_attention_functions = load_kernels
+
+def _after_page_table(module):
+    def build(slots, requests, lengths, table, page_size, sliding_table=None, to_sliding=None):
+        firsts = slots[requests, ::page_size][:, : table.shape[1]]
+        table.copy_(firsts // page_size)
+        if sliding_table is not None:
+            sliding_table.copy_(to_sliding[firsts] // page_size)
+
+    module.build_trtllm_mha_page_table = build
 
 
 def _after_linear_layers(module):
@@ -96,6 +116,9 @@ _BEFORE = {
 }
 _AFTER = {
     _FLASH_ATTENTION: _after_flash_attention,
+    "sglang.kernels.ops.attention.flash_attention_v3": _after_flash_attention_3,
+    "sglang.kernels.ops.attention.trtllm_mha_page_table": _after_page_table,
+    "kvq_plugin.engines.sglang.kernels": _as_on_hopper,
     "sglang.srt.entrypoints.engine": _after_engine,
     "sglang.srt.layers.attention.attention_registry": _as_on_hopper,
     "sglang.srt.layers.quantization.unquant": _after_linear_layers,

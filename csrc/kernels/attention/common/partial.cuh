@@ -8,20 +8,26 @@
 namespace kvq {
 
 // Logits are in units of log 2. A row's maximum starts finite, so that no difference is NaN.
-constexpr float kNoLogit = -1e30f;
+constexpr float kNoLogit = -1e30f, kLog2E = 1.44269504f;
 
 __device__ inline float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
 
-// Where a query row's channel lies, in Q or in the output. `row` counts from the column's first.
-__device__ inline int64_t element_of(const AttentionPlan& plan, const Column& column,
-                                     const QueryRows& rows, int first_query, int row) {
-  const int token = plan.by_group.divide(column.first_row + row);
-  const int head = (column.head - token) * plan.work.group + column.first_row + row;
-  return (first_query + token) * rows.token_stride + head * rows.head_stride;
-}
+// A query row's token among its sequence's, and its head. `row` counts from the column's first.
+struct QueryRow {
+  int token, head;
+
+  __device__ QueryRow(const AttentionPlan& plan, const Column& column, int row)
+      : token(plan.by_group.divide(column.first_row + row)),
+        head((column.head - token) * plan.work.group + column.first_row + row) {}
+
+  // Where it starts, in Q or in the output.
+  __device__ int64_t element_in(const QueryRows& rows, int first_token) const {
+    return (first_token + token) * rows.token_stride + head * rows.head_stride;
+  }
+};
 
 // Four channels of one row.
 struct Partial {
@@ -63,16 +69,28 @@ struct Partial {
 
   // A row that saw no key gives zeros.
   __device__ void write_output(const AttentionPlan& plan, const Column& column, float value_scale,
-                               int first_query, int row, int channel) const {
+                               FirstQuery first, int row, int channel) const {
     const AttentionParams& work = plan.work;
     if (channel >= work.kv.sides[1].head_size) return;
+    const QueryRow query(plan, column, row);
+    const int64_t element = query.element_in(work.output, first.token) + channel;
     const float factor = sum == 0.0f ? 0.0f : __fdividef(value_scale, sum);
     Pack<float, kChannels> x;
     x.set(0, float4{values.x * factor, values.y * factor, values.z * factor, values.w * factor});
-    const int64_t element = element_of(plan, column, work.output, first_query, row) + channel;
     dispatch(work.float_type, [&](auto real) {
       using T = decltype(real);
-      store_pack(static_cast<T*>(work.output.data) + element, round_floats<T>(x));
+      T* address = static_cast<T*>(work.output.data) + element;
+      // Kernels differ in what they leave for a row without keys, so that is never read.
+      if (work.older_lse && first.position + query.token >= work.sliding_window) {
+        const float lse =
+            work.older_lse[query.head * work.older_lse_stride + first.token + query.token];
+        const auto older = *reinterpret_cast<const Pack<T, kChannels>*>(address);
+        const float share = __frcp_rn(1.0f + sum * fast_exp2(max - lse * kLog2E));
+#pragma unroll
+        for (int i = 0; i < kChannels; ++i)
+          x.set(i, x.get(i) + share * (older.as_float(i) - x.get(i)));
+      }
+      store_pack(address, round_floats<T>(x));
     });
   }
 };

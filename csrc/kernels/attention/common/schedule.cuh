@@ -19,6 +19,12 @@ struct Column {
   }
 };
 
+// How many keys a query at this position sees, its own included, unless the sequence has fewer.
+__device__ inline int reach_of(const AttentionParams& work, int position) {
+  if (work.local_chunk == 0) return work.sliding_window;
+  return min(int(uint32_t(position) % work.local_chunk) + 1, work.sliding_window);
+}
+
 // Positions [first, recent_start) are read from the cache, and [recent_start, length) from the
 // window. Numbers out of range are clamped, so that no access leaves its tensor.
 struct Sequence {
@@ -45,12 +51,15 @@ struct Sequence {
     rows = min(query_tokens * work.group - column.first_row, plan.block_rows);
 
     length = min(max(length, 0), work.kv.max_length);
-    first = max(max(length - query_tokens + 1, 0) - work.sliding_window, 0);
+    const int position = max(length - query_tokens, 0);
+    first = max(position + 1 - reach_of(work, position), 0);
     recent_row = span.x;
     const bool has_window = uint32_t(recent_row) < uint32_t(work.recent.rows);
     recent_start =
         has_window ? min(max(max(span.y, first), length - work.recent.tokens), length) : length;
   }
+
+  __device__ FirstQuery first_of_queries() const { return {first_query, length - query_tokens}; }
 
   __device__ static int stages_of(uint32_t tokens, int bits) {
     return (tokens + (1 << bits) - 1) >> bits;
@@ -106,21 +115,27 @@ class Schedule {
     __syncthreads();
 
     int before = through - own;
-    total_ = 0;
+    int total = 0;
 #pragma unroll
     for (int other = 0; other < kAttentionWarps; ++other) {
-      total_ += warp_totals[other];
+      total += warp_totals[other];
       before += other < warp ? warp_totals[other] : 0;
     }
 #pragma unroll 1
     for (int index = first; index < end; ++index) starts[index + 1] += before;
-    per_range_ = max(uint32_t(total_ + plan.ranges - 1) / plan.ranges, 1u);
+    per_range_ = max(uint32_t(total + plan.ranges - 1) / plan.ranges, 1u);
     __syncthreads();
+
+    const auto boundary = [&](int stage) {
+      return stage >= total ? total : plan.splits_sequences ? stage : starts[find(stage)];
+    };
+    begin_ = boundary(blockIdx.y * per_range_);
+    end_ = boundary((blockIdx.y + 1) * per_range_);
   }
 
   // This block's range.
-  __device__ int begin() const { return blockIdx.y * per_range_; }
-  __device__ int end() const { return min(begin() + per_range_, total_); }
+  __device__ int begin() const { return begin_; }
+  __device__ int end() const { return end_; }
 
   __device__ int start_of(int sequence) const { return starts_[sequence]; }
   __device__ Sequence sequence(int index) const { return {plan_, column_, index}; }
@@ -146,8 +161,8 @@ class Schedule {
       const bool is_listed = start < end && (is_by_sequence || first == entry);
       const int ranges = is_listed ? uint32_t(end - 1) / per_range_ - first + 1 : 0;
       const Sequence found = sequence(index);
-      plan_.splits[blockIdx.x * plan_.splits_per_column + entry] = {first, ranges,
-                                                                    found.first_query, found.rows};
+      plan_.splits[blockIdx.x * plan_.splits_per_column + entry] = {
+          first, ranges, found.first_of_queries(), found.rows};
     }
   }
 
@@ -155,7 +170,7 @@ class Schedule {
   const AttentionPlan& plan_;
   const Column column_;
   const int* starts_;
-  int total_, per_range_;
+  int per_range_, begin_, end_;
 };
 
 // Walks through the stages.

@@ -30,9 +30,9 @@ using TilesOf = std::conditional_t<std::is_same_v<Codec, Kvq4Codec>, Kvq4Tiles<k
 template <typename Tiles, int kSets>
 __device__ void attend_to_stage(const AttentionParams& work, RowSet<Tiles> (&sets)[kSets],
                                 const Stage& stage, uint32_t address, const WarpRole& role) {
-  constexpr int kTokens = 1 << Tiles::kStageBits;
-  static_assert(kTokens == Tiles::Cached::kTiles * kTileGap);
-  const int tokens = min(stage.end - stage.start, stage.is_recent ? kTokens / 2 : kTileGap);
+  constexpr int kTokens = 1 << Tiles::kStageBits, kTiles = Tiles::Cached::kTiles;
+  static_assert(kTiles == 1 || kTokens == kTiles * kTileGap);
+  const int tokens = min(stage.end - stage.start, stage.is_recent ? kTokens / 2 : kTokens / kTiles);
 #pragma unroll 1
   for (int tile = role.first_tile; tile * kTileTokens < tokens; tile += role.tile_stride) {
     const int start = stage.start + tile * kTileTokens;
@@ -48,15 +48,16 @@ __device__ void attend_to_stage(const AttentionParams& work, RowSet<Tiles> (&set
 template <typename Tiles, int kSets, typename Emit>
 __device__ void merge_warps(RowSet<Tiles> (&sets)[kSets], void* spent_stage, int rows, int teams,
                             Emit emit) {
-  constexpr int kWidth = Tiles::kWidth;
+  constexpr int kWidth = tile_width(Tiles::kWidth), kParts = Tiles::kWidth / kWidth;
   static_assert(sizeof(WarpResults<kWidth>) <= stage_bytes(kWidth, false));
   constexpr int kItemsPerRow = kWidth / Partial::kChannels;
   __shared__ float2 totals[kAttentionWarps][kSetRows];
   auto& results = *static_cast<WarpResults<kWidth>*>(spent_stage);
 #pragma unroll
-  for (int set = 0; set < kSets; ++set) {
+  for (int round = 0; round < kSets * kParts; ++round) {
+    const int set = round / kParts, part = round % kParts;
     __syncthreads();
-    sets[set].store(results, totals[threadIdx.x / kWarpSize]);
+    sets[set].store(results, totals[threadIdx.x / kWarpSize], part);
     __syncthreads();
 #pragma unroll 1
     for (uint32_t item = threadIdx.x;; item += kAttentionThreads) {
@@ -72,7 +73,7 @@ __device__ void merge_warps(RowSet<Tiles> (&sets)[kSets], void* spent_stage, int
         parts[i] = {totals[warp][own].x, totals[warp][own].y,
                     *reinterpret_cast<float4*>(results.at(warp, own, channel))};
       }
-      emit(Partial::merged(parts), row, channel);
+      emit(Partial::merged(parts), row, part * kWidth + channel);
     }
   }
 }
@@ -87,7 +88,7 @@ __global__ void __launch_bounds__(kAttentionThreads, attention_residency(kWidth,
   const Schedule schedule(plan, column,
                           reinterpret_cast<int*>(stages + kPipelineDepth * kStageBytes));
   // The last range is the shortest.
-  if (blockIdx.y == gridDim.y - 1) schedule.list_splits();
+  if (plan.splits_sequences && blockIdx.y == gridDim.y - 1) schedule.list_splits();
   if (schedule.begin() >= schedule.end()) return;
 
   const float value_scale = column.scale_of(plan.work.kv.sides[1]);
@@ -100,7 +101,8 @@ __global__ void __launch_bounds__(kAttentionThreads, attention_residency(kWidth,
   // The next fetch goes into the buffer that was read last.
   int current = 0, spent = kPipelineDepth - 1;
   for (bool has_more = true; has_more;) {
-    const int first_query = cursor.sequence.first_query, rows = cursor.sequence.rows;
+    const FirstQuery first_query = cursor.sequence.first_of_queries();
+    const int rows = cursor.sequence.rows;
     const bool has_start = cursor.stage == cursor.sequence_start;
     const bool has_end = cursor.sequence_end <= schedule.end();
     const WarpRole role(rows, kSets * kSetRows);
@@ -149,6 +151,9 @@ template <typename Codec>
 auto kernel_for(int width, int sets) {
   if (width == 64) return sets == 1 ? attend_kernel<Codec, 64, 1> : attend_kernel<Codec, 64, 2>;
   if (width == 128) return sets == 1 ? attend_kernel<Codec, 128, 1> : attend_kernel<Codec, 128, 2>;
+  if constexpr (!Codec::kHasVectorScales) {
+    if (width == 512) return attend_kernel<Codec, 512, 1>;
+  }
   return attend_kernel<Codec, 256, 1>;
 }
 
@@ -157,7 +162,7 @@ cudaError_t launch_attention(const AttentionLaunch& chosen, DeviceStream stream)
   const AttentionPlan& plan = chosen.plan;
   const cudaError_t status =
       launch(kernel_for<Codec>(plan.width, plan.sets), chosen.attend, plan, stream);
-  if (status != cudaSuccess || plan.ranges == 1) return status;
+  if (status != cudaSuccess || !plan.splits_sequences) return status;
   return launch(combine_kernel, chosen.combine, plan, stream);
 }
 

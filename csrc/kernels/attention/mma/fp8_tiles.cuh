@@ -1,7 +1,8 @@
 // How an FP8 cache's bytes reach a stage, and from there the tensor cores.
 //
-// A pair of rows is one token's K and V. In the window, two tiles hold the low and the high bytes
-// of the same 16 tokens.
+// A pair of rows is one token's K and V. Where a head is wider than a tile, a pair is its two
+// halves, and V has a tile of its own after K's. In the window, the low bytes of 16 tokens are
+// followed by their high bytes.
 //
 // A lane gets four neighbouring bytes at once, where the instruction expects two pairs that lie
 // apart. That only permutes the channels, and Q and the output follow the same order.
@@ -13,37 +14,40 @@
 
 namespace kvq {
 
-template <int kTileWidth, typename Fp8Codec>
+template <int kHeadWidth, typename Fp8Codec>
 struct Fp8Tiles {
   using Codec = Fp8Codec;
-  using Layout = TileLayout<kTileWidth>;
-  static constexpr int kWidth = kTileWidth, kStageBits = stage_bits(Codec::kValuesPerByte);
-  static constexpr float kKeyFactor = 1.0f;  // what the products lack
+  using Layout = TileLayout<tile_width(kHeadWidth)>;
+  static constexpr int kWidth = kHeadWidth, kStageBits = stage_bits(kWidth, Codec::kValuesPerByte);
+  static constexpr bool kIsWide = kWidth > tile_width(kWidth);
+  static constexpr int kPlaneBytes = Layout::kBytes
+                                     << kIsWide;  // a byte of each of 16 tokens' values
+  static constexpr float kKeyFactor = 1.0f;       // what the products lack
   // Weights are scaled to the top of fp16's range, so that a long tail of small ones survives.
   static constexpr float kWeightExponent = 14.0f;
 
   // The rows that a lane of the loader copies.
-  class Source : LoaderLane<kWidth> {
-    using Lane = LoaderLane<kWidth>;
+  class Source {
+    using Lane = LoaderLane<tile_width(kWidth)>;
 
    public:
     __device__ Source(const AttentionPlan& plan, int head)
         : plan_(plan),
           head_(head),
-          cache_(plan.work.kv.sides[Lane::row_of_pair()].cache),
-          bytes_left_(plan.work.kv.sides[Lane::row_of_pair()].head_size - chunk_start()) {}
+          cache_(plan.work.kv.sides[side()].cache),
+          bytes_left_(plan.work.kv.sides[side()].head_size - chunk_start()) {}
 
     __device__ void look_up(const Cursor& cursor) {
       const Stage stage = cursor.positions(kStageBits);
-      const uint32_t warp = Lane::warp();
+      const uint32_t plane = Lane::warp() >> kIsWide;
       const int position =
-          stage.start + (stage.is_recent ? warp / 2 : warp) * kTileTokens + Lane::token();
+          stage.start + (stage.is_recent ? plane / 2 : plane) * kTileTokens + Lane::token();
       place_ = {UINT32_MAX, 0};
       recent_ = nullptr;
       if (position >= stage.end) return;
       if (stage.is_recent) {
-        recent_ = plan_.work.recent.plane(cursor.sequence.recent_row, head_, position, warp % 2,
-                                          Lane::row_of_pair());
+        recent_ =
+            plan_.work.recent.plane(cursor.sequence.recent_row, head_, position, plane % 2, side());
       } else {
         place_ = place_of(plan_.work.kv, plan_.first_sequence + cursor.index, position);
       }
@@ -54,10 +58,14 @@ struct Fp8Tiles {
       return recent_ ? recent_ : codes_at(plan_.work.kv, cache_, place_, head_);
     }
 
-    __device__ uint32_t chunk_start() const { return Lane::chunk() * kVectorBytes; }
+    __device__ uint32_t chunk_start() const {
+      return (kIsWide * Lane::row_of_pair() * Layout::kChunks + Lane::chunk()) * kVectorBytes;
+    }
     __device__ int bytes_left() const { return bytes_left_; }  // to the end of the head
 
    private:
+    __device__ static uint32_t side() { return kIsWide ? Lane::warp() % 2 : Lane::row_of_pair(); }
+
     const AttentionPlan& plan_;
     const int head_;
     const PagedCache<int64_t> cache_;  // of this lane's side
@@ -78,7 +86,7 @@ struct Fp8Tiles {
     static constexpr int kTiles = 1;
     uint32_t address;
 
-    __device__ Cached(uint32_t stage, int tile) : address(stage + tile * Layout::kBytes) {}
+    __device__ Cached(uint32_t stage, int tile) : address(stage + tile * kPlaneBytes) {}
     __device__ VectorScales vector_scales(int) const { return {}; }
 
     // 32 channels, from 16 times `chunk` on.
@@ -96,14 +104,14 @@ struct Fp8Tiles {
     static constexpr int kTiles = 1;
     uint32_t address;
 
-    __device__ Recent(uint32_t stage, int tile) : address(stage + 2 * tile * Layout::kBytes) {}
+    __device__ Recent(uint32_t stage, int tile) : address(stage + 2 * tile * kPlaneBytes) {}
     __device__ VectorScales vector_scales(int) const { return {}; }
 
     template <bool kIsValue>
     __device__ Operands<kTiles> load(int chunk) const {
       const uint32_t row = matrix_row<kIsValue>(address, chunk);
       const uint4 low = load_matrices<kIsValue>(row);
-      const uint4 high = load_matrices<kIsValue>(row + Layout::kBytes);
+      const uint4 high = load_matrices<kIsValue>(row + kPlaneBytes);
       const auto join = [](uint32_t lows, uint32_t highs) {
         return uint2{__byte_perm(lows, highs, kIsValue ? 0x6240 : 0x5140),
                      __byte_perm(lows, highs, kIsValue ? 0x7351 : 0x7362)};
@@ -130,8 +138,9 @@ struct Fp8Tiles {
   template <bool kIsValue>
   __device__ static uint32_t matrix_row(uint32_t tile, int chunk) {
     const uint32_t lane = threadIdx.x % kWarpSize;
-    return tile + Layout::offset(lane % kTileTokens,
-                                 kIsValue * Layout::kChunks + chunk + lane / kTileTokens);
+    const int first_chunk = kIsValue && !kIsWide ? Layout::kChunks : 0;
+    return tile + (kIsValue && kIsWide ? Layout::kBytes : 0) +
+           Layout::offset(lane % kTileTokens, first_chunk + chunk + lane / kTileTokens);
   }
 
   // From the pairs of tokens 0 to 7 and 8 to 15, in the first chunk and then in the second.

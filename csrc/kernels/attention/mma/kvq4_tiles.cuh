@@ -17,7 +17,7 @@ template <int kTileWidth>
 struct Kvq4Tiles {
   using Codec = Kvq4Codec;
   using Layout = TileLayout<kTileWidth>;
-  static constexpr int kWidth = kTileWidth, kStageBits = stage_bits(Codec::kValuesPerByte);
+  static constexpr int kWidth = kTileWidth, kStageBits = stage_bits(kWidth, Codec::kValuesPerByte);
   static constexpr float kKeyFactor = Codec::kLevelsPerOperand;
   // A weight carries V's vector scale, which is under 2^9.
   static constexpr float kWeightExponent = 6.0f;

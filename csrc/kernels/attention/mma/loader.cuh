@@ -76,9 +76,9 @@ struct LoaderLane {
 };
 
 template <typename Tiles>
-class StageLoader : LoaderLane<Tiles::kWidth> {
-  using Tile = TileLayout<Tiles::kWidth>;
-  using Lane = LoaderLane<Tiles::kWidth>;
+class StageLoader : LoaderLane<tile_width(Tiles::kWidth)> {
+  using Tile = TileLayout<tile_width(Tiles::kWidth)>;
+  using Lane = LoaderLane<tile_width(Tiles::kWidth)>;
   using Lane::kRounds, Lane::kTokensPerRound, Lane::chunk;
 
  public:

@@ -25,8 +25,7 @@ struct WarpResults {
 template <typename Tiles>
 class RowSet {
   using VectorScales = typename Tiles::VectorScales;
-  static constexpr int kWidth = Tiles::kWidth, kChunks = TileLayout<kWidth>::kChunks;
-  static constexpr float kLog2E = 1.44269504f;
+  static constexpr int kWidth = Tiles::kWidth, kChunks = kWidth / kVectorBytes;
 
  public:
   // `first_row` counts from the column's first. Exactly one warp of a row `takes_sink`.
@@ -39,15 +38,17 @@ class RowSet {
     const float query_scale = load_query(plan, column, sequence, first_row + lane() / 4);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const int own = lane() % 4 * 2 + i, row = column.first_row + first_row + own;
-      const int token = plan.by_group.divide(row);
+      const int own = lane() % 4 * 2 + i;
+      const QueryRow row(plan, column, first_row + own);
       logit_scale_[i] = scale * __shfl_sync(~0u, query_scale, 4 * own);
-      position_[i] = first_position_ + token;
+      const bool is_in_tree = work.ancestors && first_row + own < sequence.rows;
+      ancestors_[i] = is_in_tree ? __ldg(work.ancestors + sequence.first_query + row.token) : 0;
+      position_[i] = first_position_ + (is_in_tree ? __popc(ancestors_[i]) - 1 : row.token);
+      reach_[i] = reach_of(work, position_[i]);
       max_[i] = kNoLogit;
       sum_[i] = 0.0f;
       if (work.sinks.data && takes_sink) {
-        const float sink =
-            load_scale(work.sinks, (column.head - token) * work.group + row) * kLog2E;
+        const float sink = load_scale(work.sinks, row.head) * kLog2E;
         max_[i] = fmaxf(sink, kNoLogit);
         sum_[i] = lane() < 4 ? weight_of(sink, i) : 0.0f;
       }
@@ -82,16 +83,26 @@ class RowSet {
 #pragma unroll
       for (int j = 0; j < 4 * kTiles; ++j) at(j) = capped(at(j), work.softcap * kLog2E);
     }
-    // For a single tile, asking costs as much as masking.
-    const int last = start + (kTiles - 1) * kTileGap + kTileTokens - 1;
-    if (kTiles == 1 || last >= end || last > first_position_ ||
-        first_position_ + work.query_tokens - start > work.sliding_window) {
+    const auto mask = [&](auto is_hidden) {
 #pragma unroll
       for (int j = 0; j < 4 * kTiles; ++j) {
         const int position = start + j / 4 * kTileGap + j / 2 % 2 * 8 + lane() / 4;
-        const uint32_t distance = position_[j % 2] - position;
-        if ((position >= end) | (distance >= uint32_t(work.sliding_window))) at(j) = -INFINITY;
+        if ((position >= end) | is_hidden(position, j % 2)) at(j) = -INFINITY;
       }
+    };
+    const auto is_out_of_reach = [&](int position, int i) {
+      return uint32_t(position_[i] - position) >= uint32_t(reach_[i]);
+    };
+    const int last = start + (kTiles - 1) * kTileGap + kTileTokens - 1;
+    if (work.ancestors && last >= first_position_) {
+      mask([&](int position, int i) {
+        const int node = position - first_position_;
+        return node < 0 ? is_out_of_reach(position, i) : (ancestors_[i] >> node % 32 & 1) == 0;
+      });
+    } else if (kTiles == 1 ||  // For a single tile, asking costs as much as masking.
+               last >= end || last > first_position_ || is_out_of_reach(start, 0) ||
+               is_out_of_reach(start, 1)) {
+      mask(is_out_of_reach);
     }
     float top[2] = {at(0), at(1)};
 #pragma unroll
@@ -116,20 +127,24 @@ class RowSet {
     add_product(output_[chunk + 1], values.operands[1], weights);
   }
 
-  __device__ void store(WarpResults<kWidth>& results, float2 (&totals)[kSetRows]) {
+  // The channels of one tile's width, from `part` times that on.
+  __device__ void store(WarpResults<tile_width(kWidth)>& results, float2 (&totals)[kSetRows],
+                        int part) {
+    constexpr int kPartChunks = tile_width(kWidth) / kVectorBytes;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int row = lane() % 4 * 2 + i;
+      float sum = sum_[i];
 #pragma unroll
       for (int distance = 4; distance < kWarpSize; distance *= 2)
-        sum_[i] += __shfl_xor_sync(~0u, sum_[i], distance);
-      if (lane() < 4) totals[row] = {max_[i], sum_[i]};
+        sum += __shfl_xor_sync(~0u, sum, distance);
+      if (lane() < 4) totals[row] = {max_[i] - Tiles::kWeightExponent, sum};
 #pragma unroll
-      for (int chunk = 0; chunk < kChunks; ++chunk) {
+      for (int chunk = 0; chunk < kPartChunks; ++chunk) {
         float* pair =
             results.at(threadIdx.x / kWarpSize, row, Tiles::output_channel(chunk, lane() / 4));
-        *reinterpret_cast<float2*>(pair) = {output_[chunk].values[0][i],
-                                            output_[chunk].values[1][i]};
+        const Accumulator& own = output_[part * kPartChunks + chunk];
+        *reinterpret_cast<float2*>(pair) = {own.values[0][i], own.values[1][i]};
       }
     }
   }
@@ -146,7 +161,8 @@ class RowSet {
                               const Sequence& sequence, int row) {
     const AttentionParams& work = plan.work;
     const int channels = row < sequence.rows ? work.kv.sides[0].head_size : 0;
-    const int64_t element = element_of(plan, column, work.query, sequence.first_query, row);
+    const int64_t element =
+        QueryRow(plan, column, row).element_in(work.query, sequence.first_query);
     return dispatch(work.float_type, [&](auto real) {
       using T = decltype(real);
       Pack<T, 4> packs[kChunks] = {};
@@ -208,13 +224,15 @@ class RowSet {
   Accumulator output_[kChunks] = {};  // [two channels of a chunk, rows]
   float logit_scale_[2], max_[2], sum_[2];
   int position_[2], first_position_;  // of this lane's rows, and of the sequence's first query
+  int reach_[2];
+  uint32_t ancestors_[2];
 };
 
 // The sets share each operand, since decoding it costs more than the product.
 template <typename Tiles, int kSets, typename Tile>
 __device__ void attend_to_tiles(const AttentionParams& work, RowSet<Tiles> (&sets)[kSets],
                                 const Tile& tile, int start, int end) {
-  constexpr int kChunks = TileLayout<Tiles::kWidth>::kChunks, kTiles = Tile::kTiles;
+  constexpr int kChunks = Tiles::kWidth / kVectorBytes, kTiles = Tile::kTiles;
   const typename Tiles::VectorScales scales[] = {tile.vector_scales(0),
                                                  tile.vector_scales(kTiles - 1)};
   Accumulator products[kSets][kTiles][2] = {};  // Two chains of products overlap.

@@ -1,0 +1,165 @@
+"""Divides a step's prefill into launches of an engine's kernel, which knows only plain masks.
+
+Sequences share a workspace as far as they fit, and a longer prefix passes through it in pieces.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from kvq_plugin.ops.attention.softmax import Softmax
+
+
+class Chunk(NamedTuple):
+    """A sequence's new tokens."""
+
+    sequence: int  # its row of the block table
+    context: int  # the tokens before them
+    first_token: int  # in the batch
+    tokens: int
+    images: Sequence[range] = ()  # positions that all see each other
+
+    def new_part(self, positions: range) -> range:
+        end = self.context + self.tokens
+        return range(max(positions.start, self.context), min(positions.stop, end))
+
+
+class Piece(NamedTuple):
+    """Keys for one chunk's queries: cached positions from `first` on, and then perhaps its own."""
+
+    chunk: Chunk
+    first: int
+    cached: int
+    is_causal: bool
+
+    @property
+    def keys(self) -> int:
+        return self.cached + self.chunk.tokens * self.is_causal
+
+
+class Varlen(NamedTuple):
+    """How the queries and keys of one launch divide into sequences."""
+
+    query_starts: Tensor
+    key_starts: Tensor
+    most_queries: int
+    most_keys: int
+    is_causal: bool
+
+
+class Lookahead(NamedTuple):
+    """What an image's tokens see after themselves. In reverse order, that is a causal mask."""
+
+    query_rows: Tensor
+    key_rows: Tensor
+    varlen: Varlen
+
+
+@dataclass(frozen=True)
+class Call:
+    """One that is not causal adds to the call before it."""
+
+    queries: slice
+    keys: int
+    varlen: Varlen
+    pieces: Tensor | None  # None where no sequence has a cached prefix
+    lookahead: Lookahead | None
+
+
+def plan_calls(
+    chunks: Sequence[Chunk], capacity: int, softmax: Softmax, device: torch.device
+) -> list[Call]:
+    """`chunks` follow each other in the batch, and the workspace holds `capacity` tokens.
+
+    With a sliding window, that must be enough for any chunk and its window.
+    """
+    if size := softmax.local_chunk:
+        chunks = [part for chunk in chunks for part in _cut(chunk, size)]
+    return [_call(pieces, device) for pieces in _grouped(chunks, capacity, softmax)]
+
+
+def _cut(chunk: Chunk, size: int) -> Iterator[Chunk]:
+    """At the multiples of `size`."""
+    start, end = chunk.context, chunk.context + chunk.tokens
+    for first, stop in pairwise([start, *range(start - start % size + size, end, size), end]):
+        first_token = chunk.first_token + first - start
+        yield chunk._replace(context=first, first_token=first_token, tokens=stop - first)
+
+
+def _grouped(chunks: Sequence[Chunk], capacity: int, softmax: Softmax) -> Iterator[list[Piece]]:
+    group: list[Piece] = []
+    used = 0
+    for chunk in chunks:
+        earliest = softmax.first_seen(chunk.context)
+        seen = chunk.context - earliest
+        if group and used + seen + chunk.tokens > capacity:
+            yield group
+            group, used = [], 0
+        cached = max(min(seen, capacity - chunk.tokens), 0)
+        first = chunk.context - cached
+        group.append(Piece(chunk, first, cached, is_causal=True))
+        used += group[-1].keys
+        if cached < seen:
+            if softmax.sliding_window:
+                raise ValueError(
+                    f"a workspace of {capacity} tokens cannot hold {seen + chunk.tokens}"
+                )
+            yield group
+            group, used = [], 0
+            for start in range(earliest, first, capacity):
+                yield [Piece(chunk, start, min(capacity, first - start), is_causal=False)]
+    if group:
+        yield group
+
+
+def _call(pieces: list[Piece], device: torch.device) -> Call:
+    queries, keys = [one.chunk.tokens for one in pieces], [one.keys for one in pieces]
+    table = [
+        n
+        for one in pieces
+        for n in (one.chunk.sequence, one.first, one.cached, one.chunk.first_token)
+    ]
+    listed, query_starts, key_starts = on_device(device, table, _starts(queries), _starts(keys))
+    first_token, is_causal = pieces[0].chunk.first_token, pieces[0].is_causal
+    return Call(
+        queries=slice(first_token, first_token + sum(queries)),
+        keys=sum(keys),
+        varlen=Varlen(query_starts, key_starts, max(queries), max(keys), is_causal),
+        pieces=listed.view(-1, 4) if any(one.chunk.context for one in pieces) else None,
+        lookahead=_lookahead(pieces, device) if is_causal else None,
+    )
+
+
+def _lookahead(pieces: list[Piece], device: torch.device) -> Lookahead | None:
+    query_rows: list[int] = []
+    key_rows: list[int] = []
+    counts, first_key = [], 0
+    for piece in pieces:
+        chunk = piece.chunk
+        to_query = chunk.first_token - pieces[0].chunk.first_token - chunk.context
+        to_key = first_key - piece.first
+        for image in map(chunk.new_part, chunk.images):
+            if len(image) > 1:
+                query_rows += reversed(range(image.start + to_query, image.stop - 1 + to_query))
+                key_rows += reversed(range(image.start + 1 + to_key, image.stop + to_key))
+                counts.append(len(image) - 1)
+        first_key += piece.keys
+    if not counts:
+        return None
+    queries, keys, starts = on_device(device, query_rows, key_rows, _starts(counts))
+    return Lookahead(queries, keys, Varlen(starts, starts, max(counts), max(counts), True))
+
+
+def _starts(counts: list[int]) -> list[int]:
+    return list(accumulate(counts, initial=0))
+
+
+def on_device(device: torch.device, *lists: list[int]) -> tuple[Tensor, ...]:
+    """One copy, from pinned memory, so that the host does not wait for the step in flight."""
+    numbers = [number for one in lists for number in one]
+    host = torch.tensor(numbers, dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")
+    return tuple(host.to(device, non_blocking=True).split_with_sizes([len(one) for one in lists]))

@@ -1,0 +1,3 @@
+"""Stands for the wheel of FlashAttention-3. sitecustomize.py has its kernels."""
+
+get_scheduler_metadata = None
