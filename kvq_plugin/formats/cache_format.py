@@ -79,7 +79,5 @@ class CacheFormat(ABC):
         """The window's rows, in fp32."""
 
     def as_recent(self, rows: Tensor, scale: Tensor, side: int) -> Tensor:
-        """What the window keeps of the rows, in fp32. fp16 loses nothing that matters."""
-        if 2 * self.bits == 16:
-            return rows.float()
+        """What the window keeps of the rows, in fp32."""
         return self.read_recent(*self.encode_recent(self.normalize(rows, scale, side)), scale, side)

@@ -52,6 +52,10 @@ class Fp8Format(CacheFormat):
         halves: Tensor = (low.int() | high.int() << 8).short().view(torch.float16)
         return halves.float() * scale
 
+    def as_recent(self, rows: Tensor, scale: Tensor, side: int) -> Tensor:
+        """Only fp16's range matters, and not its rounding."""
+        return rows.float().clamp(-_HALF_MAX * scale, _HALF_MAX * scale)
+
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")

@@ -3,13 +3,14 @@
 import functools
 import importlib
 import os
+from contextlib import nullcontext
 from importlib.util import find_spec
 
 import pytest
 import torch
 
 from support.commands import succeed
-from support.models import least_text, save_model_with_key_offsets
+from support.models import editing, least_text, save_model, save_model_with_key_offsets
 from support.other_weights import fine_tuned_copy, other_keys_copy
 from support.processes import forked_after_importing
 from support.vllm_faults import plant
@@ -99,6 +100,32 @@ def test_a_planted_fault_leaves_fp8_to_vllms_kernel(model, profiles, fault, caus
     assert all(cause in layer.attention_reason for layer in status.layers)
     assert cause in status.warnings[-1]
     assert "kvq_attention" not in engine.llm_engine.vllm_config.additional_config
+
+
+@pytest.mark.parametrize("is_faulty", [False, True])
+@in_an_engine
+def test_vllms_kernel_is_joined_only_if_it_passes_the_self_test(model, profiles, is_faulty):
+    os.environ |= {"KVQ_PROFILE": profiles["fp8"], "KVQ_ATTENTION": "joined"}
+    cpu = vllm_on_cpu()
+    with plant("joined") if is_faulty else nullcontext():
+        engine = cpu.start(model, dtype="bfloat16")
+        assert cpu.error_over_stock(engine, model) < 0.4
+    status = cpu.status_of(engine)
+    ways = {(layer.attended_by_kvq, layer.joined_from) for layer in status.layers}
+    assert ways == {(True, None if is_faulty else 1)}
+    assert ["kernel failed the self-test" in one for one in status.warnings] == [True] * is_faulty
+
+
+@in_an_engine
+def test_values_far_smaller_than_the_self_tests_own_do_not_fail_it(tmp_path):
+    model = save_model(tmp_path / "model", num_hidden_layers=1)
+    with editing(model) as (weights, _):
+        weights["model.layers.0.self_attn.v_proj.weight"] *= 1e-3
+    succeed("calibrate", model, "--text", least_text(tmp_path), "-o", tmp_path / "profile")
+    os.environ["KVQ_PROFILE"] = str(tmp_path / "profile")
+    cpu = vllm_on_cpu()
+    status = cpu.status_of(cpu.start(model))
+    assert (status.mode, status.warnings) == ("attention", [])
 
 
 @in_an_engine
