@@ -17,12 +17,13 @@ from support.attention import window_entries
 _counts = Counter()
 
 
-def install(folder, plugin="register"):
-    """The environment of a server that calls that function, and reports to this folder."""
+def install(folder, *plugins):
+    """The environment of a server that calls those functions, and reports to this folder."""
     package = folder / "kvq_audit-0.dist-info"
     package.mkdir(parents=True)
     (package / "METADATA").write_text("Name: kvq-audit\nVersion: 0\n")
-    (package / "entry_points.txt").write_text(f"[sglang.srt.plugins]\naudit = {__name__}:{plugin}")
+    entries = "".join(f"{one} = {__name__}:{one}\n" for one in plugins or ["register"])
+    (package / "entry_points.txt").write_text(f"[sglang.srt.plugins]\n{entries}")
     paths = [os.environ.get("PYTHONPATH", ""), folder, Path(__file__).parents[1]]
     return {"PYTHONPATH": os.pathsep.join(map(str, paths)), "KVQ_AUDIT": str(folder)}
 
@@ -42,6 +43,13 @@ def register():
 
     forward = "sglang.srt.model_executor.model_runner.ModelRunner.forward"
     HookRegistry.register(forward, _audited, HookType.AROUND)
+
+
+def share_a_host():
+    """Each node wants the first one's ports to be free, as they are on a host of its own."""
+    from sglang.srt import server_args
+
+    server_args.wait_port_available = lambda *_, **__: True
 
 
 def shorten_lengths():

@@ -37,8 +37,8 @@ def test_two_ranks_fit_and_serve_as_one_does(tmp_path, parallelism, cache):
         for name in ("one", "two")
     )
     two["SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK"] = "0"  # Each sees the other's memory in use.
-    if is_audited := cache == "fp8" and parallelism == "data":
-        two |= sglang_audit.install(tmp_path / "audit")
+    is_audited = cache == "fp8" and parallelism == "data"
+    two |= sglang_audit.install(tmp_path / "audit", "share_a_host", *["register"] * is_audited)
     with (
         running(command, tmp_path / "one.log", one) as alone,
         on_two_nodes([*command, *split, "--disable-custom-all-reduce"], tmp_path, two) as both,
