@@ -40,6 +40,7 @@ def test_how_an_outcome_is_printed(monkeypatch):
         return LayerOutcome(
             index=index,
             backend="FLASH_ATTN",
+            cache_format="float8_e4m3fn",
             written_by_kvq=True,
             reason=None,
             attended_by_kvq=attention_reason is None,

@@ -64,10 +64,8 @@ def test_enough_is_said_only_of_kvqs_attention_and_of_this_length(tiny_model):
 @pytest.mark.parametrize(
     ("shape", "flags", "mode", "reason"),
     [
-        (MANY_ROWS, [], "", "32 query rows"),
-        ({}, ["--draft-tokens=8"], "auto", "18 query rows"),
         ({}, [], " Stock", "KVQ_ATTENTION is stock"),
-        ({"head_dim": 264}, [], "kvq", "head size, 264"),
+        ({"head_dim": 520}, [], "kvq", "head size, 520"),
         ({"head_dim": 20}, [], "", "head size, 20"),
         ({"model_type": "falcon", "alibi": True}, ["--max-kl=0.001"], "", "ALiBi"),
     ],
@@ -83,31 +81,30 @@ def test_where_the_engine_attends_no_profile_is_stock_fp8(
     assert "3 of 3 layers keep the engine's attention" in result.stderr
 
 
-def test_many_rows_are_measured_with_kvqs_attention_if_that_is_asked_for(tmp_path, monkeypatch):
+def test_many_rows_and_draft_tokens_are_measured_with_kvqs_attention(tmp_path, monkeypatch):
     model = save_model(tmp_path, initializer_range=0.1, **MANY_ROWS)
-    monkeypatch.setenv("KVQ_ATTENTION", "kvq")
-    found, _ = verified(model)
-    assert (found["engine_attention"], found["verdict"]) == ({}, "better")
+    (found, _), (drafting, _) = verified(model), verified(model, "--draft-tokens=16")
+    assert (drafting["engine_attention"], drafting["verdict"]) == ({}, "better")
+    assert found["kl"]["kvq"] < drafting["kl"]["kvq"]
     monkeypatch.setenv("KVQ_ATTENTION", "ours")
     assert "KVQ_ATTENTION must be" in refusal("verify", model)
 
 
 @pytest.mark.parametrize(
-    ("save", "layers", "reason"),
-    [
-        (save_llama4, "012", "local chunks"),
-        (save_gemma3, "012", "bidirectional spans"),
-        (lambda folder: save_gemma4(folder, global_head_dim=512), "13", "head size, 512"),
-        (lambda folder: save_gemma4(folder, num_kv_shared_layers=2), "23", "another layer's"),
-    ],
+    "save", [save_llama4, save_gemma3, lambda folder: save_gemma4(folder, num_kv_shared_layers=2)]
 )
-def test_each_layer_is_measured_with_the_attention_that_serves_it(tmp_path, save, layers, reason):
-    found, _ = verified(save(tmp_path), "--recent-tokens=128", "--report", tmp_path / "r.html")
+def test_local_chunks_images_and_shared_caches_are_measured_with_kvqs_attention(tmp_path, save):
+    assert verified(save(tmp_path), "--profile=none")[0]["engine_attention"] == {}
+
+
+def test_each_layer_is_measured_with_the_attention_that_serves_it(tmp_path):
+    model, layers = save_gemma4(tmp_path, global_head_dim=520), ["1", "3"]
+    found, _ = verified(model, "--recent-tokens=128", "--report", tmp_path / "r.html")
     reasons = found["engine_attention"]
-    assert [layer for layer in reasons if reason in reasons[layer]] == list(layers)
+    assert [layer for layer in reasons if "head size, 520" in reasons[layer]] == layers
     # That window leaves hardly any error in the layers where kvq attends.
     errors, stock = (found["error_by_layer"][name] for name in ("kvq", "stock"))
-    assert [layer for layer in errors if errors[layer] > stock[layer] / 20] == list(layers)
+    assert [layer for layer in errors if errors[layer] > stock[layer] / 20] == layers
 
 
 def test_a_kvq4_cache_that_no_engine_would_start_with_is_named(tiny_model, tmp_path, monkeypatch):
