@@ -57,7 +57,9 @@ function notesOf(status) {
   for (const layer of status.engine ? status.layers : []) {
     const left = layer.reason ? `not written by kvq: ${layer.reason}`
       : layer.attention_reason && `${status.engine}'s own attention: ${layer.attention_reason}`;
-    for (const note of [left, ...layer.notes].filter(Boolean)) {
+    const joined = layer.joined_from
+      && `${status.engine}'s kernel reads the older tokens, from a batch of ${layer.joined_from}: ${layer.kernel_reason}`;
+    for (const note of [left, joined, ...layer.notes].filter(Boolean)) {
       layersByNote.set(note, [...(layersByNote.get(note) ?? []), layer.index ?? layer.name]);
     }
   }
