@@ -38,10 +38,9 @@ def for_layer(layer: Any, config: Any) -> EngineKernels:
 
 
 def _fp8_version(heads: dict[str, int], softmax: Softmax) -> Any:
-    options = {**heads, "requires_softcap": bool(softmax.cap)}
-    if "fp8_kv_cache" in inspect.signature(fa_utils.get_flash_attn_version).parameters:
-        options["fp8_kv_cache"] = True  # since vLLM 0.36
-    return fa_utils.get_flash_attn_version(**options)
+    options = {"requires_softcap": bool(softmax.cap), "fp8_kv_cache": True}  # since vLLM 0.36
+    known = options.keys() & inspect.signature(fa_utils.get_flash_attn_version).parameters
+    return fa_utils.get_flash_attn_version(**heads, **{name: options[name] for name in known})
 
 
 def flash_attention(

@@ -162,10 +162,12 @@ def test_local_chunks_are_masked_by_position_and_keep_their_window(monkeypatch):
 
 @pytest.mark.parametrize("uses_images", [True, False])
 def test_an_images_tokens_see_each_other_in_the_layers_that_say_so(monkeypatch, uses_images):
+    if not uses_images and vllm.__version__.startswith("0.35"):
+        pytest.skip("a layer cannot opt out before vLLM 0.36")
     monkeypatch.setattr(torch_utils, "PIN_MEMORY", False)
     config = make_config()
     vars(config.model_config)["is_mm_prefix_lm"] = True
-    layer = add_layer(config, "TRITON_ATTN", use_mm_prefix=uses_images)
+    layer = add_layer(config, "TRITON_ATTN", **{} if uses_images else {"use_mm_prefix": False})
     worker, _ = sized(config, 2**24)
     step = stepper(config, worker, layer, images=[range(2, 7)] * uses_images)
     assert_close(*step(0, 8, mm_req_doc_ranges={0: [(2, 6)]}))

@@ -81,7 +81,7 @@ def test_the_default_follows_a_trainers_weights(model, tmp_path):
     ("fault", "cause"),
     [
         ("pages", "in a chunked prefill, model.layers.1.self_attn.attn does not find its tokens"),
-        ("lengths", "in a decode, model.layers.1.self_attn.attn differs from the reference"),
+        ("lengths", "in a decode of several tokens, model.layers.1.self_attn.attn differs from"),
         ("mask", "in a prefill, model.layers.1.self_attn.attn differs from the reference"),
         ("requests", "in a reused row, model.layers.1.self_attn.attn differs from the reference"),
         ("metadata", "in a prefill, it did not run in model.layers.1.self_attn.attn"),
