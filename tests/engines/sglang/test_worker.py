@@ -81,9 +81,11 @@ def test_trtllm_mha_gets_shaped_keys_and_keeps_its_own_write(runner):
 
 def test_another_backend_keeps_its_attention_and_kvq_mode_is_refused(runner, monkeypatch):
     reasons = {layer.attention_fallback_reason for layer in start(runner).layers}
-    assert reasons == {"kvq attends only beside FlashAttention-3, which the fa3 backend runs"}
+    assert reasons == {
+        "kvq attends beside fa3, fa4, flashinfer, triton, trtllm_mha, and not torch_native"
+    }
     monkeypatch.setenv("KVQ_ATTENTION", "kvq")
-    with pytest.raises(ValueError, match="the fa3 backend runs; set KVQ_ATTENTION=auto"):
+    with pytest.raises(ValueError, match="not torch_native; set KVQ_ATTENTION=auto"):
         start(runner)
 
 
@@ -91,7 +93,7 @@ def test_another_backend_keeps_its_attention_and_kvq_mode_is_refused(runner, mon
     ("setting", "reason"),
     [
         ({}, "TorchNativeAttnBackend rearranges each step"),
-        ({"speculative_eagle_topk": 4}, "drafts a tree"),
+        ({"speculative_eagle_topk": 4, "speculative_num_draft_tokens": 33}, "more than 32 draft"),
         ({"enable_deterministic_inference": True}, "inference is deterministic"),
         ({"enable_two_batch_overlap": True}, "splits each step"),
         ({"enable_torch_compile": True}, "traces the backend"),
@@ -201,7 +203,7 @@ def test_a_changed_method_turns_off_its_own_feature_alone(runner, monkeypatch):
 
 @pytest.mark.parametrize(
     ("mode", "backend", "takes_room"),
-    [("auto", "fa3", True), ("stock", "fa3", False), ("auto", "triton", False)],
+    [("auto", "fa3", True), ("stock", "fa3", False), ("auto", "torch_native", False)],
 )
 def test_the_cache_shrinks_by_the_windows_and_the_workspace(
     runner, monkeypatch, mode, backend, takes_room
