@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from kvq_plugin.fit.candidates import by_head
+from kvq_plugin.fit.join import whole_shaping
 from kvq_plugin.fit.moments import Copies, no_copies
 from kvq_plugin.formats.cache_format import CacheFormat
 from kvq_plugin.ops.attention.window import DEFAULT_TOKENS
@@ -33,6 +34,7 @@ class Trial:
     """The last candidate is the plainest, which the others must beat.
 
     Each is scored as it will be served: with Q rounded, or else with kvq's recent window.
+    They are shaped together, as the heads of one layer, since a GPU's launches outlast its sums.
     """
 
     def __init__(
@@ -40,7 +42,7 @@ class Trial:
     ) -> None:
         self._format, self._rounds_query = format, rounds_query
         self._recent_tokens = 0 if rounds_query else DEFAULT_TOKENS
-        self._candidates, self._headroom = candidates, headroom * EXTRA_HEADROOM
+        self._stack, self._headroom = whole_shaping(candidates), headroom * EXTRA_HEADROOM
         heads, device = candidates[0].heads, candidates[0].offset.device
         self._peaks = torch.zeros(len(candidates), heads, 2, device=device)
         self._errors = torch.zeros(len(candidates), heads, len(Placement), device=device)
@@ -48,18 +50,21 @@ class Trial:
     def add(self, q: Tensor, k: Tensor, v: Tensor, attend: Attend, placement: Placement) -> None:
         # V is not rounded, so that only Q and K differ.
         exact = attend(q, k, v).float()
-        for index, shaping in enumerate(self._candidates):
-            self._peaks[index] = self._peaks[index].maximum(_peaks(shaping, q, k))
-            query, key, recent_key = self._rounded(
-                self._in_range(shaping, self._peaks[index]), q, k
-            )
+        count, heads, _ = self._peaks.shape
+        q, k = (x.repeat(1, count, 1, 1) for x in (q, k))
+        self._peaks = self._peaks.maximum(_peaks(self._stack, q, k).view_as(self._peaks))
+        rounded = self._rounded(self._in_range(self._stack, self._peaks), q, k)
+        outputs = []
+        for query, key, recent_key in zip(*(x.chunk(count, dim=1) for x in rounded), strict=True):
             if self._recent_tokens:
                 assert attend.with_recent
-                output = attend.with_recent(query, key, v, recent_key, v, self._recent_tokens)
+                outputs.append(
+                    attend.with_recent(query, key, v, recent_key, v, self._recent_tokens)
+                )
             else:
-                output = attend(query, key, v)
-            errors = (output - exact).square().sum((0, 1, 3))
-            self._errors[index, :, placement] += errors.view(shaping.heads, -1).sum(1)
+                outputs.append(attend(query, key, v))
+        errors = (torch.cat(outputs) - exact).square_().sum((1, 3))
+        self._errors[..., placement] += errors.view(count, heads, -1).sum(-1)
 
     def best(self, copies: Copies = no_copies) -> Shaping:
         """Each head takes its least error among those that beat the plainest in every placement."""
@@ -69,11 +74,14 @@ class Trial:
         scores = (errors / plain.clamp_min(1e-30)).sum(-1).where(is_better, torch.inf)
         choices = scores.argmin(0).where(is_better.any(0), len(errors) - 1)
         peaks = copies(self._peaks).amax(0)[choices, torch.arange(len(choices)).to(choices)]
-        return self._in_range(by_head(self._candidates, choices), peaks)
+        heads = len(choices)
+        each = [self._stack.of_heads(at, heads) for at in range(0, self._stack.heads, heads)]
+        return self._in_range(by_head(each, choices), peaks)
 
     def _rounded(self, shaping: Shaping, q: Tensor, k: Tensor) -> list[Tensor]:
         """Q, cached K, and K as the recent window holds it."""
-        tables, scale = ShapingTables.of(shaping, k.device), shaping.key_scale
+        tables = ShapingTables.of(shaping, k.device)
+        scale = shaping.key_scale.repeat_interleave(self._peaks.shape[1])
         query, key = (x[0].transpose(0, 1) for x in (q, k))
         if self._rounds_query:  # Then there is no window, and one launch does it.
             query, key = shape_qk(query.to(k.dtype), key, scale, tables)
@@ -84,12 +92,15 @@ class Trial:
         return [x.transpose(0, 1)[None].to(q.dtype) for x in (query, key, recent_key)]
 
     def _in_range(self, shaping: Shaping, peaks: Tensor) -> Shaping:
-        """Q must fit at scale 1, because some engines cast it as it is. K takes up the excess."""
-        excess = scale_for(peaks[:, QUERY], self._headroom).clamp_min(1)
+        """Q must fit at scale 1, because some engines cast it as it is. K takes up the excess.
+
+        `peaks` is [heads, side], or that for each candidate, which then gets a scale of its own.
+        """
+        excess = scale_for(peaks[..., QUERY], self._headroom).clamp_min(1)
         return dataclasses.replace(
             shaping,
-            gain=shaping.gain * torch.stack([1 / excess, excess], dim=1)[..., None],
-            key_scale=scale_for((peaks[:, KEY] * excess).amax(0, keepdim=True), self._headroom),
+            gain=shaping.gain * torch.stack([1 / excess, excess], dim=-1).view(-1, 2, 1),
+            key_scale=scale_for((peaks[..., KEY] * excess).amax(-1).view(-1), self._headroom),
         )
 
 
