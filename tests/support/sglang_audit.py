@@ -52,6 +52,20 @@ def share_a_host():
     server_args.wait_port_available = lambda *_, **__: True
 
 
+def exhaust_second_rank():
+    """In the middle of a step of the fit, while the first rank is in the model's collectives."""
+    from kvq_plugin.fit import moments
+
+    sums = moments._head_sums
+
+    def failing(*args):
+        if torch.distributed.get_rank() == 1:
+            raise torch.OutOfMemoryError("planted")
+        return sums(*args)
+
+    moments._head_sums = failing
+
+
 def shorten_lengths():
     """A fault for the self-test to catch."""
     from kvq_plugin.engines.sglang.steps import Steps
@@ -68,7 +82,8 @@ def shorten_lengths():
 def _audited(stock, runner, step, *args, **kwargs):
     mode = step.forward_mode.name  # A mixed step is renamed on its way.
     output = stock(runner, step, *args, **kwargs)
-    if not runner.is_draft_worker and mode != "IDLE":
+    is_fitting = getattr(step, "kvq_requests", None) == ()
+    if not (runner.is_draft_worker or is_fitting or mode == "IDLE"):
         folder = Path(os.environ["KVQ_AUDIT"])
         _check(runner, step, is_sabotaged=(folder / "sabotage").exists())
         _counts[mode] += 1

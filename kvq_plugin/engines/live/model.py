@@ -80,6 +80,7 @@ class LiveModel(ABC):
         self._run: Run | None = None
         self._tap: Tap = unchanged
         self._tokens = 0
+        self._failure: Exception | None = None  # of the tap, in the step that is running
 
     @functools.cached_property
     def tokenizer(self) -> Any:
@@ -96,7 +97,7 @@ class LiveModel(ABC):
     @contextmanager
     def running(self, longest: int | None = None) -> Iterator[None]:
         """`run` works inside this."""
-        with ExitStack() as stack:
+        with ExitStack() as stack, self.ranks.failing_together():
             self._run = stack.enter_context(self.requests(longest))
             for layer in self.layers:
                 own = functools.partial(self.intercept, layer, layer.module.forward)
@@ -111,9 +112,12 @@ class LiveModel(ABC):
             for row in torch.atleast_2d(
                 torch.arange(len(tokens)) if positions is None else positions
             ):
+                self.ranks.gather(None)  # The model's own collectives would wait for a failed rank.
                 self._run(Step(0, len(tokens)), tokens, row)
+                if self._failure:
+                    raise self._failure
         finally:
-            self._tap = unchanged  # It holds the fit's memory.
+            self._tap, self._failure = unchanged, None  # They hold the fit's memory.
 
     def observe(
         self,
@@ -157,7 +161,12 @@ class LiveModel(ABC):
             shares_with=writer.index if writer else None,
             may_be_shaped=may_be_shaped and obstacles.may_ever_shape(facts),
         )
-        output = self._tap(layer.index, q, k, v, attend)[0].flatten(1).to(query.dtype)
+        try:
+            attended = self._tap(layer.index, q, k, v, attend)[0]
+        except Exception as error:  # The step must go on to its end, as it does on the other ranks.
+            self._tap, self._failure = unchanged, error
+            attended = v.new_zeros(self._tokens, q.shape[1], v.shape[-1])
+        output = attended.flatten(1).to(query.dtype)
         return torch.nn.functional.pad(output, (0, 0, 0, len(query) - self._tokens))
 
 

@@ -20,6 +20,7 @@ from kvq_plugin.evaluate.verify import score
 from kvq_plugin.ops.attention.window import DEFAULT_TOKENS
 from kvq_plugin.sources import text
 from kvq_plugin.sources.huggingface.model import load_model
+from support import sglang_audit
 from support.commands import KVQ, refusal, succeed, verified_kl
 from support.models import editing, least_text, save_model_with_key_offsets
 from support.other_weights import fine_tuned_copy, reordered_copy
@@ -99,6 +100,18 @@ def test_an_override_of_rope_is_fitted_on_two_pipeline_stages(model, tmp_path, m
     assert (list(profile.shaping), profile.recipe.max_model_len) == ([0, 1, 2], 2048)
     kl = verified_kl(stretched, tmp_path / "p", *SHORT)
     assert kl["profile"] < kl["stock"] / 10
+
+
+def test_a_fit_that_fails_on_one_rank_leaves_both_serving(model, tmp_path):
+    environment = sglang_audit.install(tmp_path / "fault", "exhaust_second_rank") | {
+        "KVQ_PROFILE": "",
+        "KVQ_PROFILE_DIR": str(tmp_path / "store"),
+        "SGLANG_CPU_OMP_THREADS_BIND": "0|1",
+    }
+    with serving(model, tmp_path / "log", "--tp=2", **environment) as server:
+        status = get(server, "status")
+    assert (status["workers"], status["profile"]) == (2, None)
+    assert "OutOfMemoryError('planted')" in status["warnings"][0]
 
 
 def test_replicas_share_one_auto_profile_which_a_copy_under_another_name_reuses(model, tmp_path):
