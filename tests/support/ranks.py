@@ -3,6 +3,9 @@
 import contextlib
 import socket
 
+import torch
+import transformers
+
 from kvq_plugin.profile.digest import digest
 from kvq_plugin.profile.load import load_profile
 from support.commands import succeed
@@ -55,7 +58,19 @@ def model_for(parallelism, folder):
     """With its prompts. SmolLM2's three KV heads do not divide between two ranks."""
     if parallelism == "pipeline":
         tokens = tokens_of(BASE_MODEL, TEXT, 8128)
-        return BASE_MODEL, [tokens[:end] for end in range(254, 8129, 254)]
+        return _untied(BASE_MODEL, folder / "model"), [
+            tokens[:end] for end in range(254, 8129, 254)
+        ]
     model = save_model_with_key_offsets(folder / "model", eos_token_id=0)
     tokens = tokens_of(model, TEXT, 960)
     return model, [tokens[:end] for end in range(30, 961, 30)]
+
+
+def _untied(model, folder):
+    """SGLang's Llama cannot share its embeddings between two pipeline stages."""
+    network = transformers.AutoModelForCausalLM.from_pretrained(model)
+    network.config.tie_word_embeddings = False
+    network.lm_head.weight = torch.nn.Parameter(network.lm_head.weight.clone())
+    network.save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(model).save_pretrained(folder)
+    return folder

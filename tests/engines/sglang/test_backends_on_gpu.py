@@ -49,7 +49,9 @@ def test_smollm2_at_8192_tokens(tmp_path, backend):
             (one["attention_reason"], one["reason"], one["joined_from"]) for one in status["layers"]
         }
         assert (served, status["warnings"]) == ({(None, None, 1 if name == "joined" else None)}, [])
-    for name, gain in {"own": 18, "joined": 12, "kvq4": 4}.items():
+    # FlashInfer does not round Q, which halves stock's KL. 18 times less is then below bf16's.
+    gains = (10, 8, 3) if backend == "flashinfer" else (18, 12, 4)
+    for name, gain in zip(statuses, gains, strict=True):
         assert kl[name] < kl["stock"] / gain
 
 
