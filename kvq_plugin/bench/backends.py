@@ -60,7 +60,9 @@ def of_70b(backend: str) -> Iterator[Throughput]:
 def _measure(model: dict[str, Any], arguments: dict[str, Any], note: str) -> Iterator[Throughput]:
     contenders = {VLLM: Contender(STOCK, arguments), KVQ: Contender(DEFAULT, arguments, True)}
     with loaded(model, contenders) as engines:
-        for batch in BATCHES:
-            yield decode(engines, *batch, note, required=0.97)
+        for batch in BATCHES:  # The host's noise is as long as a short step.
+            yield decode(
+                engines, *batch, note, required=0.97, starts=1 if batch == LONG_BATCH else 4
+            )
         for sizes in PREFILLS if "speculative_config" not in arguments else PREFILLS[:1]:
             yield prefill(engines, *sizes, note, required=0.95)
