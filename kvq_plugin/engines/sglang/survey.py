@@ -145,10 +145,10 @@ def _layers(owner: Any, names: tuple[str, ...]) -> Iterator[tuple[list[Any], Lay
 
 
 def _missing_kernel(owner: Any, module: Any) -> str | None:
+    if not module.logit_cap:
+        return None
     prefill = kernels.for_layer(module, owner.model_config.dtype).prefill
-    return (
-        efficient.NO_CAP if module.logit_cap and prefill is efficient.efficient_attention else None
-    )
+    return efficient.NO_CAP if prefill is efficient.efficient_attention else None
 
 
 def _backend(names: tuple[str, ...], module: Any) -> BackendFacts:
