@@ -36,8 +36,7 @@ def running(
     command: Sequence[object], log: Path, environment: Mapping[str, str] | None = None
 ) -> Iterator[Server]:
     """Start `command --host 127.0.0.1 --port N`, and end it with all its children."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     with log.open("w") as output:
         process = subprocess.Popen(
             [*map(str, command), "--host", "127.0.0.1", "--port", str(port)],
@@ -65,3 +64,8 @@ def _is_alive(group: int) -> bool:
             if os.getpgid(process.pid) == group and process.status() != psutil.STATUS_ZOMBIE:
                 return True
     return False
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])

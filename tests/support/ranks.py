@@ -1,7 +1,6 @@
 """Servers whose ranks share one card, and pairs of servers that pass a cache between them."""
 
 import contextlib
-import socket
 
 import torch
 import transformers
@@ -20,11 +19,6 @@ _NCCL = {
     "NCCL_IB_DISABLE": "1",
     "NCCL_NVLS_ENABLE": "0",
 }
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 @contextlib.contextmanager

@@ -5,9 +5,10 @@ from importlib.util import find_spec
 
 import pytest
 
+from kvq_plugin.server_process import free_port
 from support import sglang_audit
 from support.models import save_model
-from support.ranks import free_port, model_for, on_two_nodes, shared_profile
+from support.ranks import model_for, on_two_nodes, shared_profile
 from support.servers import running
 from support.sglang_gpu import MARKS, command_for, serving, status_of
 from support.sglang_scoring import decode, kl_of

@@ -8,8 +8,9 @@ import pytest
 import torch
 
 from kvq_plugin.admin.source import MAX_AGE_SECONDS
+from kvq_plugin.server_process import free_port
 from support.commands import KVQ
-from support.ranks import free_port, model_for, on_two_nodes, shared_profile
+from support.ranks import model_for, on_two_nodes, shared_profile
 from support.servers import running
 from support.sglang_scoring import NEW, TOP, Reply, kl_of
 from support.vllm_gpu import MARKS, UNSET
