@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from kvq_plugin.ops.attention.decode import decode_attention
+from kvq_plugin.ops.attention.mla import decode_mla
 from kvq_plugin.ops.cache.mla import write_mla
 from kvq_plugin.ops.cache.op import downcast_fp8, read_kv, write_kv
 from kvq_plugin.ops.cache.paged_append import append_paged_kv_cache
@@ -31,6 +32,7 @@ __all__ = [
     "append_paged_kv_cache",
     "compute_scale",
     "decode_attention",
+    "decode_mla",
     "dequantize",
     "downcast_fp8",
     "fake_quantize",

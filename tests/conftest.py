@@ -15,6 +15,8 @@ from support import cards
 os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HAS_FLASHINFER_CUBIN="1")
 # A fit takes time, so only the tests of the default leave it on.
 os.environ["KVQ_PROFILE"] = "none"
+# Beside a tiny model kvq4 would take a longer window, which would hold most of a test's tokens.
+os.environ["KVQ_RECENT_TOKENS"] = "32"
 
 settings.register_profile(
     "seeded",

@@ -31,6 +31,16 @@ void require_like(const Named& rows, const Named& model, int64_t tokens, int64_t
           " must have the dtype of ", model.name);
 }
 
+// kvq.decode_mla checks what a user gives.
+void require_latent(const PagedSequences& kv) {
+  const auto& [key, value] = kv.sides;
+  const int rope_size = key.head_size - value.head_size;
+  require(!traits_of(kv.format).has_vector_scales && key.cache.data == value.cache.data &&
+              (value.head_size == 256 || value.head_size == 512) && 0 <= rope_size &&
+              rope_size <= kRopeWidth,
+          "value_cache must be the latent of key_cache's FP8 rows");
+}
+
 void decode_attention_op(Tensor query, Tensor output, Tensor key_cache, Tensor value_cache,
                          Tensor block_table, Tensor seq_lens, Tensor k_scale, Tensor v_scale,
                          int64_t query_tokens, double softmax_scale,
@@ -39,7 +49,8 @@ void decode_attention_op(Tensor query, Tensor output, Tensor key_cache, Tensor v
                          std::optional<Tensor> recent, std::optional<Tensor> recent_spans,
                          std::optional<Tensor> vector_scales, std::optional<Tensor> recent_scales,
                          std::optional<int64_t> format, std::optional<int64_t> local_chunk,
-                         std::optional<Tensor> ancestors, std::optional<Tensor> older_lse) {
+                         std::optional<Tensor> ancestors, std::optional<Tensor> older_lse,
+                         bool is_chained, bool is_latent) {
   const Named named{"query", query};
   const int device = require_one_gpu({named, {"key_cache", key_cache}});
   // The public op names an FP8 format by the cache's dtype.
@@ -47,7 +58,8 @@ void decode_attention_op(Tensor query, Tensor output, Tensor key_cache, Tensor v
       format ? *format : int(format_of(fp8_type_of(key_cache.scalar_type(), "key_cache")));
   AttentionParams params{};
   const PagedSequences& kv = params.kv = describe_sequences(
-      {format_id, key_cache, value_cache, k_scale, v_scale, vector_scales}, block_table);
+      {format_id, key_cache, value_cache, k_scale, v_scale, vector_scales}, block_table, is_latent);
+  if (is_latent) require_latent(kv);
   params.lengths = integers({"seq_lens", seq_lens}, {kv.sequences}, named);
   params.float_type = float_type_of(query, "query");
   require_head_rows(named);
@@ -111,6 +123,7 @@ void decode_attention_op(Tensor query, Tensor output, Tensor key_cache, Tensor v
     params.recent_spans =
         integers<RecentSpan>({"recent_spans", *recent_spans}, {kv.sequences, 2}, named);
   }
+  params.is_chained = is_chained;
   if (tokens == 0) return;
 
   const torch::stable::accelerator::DeviceGuard guard(device);
@@ -143,7 +156,7 @@ void write_recent_op(Tensor key, Tensor value, int64_t format_id, Tensor key_cac
                      std::optional<Tensor> recent_scales, Tensor recent_spans, Tensor leases,
                      Tensor block_table, Tensor seq_lens, Tensor query_starts, int64_t query_tokens,
                      Tensor slots, int64_t skip_slot, std::optional<Tensor> has_feedback,
-                     std::optional<Tensor> older_lens) {
+                     std::optional<Tensor> older_lens, bool is_chained) {
   const Named named{"key", key};
   const int device = require_one_gpu({named, {"key_cache", key_cache}, {"slots", slots}});
   RecentWriteParams params{};
@@ -167,6 +180,7 @@ void write_recent_op(Tensor key, Tensor value, int64_t format_id, Tensor key_cac
   params.contents = integers<RecentContents>({"contents", contents}, {params.ring.rows, 3}, named);
   params.spans = integers<RecentSpan>({"recent_spans", recent_spans}, {sequences, 2}, named);
   if (older_lens) params.older_lengths = integers({"older_lens", *older_lens}, {sequences}, named);
+  params.is_chained = is_chained;
   run(write_recent, params, device);
 }
 

@@ -21,10 +21,11 @@ inline void require_aligned_rows(const Named& rows, int64_t width) {
 }
 
 // Of a cache, or of new K or V.
-inline void require_readable_heads(const Named& rows) {
+inline void require_readable_heads(const Named& rows, int64_t extra_channels = 0) {
   const auto sizes = rows.tensor.sizes();
   const bool is_empty = std::find(sizes.begin() + 1, sizes.end(), 0) != sizes.end();
-  require(!is_empty && sizes.back() <= kMaxReadHeadSize && sizes.back() % kKvPackWidth == 0,
+  require(!is_empty && sizes.back() <= kMaxReadHeadSize + extra_channels &&
+              sizes.back() % kKvPackWidth == 0,
           rows.name, " must have heads whose size is a multiple of 8, up to 512, not ",
           ShapeOf{rows.tensor});
 }
@@ -47,22 +48,23 @@ As* integers(const Named& tensor, std::initializer_list<int64_t> shape, const Na
   return static_cast<As*>(tensor.tensor.data_ptr());
 }
 
-inline CachedSide describe_cached_side(const Named& cache, const Named& scale,
-                                       FormatTraits format) {
+inline CachedSide describe_cached_side(const Named& cache, const Named& scale, FormatTraits format,
+                                       int64_t extra_channels = 0) {
   const auto sizes = cache.tensor.sizes();
   require(sizes.size() == 3 || sizes.size() == 4, cache.name,
           " must be [slots, heads, head_size] or [blocks, block_size, heads, head_size], not ",
           ShapeOf{cache.tensor});
   const int64_t heads = sizes[sizes.size() - 2], head_size = sizes.back() * format.values_per_byte;
   if (format.values_per_byte == 1) {
-    require_readable_heads(cache);
+    require_readable_heads(cache, extra_channels);
     require_aligned_rows(cache, kKvPackWidth);
   }
   return {describe_cache(cache.tensor), static_cast<const float*>(scale.tensor.data_ptr()),
           int(scale_stride(scale, heads)), int(head_size)};
 }
 
-inline PagedSequences describe_sequences(const CacheArguments& cache, const Tensor& block_table) {
+inline PagedSequences describe_sequences(const CacheArguments& cache, const Tensor& block_table,
+                                         bool is_latent = false) {
   const auto& [format_id, key_cache, value_cache, k_scale, v_scale, vector_scales] = cache;
   require_one_gpu({{"key_cache", key_cache},
                    {"value_cache", value_cache},
@@ -72,9 +74,10 @@ inline PagedSequences describe_sequences(const CacheArguments& cache, const Tens
   const CheckedCache checked = check_cache(cache);
   PagedSequences kv{};
   kv.format = checked.format;
+  kv.is_latent = is_latent;
   kv.vector_scales = checked.vector_scales;
-  kv.sides[0] =
-      describe_cached_side({"key_cache", key_cache}, {"k_scale", k_scale}, traits_of(kv.format));
+  kv.sides[0] = describe_cached_side({"key_cache", key_cache}, {"k_scale", k_scale},
+                                     traits_of(kv.format), is_latent * kRopeWidth);
   kv.sides[1] = describe_cached_side({"value_cache", value_cache}, {"v_scale", v_scale},
                                      traits_of(kv.format));
   require_same_slots({"key_cache", key_cache}, {"value_cache", value_cache});

@@ -26,14 +26,17 @@ __device__ inline uint2 load_key_codes(const PagedSequences& kv, int sequence, u
   return {codes.x & kept, codes.y & kept};
 }
 
+// Such a head's errors cancel only if all its channels are kept rounded, or none.
+__device__ inline bool is_exempt(const int32_t* has_feedback, int head) {
+  return has_feedback && __ldg(has_feedback + head);
+}
+
 // `key`, with `decode`'s value of its own code in each channel whose neighbours span at most two.
 template <typename T, typename Decode>
 __device__ Pack<T, kKvPackWidth> keep_offsets_rounded(Pack<T, kKvPackWidth> key,
-                                                      const PagedSequences& kv,
-                                                      const int32_t* has_feedback, int sequence,
+                                                      const PagedSequences& kv, int sequence,
                                                       int position, int length, int head,
                                                       int column, Decode decode) {
-  if (has_feedback && __ldg(has_feedback + head)) return key;
   const int last = max(position, min(kNeighbours, length) - 1);
   uint2 own{}, neighbours[kNeighbours]{};
   if (uint32_t(sequence) < kv.sequences && kv.max_length && kv.page_count) {

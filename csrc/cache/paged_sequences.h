@@ -5,6 +5,8 @@
 
 namespace kvq {
 
+constexpr int kRopeWidth = 64;  // the most channels that follow a latent
+
 struct CachedSide {
   PagedCache<int64_t> cache;
   const float* scale;  // [heads]
@@ -16,6 +18,7 @@ struct PagedSequences {
   CachedSide sides[2];                // K, V
   PagedCache<int64_t> vector_scales;  // if the format has them; its sides then share strides
   FormatId format;
+  bool is_latent;  // MLA: V is the first channels of K, and the rest is the rotary part
   int heads;
   const int32_t* block_table;  // [sequences, pages]
   int64_t table_stride;

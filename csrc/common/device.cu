@@ -15,7 +15,12 @@ struct Device {
   bool is_under_mps;
 };
 
-__global__ void probe_kernel() {}
+// Its limit of threads tells the host whether the loaded code is sm_90a's.
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+__launch_bounds__(1)
+#endif
+    __global__ void probe_kernel() {
+}
 
 int attribute(cudaDeviceAttr name, int device) {
   int value = 0;
@@ -34,7 +39,7 @@ const Device& query_once(int device) {
     devices[device] = {
         {std::max(attribute(cudaDevAttrMultiProcessorCount, device), 1),
          attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device), code.ptxVersion >= 90,
-         attribute(cudaDevAttrCooperativeLaunch, device) != 0},
+         attribute(cudaDevAttrCooperativeLaunch, device) != 0, code.maxThreadsPerBlock == 1},
         attribute(cudaDevAttrMpsEnabled, device) != 0};
   });
   return devices[device];
@@ -62,7 +67,8 @@ DeviceTraits device_traits(int device) {
   return {simulated->multiprocessors,
           std::min(simulated->shared_bytes_per_block, real.shared_bytes_per_block),
           simulated->has_clusters && real.has_clusters,
-          simulated->has_cooperative_launch && real.has_cooperative_launch};
+          simulated->has_cooperative_launch && real.has_cooperative_launch,
+          simulated->has_wgmma && real.has_wgmma};
 }
 
 bool is_partitioned(DeviceStream stream) {

@@ -10,6 +10,7 @@ struct DeviceTraits {
   int shared_bytes_per_block;
   bool has_clusters;  // and with them, programmatic dependent launch
   bool has_cooperative_launch;
+  bool has_wgmma;  // Hopper alone, from code built for sm_90a
 };
 
 // If a query fails the traits stay minimal, and the launch that follows reports the cause.

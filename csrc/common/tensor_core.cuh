@@ -7,6 +7,9 @@
 
 namespace kvq {
 
+__device__ inline int lane_index() { return threadIdx.x % kWarpSize; }
+__device__ inline int warp_index() { return threadIdx.x / kWarpSize; }
+
 // A lane's share of a 16 x 8 result: [upper or lower matrix, column].
 struct Accumulator {
   float values[2][2];

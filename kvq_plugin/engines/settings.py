@@ -84,6 +84,10 @@ def recent_tokens() -> int:
     return int(text)
 
 
+def may_lengthen_window() -> bool:
+    return not os.environ.get("KVQ_RECENT_TOKENS", "").strip()
+
+
 def sampling_percent() -> float:
     text = os.environ.get("KVQ_SAMPLING_PERCENT", "").strip() or str(sampler.DEFAULT_PERCENT)
     if not re.fullmatch(r"[0-9]*\.?[0-9]+", text) or float(text) > 100:

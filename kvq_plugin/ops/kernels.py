@@ -1,6 +1,7 @@
 """Loads the compiled CUDA kernels, and says why when they cannot serve a GPU."""
 
 import functools
+import re
 import sys
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import torch
 
 LIBRARY_NAME = "libkvq_kernels.so"
 MIN_CAPABILITY = (8, 0)
-REBUILD = "put nvcc 12.4 or later on PATH, then reinstall kvq-plugin with --no-cache-dir"
+REBUILD = "reinstall kvq-plugin on this machine with KVQ_KERNELS=require and --no-cache-dir"
 
 
 def library_path() -> Path | None:
@@ -41,4 +42,20 @@ def obstacle(device: torch.device) -> str | None:
         return "kvq's kernels need compute capability 8.0, and this GPU has {}.{}".format(
             *capability
         )
+    if not has_code_for(*capability):
+        return "kvq was built for other cards than compute capability {}.{}; {}".format(
+            *capability, REBUILD
+        )
     return None
+
+
+@functools.cache
+def has_code_for(major: int, minor: int) -> bool:
+    """Machine code serves later cards of its generation, and PTX all later ones."""
+    library = library_path()
+    assert library
+    listed = re.findall(r"(\d+)(\d)[af]?(-real)?", library.with_suffix(".archs").read_text())
+    return any(
+        (int(first), int(second)) <= (major, minor) and (int(first) == major or not is_machine_code)
+        for first, second, is_machine_code in listed
+    )

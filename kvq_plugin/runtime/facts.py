@@ -85,6 +85,8 @@ class WorkerFacts:
 
     attention: AttentionMode = "stock"
     recent_tokens: int = 0
+    may_lengthen_window: bool = False  # The operator has left its length to kvq,
+    may_limit_requests: bool = False  # and how many requests run at once.
     sampling_percent: float = 0  # of the worker's time, for the live error
     max_requests: int = 1  # in one step
     batch_tokens: int = 1  # the most new tokens in one step

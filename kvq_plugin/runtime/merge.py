@@ -108,6 +108,7 @@ def _status(parts: list[_Part]) -> LayerStatus:
         attended_by_kvq=stock is None,
         attention_reason=stock,
         joined_from=layer.joined_from,
+        prefill_joined_from=layer.prefill_joined_from,
         kernel_reason=layer.kernel_reason,
         steps=layer.transforms,
         notes=layer.notes,

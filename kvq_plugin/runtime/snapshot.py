@@ -43,6 +43,11 @@ class LayerStatus(BaseModel):
         "before the recent window. Null where kvq's kernel always reads them.",
     )
     kernel_reason: str | None = Field(default=None, description="Why start-up chose that.")
+    prefill_joined_from: int | None = Field(
+        default=None,
+        description="From this many cached tokens on, prefill leaves most of them to the engine's "
+        "FP8 kernel. Null where it dequantises them all.",
+    )
     steps: list[str] = Field(description="How Q and K are shaped before they are rounded.")
     notes: list[str]
     live_error: LiveError | None = Field(default=None, description="Null unless it is sampled.")

@@ -157,6 +157,8 @@ class WorkerRuntime:
             if attention := served.layer.hooks.attention:
                 choice = choice_of(served.state.name)
                 attention.joined_from = served.state.joined_from = choice.joined_from
+                attention.long_prefix = long = choice.long_prefix
+                served.state.prefill_joined_from = long.cached if long else None
                 served.state.kernel_reason = choice.reason
         announce_kernels(self.state, self.logger)
 

@@ -39,6 +39,7 @@ class LayerState(BaseModel):
     reason: str | None  # why kvq does not write it
     attention_fallback_reason: str | None = None  # why it keeps the engine's kernel
     joined_from: int | None = None
+    prefill_joined_from: int | None = None
     kernel_reason: str | None = None
     has_counters: bool = False
     shares_with: str | None = None

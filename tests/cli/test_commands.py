@@ -41,7 +41,7 @@ def test_doctor_says_how_to_get_missing_kernels(monkeypatch):
     monkeypatch.setattr(kernels, "load", kernels.load.__wrapped__)
     result = run("doctor")
     assert "PyTorch references only" in result.output
-    assert "put nvcc 12.4 or later on PATH" in result.output
+    assert "with KVQ_KERNELS=require" in result.output
     assert result.exit_code == torch.cuda.is_available()
 
 

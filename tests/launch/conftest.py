@@ -26,7 +26,9 @@ def heuristics(tmp_path_factory):
     return ctypes.CDLL(str(path))
 
 
-@pytest.fixture(params=[*CARDS.values(), Traits(132, 227 * 1024, True, True)], ids=[*CARDS, "h100"])
+@pytest.fixture(
+    params=[*CARDS.values(), Traits(132, 227 * 1024, True, True, True)], ids=[*CARDS, "h100"]
+)
 def card(request):
     return request.param
 

@@ -61,10 +61,12 @@ void attention_plan(int64_t* out, const DeviceTraits* device, int64_t sequences,
   params.kv.heads = heads;
   params.kv.max_length = max_length;
   params.kv.sides[0].head_size = params.kv.sides[1].head_size = size;
+  params.sliding_window = kNoSlidingWindow;
   params.query_tokens = 1;
   params.group = rows;
-  const auto [plan, attend, combine, bytes] = plan_attention(params, 0, *device);
-  report(out, is_combine ? combine : attend, plan.sequences, bytes, combine.starts_early);
+  const auto [plan, attend, combine, bytes, uses_wgmma] = plan_attention(params, 0, *device);
+  report(out, is_combine ? combine : attend, plan.sequences, bytes, combine.starts_early,
+         uses_wgmma, plan.block_rows);
 }
 
 void dynamic_plan(int64_t* out, const DeviceTraits* device, int64_t packs, int64_t partitioned) {

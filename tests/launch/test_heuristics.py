@@ -86,11 +86,13 @@ def test_attention_is_one_wave_with_a_bounded_workspace(
     plan, card, batch, heads, rows, size, length
 ):
     attend, combine = (plan("attention", batch, heads, rows, size, length, one) for one in (0, 1))
-    sequences, workspace_bytes, starts_early, *_ = attend.rest
+    sequences, workspace_bytes, starts_early, uses_wgmma, block_rows, *_ = attend.rest
     columns, ranges, _ = attend.grid
-    assert (
-        columns == combine.grid[0] == heads * -(-rows // (64 if rows > 8 and size <= 128 else 32))
-    )
+    assert columns == combine.grid[0] == heads * -(-rows // block_rows)
+    if batch * heads > 4:
+        assert block_rows == min(rows, 64 if size <= 128 else 32)
+    gains = block_rows > 8 or (64 < size <= 128 and batch * heads > 8)
+    assert uses_wgmma == (card.has_wgmma and gains and size <= 256)
     assert ranges == 1 or columns * ranges <= 4 * card.multiprocessors
     assert 1 <= sequences <= batch
     assert sequences * (length // 32 + 2) < 2**31

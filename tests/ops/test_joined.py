@@ -1,9 +1,12 @@
 """An engine's FP8 kernel on the older tokens, joined with the recent window."""
 
+from unittest import mock
+
 import pytest
 import torch
 
-from support.serving import Layer, plain_paged_kernel
+from kvq_plugin.ops.attention.prefill_plan import LongPrefix
+from support.serving import Layer, plain_kernel, plain_paged_kernel
 
 pytestmark = pytest.mark.sanitizer
 
@@ -22,3 +25,22 @@ def test_the_two_parts_give_what_kvqs_kernel_alone_would(device, rows, options):
     for _ in range(3):
         layer.step(a=3, b=1, c=8, d=1, e=2)
         layer.rewind("c", 5)
+
+
+@pytest.mark.parametrize("capacity", [20, 1000])
+@pytest.mark.parametrize("options", [{}, {"cap": 3.0, "sinks": True}], ids=str)
+def test_prefill_leaves_most_of_a_long_prefix_in_the_cache(device, capacity, options):
+    if "sinks" in options:
+        options = options | {"sinks": torch.randn(6, device=device) + 3}
+    layer = Layer(
+        device,
+        capacity=capacity,
+        paged_kernel=plain_paged_kernel,
+        long_prefix=LongPrefix(50, 12),
+        **options,
+    )
+    layer.kernels = layer.kernels._replace(prefill=(prefill := mock.Mock(wraps=plain_kernel)))
+    for place, (name, cached) in enumerate({"a": 230, "b": 50, "c": 49, "d": 99, "e": 9}.items()):
+        layer.start(name, place, cached, images=[range(cached + 4, cached + 8)])
+    layer.step(a=10, b=15, c=20, d=30, e=1)
+    assert max(len(call.args[1]) for call in prefill.call_args_list) <= 49 + 20

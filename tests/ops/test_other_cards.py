@@ -19,7 +19,7 @@ HERE = Path(__file__).parent
 TESTS = [
     *(
         HERE / f"test_{name}.py"
-        for name in ("quantize", "matrices", "shape_qk", "decode_attention", "joined")
+        for name in ("quantize", "matrices", "shape_qk", "decode_attention", "decode_mla", "joined")
     ),
     *sorted(HERE.glob("test_kvq4_*.py")),
 ]

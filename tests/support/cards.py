@@ -13,6 +13,7 @@ class Traits(ctypes.Structure):
         ("shared_bytes_per_block", ctypes.c_int),
         ("has_clusters", ctypes.c_bool),
         ("has_cooperative_launch", ctypes.c_bool),
+        ("has_wgmma", ctypes.c_bool),
     )
 
 

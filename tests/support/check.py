@@ -44,6 +44,16 @@ CONFIGS = {
     "llama": LLAMA,
     "eagle": LLAMA | EAGLE,
     "gemma4": LLAMA | GEMMA4,
+    "qwen3-32b": LLAMA
+    | {
+        "num_hidden_layers": 64,
+        "hidden_size": 5120,
+        "intermediate_size": 25600,
+        "num_attention_heads": 64,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+        "vocab_size": 151936,
+    },
     "too-large": LLAMA | {"intermediate_size": 2**22},
     "too-deep": LLAMA | {"num_hidden_layers": 10**9},
 }

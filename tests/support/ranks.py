@@ -62,7 +62,7 @@ def model_for(parallelism, folder):
 
 def _untied(model, folder):
     """SGLang's Llama cannot share its embeddings between two pipeline stages."""
-    network = transformers.AutoModelForCausalLM.from_pretrained(model)
+    network = transformers.AutoModelForCausalLM.from_pretrained(model, use_kernels=False)
     network.config.tie_word_embeddings = False
     network.lm_head.weight = torch.nn.Parameter(network.lm_head.weight.clone())
     network.save_pretrained(folder)

@@ -109,6 +109,7 @@ class Layer:
         fp8=E4M3,
         kernel=plain_kernel,
         paged_kernel=None,
+        long_prefix=None,
         padding_slot=-1,
         decodes_last=False,
         key_offset=0,
@@ -152,6 +153,8 @@ class Layer:
             leases=self.leases.table,
             has_feedback=has_feedback,
             sees_images=True,
+            joined_from=1 if paged_kernel else None,
+            long_prefix=long_prefix,
         )
         self.requests = {}
 
@@ -243,11 +246,17 @@ class Layer:
                 seen = seen.to(self.dtype).float()
         if not is_decode and len(query) == len(slots):  # Nothing is read from the cache.
             unrounded = request.newest.float()
-        seen[:, exact] = unrounded[:, exact]
+        cached, seen[:, exact] = seen.clone(), unrounded[:, exact]
+        long = self.attention.long_prefix
+        is_long = long and not is_decode and len(slots) - len(query) >= long.cached
         tolerance = 0.002 if self.dtype == torch.float16 else 0.01
-        if is_decode and self.kernels.paged not in (None, plain_paged_kernel):
+        if (is_decode or is_long) and self.kernels.paged not in (None, plain_paged_kernel):
             tolerance = 0.06  # It rounds the weights to FP8.
         exact = exact_attention(query, *seen, *self.softmax, images=request.images)
+        for row in range(long.nearest, len(query)) if is_long else ():
+            older = len(slots) - len(query) + row + 1 - long.nearest
+            mixed = torch.cat([cached[:, :older], seen[:, older:]], dim=1)
+            exact[row] = exact_attention(query, *mixed, *self.softmax, images=request.images)[row]
         assert_close(output, exact, tolerance)
 
     def _random(self, count, tokens):

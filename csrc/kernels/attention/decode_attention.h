@@ -41,6 +41,10 @@ struct AttentionParams {
   const float* older_lse;
   int64_t older_lse_stride;
 
+  // The kernel before this one is a chained write_recent. All but Q, the cache and the ring is then
+  // ready before it ends.
+  bool is_chained;
+
   void* workspace;  // [attention_workspace_bytes], this call's own; its contents do not matter
 };
 

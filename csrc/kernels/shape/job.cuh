@@ -1,16 +1,11 @@
 // What a block needs to know of its side and head: where its rows, tables and results lie.
 #pragma once
 
+#include "common/prefetch.cuh"
 #include "kernels/shape/heuristics.h"
 #include "kernels/shape/rows.cuh"
 
 namespace kvq {
-
-constexpr int kCacheLineBytes = 128;
-
-__device__ inline void prefetch_line(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-}
 
 // A thread moves one pack of a row. Where kRoundsAll, no code for unrounded rows is in the way.
 template <int kWidth, typename Codec, bool kRoundsAll>

@@ -43,6 +43,7 @@ __global__ void __launch_bounds__(PrefillShaper<kWidth, Codec, kRoundsAll>::kThr
 template <int kWidth, typename Codec, typename T, bool kRoundsAll>
 __global__ void __launch_bounds__(DecodeShaper<kWidth, Codec, T, kRoundsAll>::kThreads)
     shape_decode_kernel(const __grid_constant__ ShapePlan plan) {
+  let_next_kernel_start();
   if (blockIdx.y < plan.shaping_blocks) {
     const auto [rows, index] = job_of_block<kRoundsAll>(plan);
     DecodeShaper<kWidth, Codec, T, kRoundsAll>(plan, rows).run(index);

@@ -108,9 +108,12 @@ __global__ void gather_context_kernel(const __grid_constant__ GatherParams param
             return typename Codec::template Decoder<T>(scale)(
                 Pack<typename Codec::Code, kKvPackWidth>{{codes}});
           };
+          const auto key = load(head);
           store_pack(output + head * side.head_size,
-                     keep_offsets_rounded(load(head), kv, params.has_feedback, piece.sequence,
-                                          piece.first + offset, length, head, column, decode));
+                     is_exempt(params.has_feedback, head)
+                         ? key
+                         : keep_offsets_rounded(key, kv, piece.sequence, piece.first + offset,
+                                                length, head, column, decode));
         }
         return;
       }

@@ -96,38 +96,42 @@ __global__ void write_recent_kernel(const __grid_constant__ RecentWriteParams pa
   const int64_t slot = is_valid ? __ldg(params.slots + end - 1) : -1;
   const bool is_written = slot >= 0 && slot != params.skip_slot;
   const bool keeps_books = (back | blockIdx.z | threadIdx.x | threadIdx.y | threadIdx.z) == 0;
-  const RecentContents old =
-      is_valid && keeps_books ? params.contents[lease.row] : RecentContents{};
+  if (keeps_books) {
+    // A skipped write may have left entries that the cache no longer has, so it empties the row.
+    const RecentContents old = is_valid ? params.contents[lease.row] : RecentContents{};
+    const RecentContents now =
+        is_written ? extended(old, lease.ticket, length - (end - first), length, ring.tokens)
+                   : RecentContents{};
+    if (has_row) params.contents[lease.row] = now;
+    params.spans[sequence] = {is_written ? lease.row : -1, now.start};
+    if (params.older_lengths) params.older_lengths[sequence] = max(length - ring.tokens, 0);
+    __threadfence();
+  }
+  // With the spans, attention can plan its work while the tokens are still on their way.
+  __syncthreads();
+  let_next_kernel_start();
 
   const KvSide& side = params.fresh[threadIdx.z];
   const CachedSide& cached = params.kv.sides[threadIdx.z];
   const int head = blockIdx.z * blockDim.y + threadIdx.y, column = threadIdx.x * kKvPackWidth;
+  const bool exists = head < ring.heads && column < side.head_size;
+  const float scale = exists ? __ldg(cached.scale + head * cached.scale_stride) : 1.0f;
+  const bool keeps_offsets = exists && threadIdx.z == 0 && !is_exempt(params.has_feedback, head);
+  wait_for_previous_kernel();
   if (is_valid && back < end - first) {
-    const bool exists = head < ring.heads && column < side.head_size;
     const auto x =
         exists ? load_pack<kKvPackWidth>(row_address<T>(side, end - 1 - back, head) + column)
                : Pack<T, kKvPackWidth>{};
-    const float scale = exists ? __ldg(cached.scale + head * cached.scale_stride) : 1.0f;
     const Entry entry{ring, lease.row, head, length - 1 - back, exists && is_written};
     if constexpr (Codec::kHasVectorScales) {
       entry.store_nibbles(x, scale);
-    } else if (exists && threadIdx.z == 0) {
-      entry.store_bytes(keep_offsets_rounded(over_scale(x, scale), params.kv, params.has_feedback,
-                                             sequence, entry.position, length, head, column,
-                                             widened<Codec>));
+    } else if (keeps_offsets) {
+      entry.store_bytes(keep_offsets_rounded(over_scale(x, scale), params.kv, sequence,
+                                             entry.position, length, head, column, widened<Codec>));
     } else {
       entry.store_bytes(over_scale(x, scale));
     }
   }
-
-  if (!keeps_books) return;
-  // A skipped write may have left entries that the cache no longer has, so it empties the row.
-  const RecentContents now =
-      is_written ? extended(old, lease.ticket, length - (end - first), length, ring.tokens)
-                 : RecentContents{};
-  if (has_row) params.contents[lease.row] = now;
-  params.spans[sequence] = {is_written ? lease.row : -1, now.start};
-  if (params.older_lengths) params.older_lengths[sequence] = max(length - ring.tokens, 0);
 }
 
 }  // namespace
@@ -135,8 +139,9 @@ __global__ void write_recent_kernel(const __grid_constant__ RecentWriteParams pa
 cudaError_t write_recent(const RecentWriteParams& params, DeviceStream stream) {
   const PagedSequences& kv = params.kv;
   if (kv.sequences == 0) return cudaSuccess;
-  const LaunchConfig config =
+  LaunchConfig config =
       recent_launch_config(kv.format, kv.sequences, params.query_tokens, params.ring);
+  config.starts_early = params.is_chained && device_traits(stream.device).has_clusters;
   return dispatch_codec(kv.format, [&](auto codec) {
     return dispatch(params.float_type, [&](auto real) {
       return launch(write_recent_kernel<decltype(real), decltype(codec)>, config, params, stream);

@@ -32,6 +32,8 @@ struct RecentWriteParams {
   RecentContents* contents;  // [rows]
   RecentSpan* spans;         // [sequences], the result
   int32_t* older_lengths;    // [sequences] or null: how many tokens precede a whole window
+  // The kernel before this one is the cache's write, and it touches nothing else of these.
+  bool is_chained;
 };
 
 cudaError_t write_recent(const RecentWriteParams& params, DeviceStream stream);

@@ -30,7 +30,7 @@ def follow_startup() -> list[WorkerRuntime]:
             _skip_fit(runtime, worker, [layer.facts for layer in layers])
         attach(runtime, worker, layers, *args, **options)
 
-    stub("kvq_plugin.ops.kernels", "load")
+    stub("kvq_plugin.ops.kernels", "load", has_code_for=True)
     override("kvq_plugin.runtime.worker:WorkerRuntime", attach=attach_unfitted)
     override("kvq_plugin.engines.startup:Startup", run=run)
     return runtimes

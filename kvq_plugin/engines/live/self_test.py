@@ -18,6 +18,7 @@ from kvq_plugin.engines.live.model import LiveLayer, LiveModel, Step, replaced
 from kvq_plugin.errors import one_line
 from kvq_plugin.formats.cache_format import K, V
 from kvq_plugin.ops.attention.offset_channels import keep_offsets_rounded
+from kvq_plugin.ops.attention.prefill_plan import LongPrefix
 from kvq_plugin.ops.attention.softmax import Softmax
 from kvq_plugin.ops.cache.view import PagedCache
 from kvq_plugin.runtime.attention import crossover
@@ -60,6 +61,8 @@ def run(model: LiveModel, memory: AttentionMemory | None) -> Result:
         ("a decode", Step(prompt + 7, prompt + _DECODED, False, text=1), False),
         # The last request has left other tokens at these positions of the window.
         ("a reused row", Step(prompt, prompt + 1), False),
+        ("a prefill", Step(0, chunk), False),
+        ("a chunked prefill", Step(chunk, prompt, False), True),
     ]
     by_name = memory.by_name if memory else {}
     layers = [layer for layer in model.layers if layer.facts.name in by_name]
@@ -118,6 +121,7 @@ class _Check:
         self._layer, self._attention = layer, attention
         self._generator = torch.Generator().manual_seed(0)  # An engine seeds the global one.
         self._unrounded: dict[int, list[Tensor]] = {}  # each text's K and V
+        self._may_join_prefill = False  # known after the first step
         self.begin(Step(0, 0), joins=False)
 
     def install(self, stack: ExitStack, *, workspace_tokens: int) -> None:
@@ -134,6 +138,8 @@ class _Check:
     def begin(self, step: Step, *, joins: bool) -> None:
         self._step, self._is_compared, self._difference = step, False, ""
         self._attention.joined_from, self.was_joined = 1 if joins else None, False
+        long = LongPrefix(step.first, nearest=step.first)  # The new tokens stay unrounded.
+        self._attention.long_prefix = long if joins and self._may_join_prefill else None
         if step.is_new_request:
             self._request_start = step.first
 
@@ -145,6 +151,12 @@ class _Check:
         return f"{name} {self._difference}" if self._difference else None
 
     def choose(self, worker: WorkerFacts) -> Choice:
+        joins_prefill = self._may_join_prefill and worker.attention != "kvq"
+        return self._choose_decode(worker)._replace(
+            long_prefix=LongPrefix() if joins_prefill else None
+        )
+
+    def _choose_decode(self, worker: WorkerFacts) -> Choice:
         query, cache, softmax, kernels = self._last_call
         if worker.attention == "kvq":
             return Choice(None, "KVQ_ATTENTION is kvq")
@@ -156,11 +168,8 @@ class _Check:
             return Choice(1, "KVQ_ATTENTION is joined")
         if not query.is_cuda:
             return Choice(None, "nothing is timed on a CPU")
-        assert self._attention.window
-        assert kernels.paged
         try:
-            window = self._attention.window
-            return crossover.measure(worker, query, cache, softmax, window, kernels.paged)
+            return crossover.measure(worker, query, cache, softmax, self._attention, kernels)
         except Exception as error:  # An engine's kernel can fail in any way.
             return Choice(None, one_line(f"timing the engine's kernel raised {error!r}"))
 
@@ -185,6 +194,7 @@ class _Check:
         batch: Batch,
         kernels: EngineKernels,
         codes: Tensor | None,
+        *rest: Any,
     ) -> None:
         step, tokens = self._step, self._step.end - self._step.first
         new = [key[:tokens].to("cpu", copy=True), value[:tokens].to("cpu", copy=True)]
@@ -193,11 +203,12 @@ class _Check:
             torch.cat([old[: step.first], rows]) for old, rows in zip(earlier, new, strict=True)
         ]
         self._last_call = (query, cache, softmax, kernels)
+        self._may_join_prefill = self._attention.may_join_prefill(cache, softmax, kernels)
         self._is_compared, self.was_joined = True, codes is not None
         if codes is not None:  # Q's rounding was fitted to real keys, and is large beside these.
             query = codes.to(query.dtype)
         try:
-            stock(query, key, value, output, cache, softmax, batch, kernels, codes)
+            stock(query, key, value, output, cache, softmax, batch, kernels, codes, *rest)
             self._compare(query[:tokens], output[:tokens], cache, softmax, batch)
         except Exception as error:  # Here, since the other ranks wait for this step to end.
             self._difference = one_line(f"raised {error!r}")

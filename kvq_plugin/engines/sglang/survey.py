@@ -19,6 +19,7 @@ from kvq_plugin.engines.settings import (
     attention_mode,
     fits_own_profile,
     is_profile_default,
+    may_lengthen_window,
     recent_tokens,
     sampling_percent,
 )
@@ -54,6 +55,8 @@ def worker_facts(owner: Any, max_requests: int | None = None) -> WorkerFacts:
         stage=stage if parallel.pp_size > 1 else None,
         attention=attention_mode(),
         recent_tokens=recent_tokens(),
+        may_lengthen_window=may_lengthen_window(),
+        may_limit_requests=not schedule.max_running_requests,
         sampling_percent=sampling_percent(),
         # A captured batch is padded to a multiple of the ranks.
         max_requests=math.ceil(max_requests / parallel.tp_size) * parallel.tp_size,

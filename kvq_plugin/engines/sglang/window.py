@@ -11,20 +11,15 @@ from kvq_plugin.engines.live.ranks import gather
 from kvq_plugin.engines.sglang import formats, patches
 from kvq_plugin.engines.startup import require_profile_for
 from kvq_plugin.runtime.announcement import announce_window
-from kvq_plugin.runtime.attention.memory import (
-    AttentionMemory,
-    needs_windows,
-    window_bytes,
-    window_rows,
-    workspace_bytes,
-)
+from kvq_plugin.runtime.attention.memory import AttentionMemory, workspace_bytes
+from kvq_plugin.runtime.attention.window_size import WindowSize, needs_windows, window_size
 from kvq_plugin.runtime.plan import attention_fallback_reason
 from kvq_plugin.runtime.worker_report import WorkerState
 
 _MOST_REQUESTS = 4096  # that SGLang chooses by itself, once it has sized the cache
 _MOST_WINDOWS = 1024  # where each request needs one, unless the user chooses
 
-_budget: int | None = None
+_reserved: WindowSize | None = None
 _needed_rows: int | None = None  # where the format needs a window for every request
 
 # A request, its row of SGLang's table, and how often that row has been given out. After a
@@ -34,7 +29,7 @@ _Tenancy = tuple[Any, int, int]
 
 def leave_room(stock: Callable[[Any, int], int], sizer: Any, pre_model_load_memory: int) -> int:
     """SGLang sizes its cache before it has a pool or a backend, so the layers are forecast."""
-    global _budget, _needed_rows
+    global _reserved, _needed_rows
     available = stock(sizer, pre_model_load_memory)
     format = formats.format_of(sizer)
     if sizer.is_draft_worker or format is None or patches.problem(patches.WRITE):
@@ -50,11 +45,10 @@ def leave_room(stock: Callable[[Any, int], int], sizer: Any, pre_model_load_memo
     ]
     if not layers:
         return available
-    _budget = available - workspace_bytes(worker, layers)
-    _needed_rows = (
-        (window_rows(worker, layers, _budget) or requests) if needs_windows(layers) else None
-    )
-    return _budget - window_bytes(worker, layers, _budget)
+    budget = available - workspace_bytes(worker, layers)
+    _reserved = window_size(worker, layers, budget)
+    _needed_rows = (_reserved.rows or requests) if needs_windows(layers) else None
+    return budget - _reserved.bytes_in(layers)
 
 
 def limit_requests(stock: Callable[[Any, int], int], sizer: Any, token_capacity: int) -> int:
@@ -77,7 +71,7 @@ def follow(runner: Any, memory: AttentionMemory, state: WorkerState) -> Callable
     # Where the cache is sized again after capture, its size here is only an upper bound.
     cache_bytes = int(runner.token_to_kv_pool.mem_usage * 2**30)
     pool = partial(runner.memory_saver_adapter.region, GPU_MEMORY_TYPE_KV_CACHE)
-    memory.allocate_windows(cache_bytes, pool, _budget)
+    memory.allocate_windows(cache_bytes, pool, _reserved)
     state.recent_window = memory.state()
     announce_window(state, patches.logger)
 

@@ -6,6 +6,7 @@ TESTED_VERSIONS = ("0.35", "0.36")
 REPORT_METHOD = "kvq_report"  # what the server calls on each worker
 # What the engine's core calls on each.
 NEED_METHOD, PROBE_METHOD, REFIT_METHOD = "kvq_refit_need", "kvq_probe", "kvq_refit"
+LIMIT_METHOD = "kvq_most_requests"
 
 # Named by path, so that vLLM imports only the backends that it considers.
 BACKENDS = {
@@ -31,7 +32,7 @@ def register() -> None:
         return
     from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
-    from kvq_plugin.engines.vllm import engine_core, formats, worker
+    from kvq_plugin.engines.vllm import admission, engine_core, formats, worker
 
     for name, path in (BACKENDS | MODEL_BACKENDS).items():
         backend = AttentionBackendEnum.__members__.get(name)
@@ -41,3 +42,4 @@ def register() -> None:
     formats.register()
     worker.install_hooks()
     engine_core.install_hooks()
+    admission.install_hooks()

@@ -34,7 +34,7 @@ def for_layer(layer: Any, config: Any) -> EngineKernels:
         # FlashAttention-3 would otherwise keep room for too many partial results.
         splits = config.attention_config.flash_attn_max_num_splits_for_cuda_graph
         paged = functools.partial(paged_flash_attention, fp8_version, splits * (fp8_version == 3))
-    return EngineKernels(functools.partial(flash_attention, version), paged)
+    return EngineKernels(functools.partial(flash_attention, version), paged, fp8_version == 4)
 
 
 def _fp8_version(heads: dict[str, int], softmax: Softmax) -> Any:

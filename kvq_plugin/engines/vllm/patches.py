@@ -14,6 +14,9 @@ from kvq_plugin.engines.patch import Patch, wrapped
 _RUNNER, _V1 = "worker.model_runner", "vllm.v1"
 CORE, _SCHEDULER = f"{_V1}.engine.core:EngineCore", f"{_V1}.core.sched.scheduler:Scheduler"
 WORKER_INIT = f"{_V1}.worker.worker_base:WorkerBase.__init__"
+BATCH_DEFAULTS = (
+    "vllm.engine.arg_utils:EngineArgs._set_default_max_num_seqs_and_batched_tokens_args"
+)
 
 START = (
     Patch(WORKER_INIT, "self ...", "finds each worker, whatever its class"),
@@ -74,6 +77,10 @@ ATTENTION = (
         "describes the step",
     ),
 )
+ADMISSION = (
+    Patch(BATCH_DEFAULTS, "self ...", "tells whether the operator chose how many requests run"),
+    Patch(f"{CORE}._initialize_kv_caches", "self vllm_config", "limits them to the windows"),
+)
 
 # Of each backend's implementation.
 WRITE = Patch("do_kv_cache_update", "self layer key value kv_cache slot_mapping", "kvq's write")
@@ -102,9 +109,8 @@ def problem_in(stock_class: type, patch: Patch) -> str | None:
 
 def around(worker: Any, target: str, handler: Callable[..., Any]) -> None:
     """`handler` takes the stock method, and then its arguments. The target must be listed above."""
-    assert any(
-        one.target == target for one in (*START, *COUNTING, *WEIGHT_UPDATES, *REFITS, *ATTENTION)
-    )
+    features = (START, COUNTING, WEIGHT_UPDATES, REFITS, ATTENTION, ADMISSION)
+    assert any(one.target == target for feature in features for one in feature)
     path, _, name = target.rpartition(".")
     owner = _find(worker, path)
     setattr(owner, name, wrapped(getattr(owner, name), handler))

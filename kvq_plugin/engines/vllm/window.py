@@ -11,12 +11,10 @@ from kvq_plugin.runtime.worker import WorkerRuntime
 
 def follow(worker: Any, runtime: WorkerRuntime) -> None:
     """Once the model is loaded. The runtime loses its attention if the self-test fails."""
-    available = []
 
     def leave_room(measure: Callable[..., int], *args: Any, **options: Any) -> int:
-        available.append(measure(*args, **options))
-        windows = runtime.attention.window_bytes(available[-1]) if runtime.attention else 0
-        return int(available[-1] - windows)
+        available = measure(*args, **options)
+        return int(available - (runtime.attention.reserve(available) if runtime.attention else 0))
 
     def allocate(kv_cache_config: Any, *_: Any, **__: Any) -> None:
         if not (memory := runtime.attention):
@@ -24,7 +22,7 @@ def follow(worker: Any, runtime: WorkerRuntime) -> None:
         # Each entry states the size of the one allocation. A block override can make that smaller.
         sizes = [tensor.size for tensor in kv_cache_config.kv_cache_tensors]
         pool = partial(worker._maybe_get_memory_pool_context, tag="kv_cache")
-        memory.allocate_windows(max(sizes, default=0), pool, available[-1] if available else None)
+        memory.allocate_windows(max(sizes, default=0), pool)
         runtime.state.recent_window = memory.state()
         announce_window(runtime.state, runtime.logger)
 

@@ -20,6 +20,7 @@ from kvq_plugin.engines.settings import (
     fits_own_profile,
     is_profile_default,
     is_profile_required,
+    may_lengthen_window,
     profile_path,
     recent_tokens,
     sampling_percent,
@@ -27,9 +28,11 @@ from kvq_plugin.engines.settings import (
 from kvq_plugin.engines.startup import LORA, StartFacts, Startup, require_real_weights
 from kvq_plugin.engines.transfer import require_agreed_profile
 from kvq_plugin.engines.vllm import (
+    LIMIT_METHOD,
     NEED_METHOD,
     REPORT_METHOD,
     TESTED_VERSIONS,
+    admission,
     compile_cache,
     formats,
     patches,
@@ -92,12 +95,16 @@ class WorkerHooks:
             model_revision=model.revision,
         )
         setattr(worker, REPORT_METHOD, self._runtime.report)
+        setattr(worker, LIMIT_METHOD, self._most_requests)
         setattr(worker, NEED_METHOD, lambda: (False, 0))  # until kvq follows its weights
         if self._can_follow(patches.START, "only writes the cache"):
             after(worker, "worker.load_model", self._after_load_model)
         elif self._has_quantized_cache and (is_profile_required() or self._needs_profile()):
             cause = patches.problem(patches.START, worker)
             raise InputError(f"kvq cannot apply a profile: {cause}. {REMEDY}")
+
+    def _most_requests(self) -> int | None:
+        return self._runtime.attention.most_requests() if self._runtime.attention else None
 
     def _needs_profile(self) -> bool:
         format = formats.CACHE_DTYPES.get(self._config.cache_config.cache_dtype)
@@ -283,6 +290,8 @@ class WorkerHooks:
             may_refit=self._may_refit,
             attention=self._attention,
             recent_tokens=self._recent_tokens,
+            may_lengthen_window=may_lengthen_window(),
+            may_limit_requests=admission.may_limit(self._config),
             sampling_percent=self._sampling_percent,
             max_requests=scheduler.max_num_seqs,
             batch_tokens=scheduler.max_num_batched_tokens,

@@ -11,7 +11,7 @@ from kvq_plugin.ops.cache.checks import check_cache_pair, check_rows, check_scal
 from kvq_plugin.ops.cache.view import PagedCache
 from kvq_plugin.ops.checks import require_float, require_no_overlap, require_one_device
 
-MAX_HEAD_SIZE = 512
+MAX_HEAD_SIZE, MAX_ROPE_SIZE = 512, 64
 MAX_TREE_TOKENS = 32
 PACK = 8  # channels that the kernels move at once
 QUERY_PACK = 4
@@ -32,9 +32,10 @@ def check_decode(
     recent_spans: Tensor | None,
     ancestors: Tensor | None,
     older_lse: Tensor | None,
+    is_latent: bool,
 ) -> None:
     require_one_device({"query": query, "key_cache": cache.key})
-    _check_sequences(cache, block_table)
+    _check_sequences(cache, block_table, is_latent * MAX_ROPE_SIZE)
     batch, (kv_heads, head_size) = block_table.shape[0], cache.head_shape(K)
     _, value_size = cache.head_shape(V)
     _check_integers(seq_lens, "seq_lens", (batch,), query=query)
@@ -154,8 +155,12 @@ def _require_aligned(rows: Tensor, name: str, width: int) -> None:
         )
 
 
-def _check_heads(rows: Tensor, name: str) -> None:
-    if 0 in rows.shape[1:] or rows.shape[-1] > MAX_HEAD_SIZE or rows.shape[-1] % PACK:
+def _check_heads(rows: Tensor, name: str, extra_channels: int = 0) -> None:
+    if (
+        0 in rows.shape[1:]
+        or rows.shape[-1] > MAX_HEAD_SIZE + extra_channels
+        or rows.shape[-1] % PACK
+    ):
         raise ValueError(
             f"{name} must have heads whose size is a multiple of 8, up to 512, "
             f"not {list(rows.shape)}"
@@ -163,14 +168,14 @@ def _check_heads(rows: Tensor, name: str) -> None:
     _require_aligned(rows, name, PACK)
 
 
-def _check_sequences(cache: PagedCache, block_table: Tensor) -> None:
+def _check_sequences(cache: PagedCache, block_table: Tensor, extra_channels: int = 0) -> None:
     caches = {"key_cache": cache.key, "value_cache": cache.value}
     scales = {"k_scale": cache.k_scale, "v_scale": cache.v_scale}
     require_one_device({**caches, "block_table": block_table, **scales})
     cache.check()
     for (name, codes), (scale_name, scale) in zip(caches.items(), scales.items(), strict=True):
         if cache.format.values_per_byte == 1:
-            _check_heads(codes, name)
+            _check_heads(codes, name, extra_channels)
         check_scale(scale, scale_name, codes.shape[-2])
     check_cache_pair(*caches.items())
     has_rows = block_table.dim() == 2 and (block_table.stride(1) == 1 or block_table.shape[1] <= 1)

@@ -42,9 +42,9 @@ def _unpack(
     *rest: Any,
 ) -> tuple[Any, ...]:
     """The public arguments come first in the schema. They name an FP8 format by its dtype."""
-    private = (*rest[4:], *[None] * 6)  # Trailing defaults are left out.
+    private = (*rest[4:], *[None] * 8)  # Trailing defaults are left out.
     query_starts, recent, spans, vector_scales, recent_scales, format_id = private[:6]
-    local_chunk, ancestors, older_lse = private[6:9]
+    local_chunk, ancestors, older_lse, _, is_latent = private[6:11]
     softmax = Softmax(*rest[:4])._replace(local_chunk=local_chunk)
     format = format_of(key_cache.dtype, "key_cache") if format_id is None else BY_ID[format_id]
     cache = PagedCache(format, key_cache, value_cache, k_scale, v_scale, vector_scales)
@@ -60,6 +60,7 @@ def _unpack(
         spans,
         ancestors,
         older_lse,
+        bool(is_latent),
     )
 
 
@@ -69,7 +70,8 @@ define_op(
     "float softmax_scale, int? sliding_window, float? softcap, Tensor? sinks, "
     "Tensor? query_starts, Tensor? recent, Tensor? recent_spans, Tensor? vector_scales=None, "
     "Tensor? recent_scales=None, int? format_id=None, int? local_chunk=None, "
-    "Tensor? ancestors=None, Tensor? older_lse=None) -> ()",
+    "Tensor? ancestors=None, Tensor? older_lse=None, bool is_chained=False, "
+    "bool is_latent=False) -> ()",
     check=checks.check_decode,
     reference=reference.decode_attention,
     unpack=_unpack,
@@ -85,19 +87,39 @@ def decode(
     window: RecentWindow | None = None,
     spans: Tensor | None = None,
     older_lse: Tensor | None = None,
+    *,
+    is_chained: bool = False,
+    is_latent: bool = False,
 ) -> None:
     """Fills `output`, [tokens, heads, head_size]. `spans` comes from the op `write_recent`.
 
     With `older_lse`, [heads, tokens], `output` already holds the attention to the keys before the
-    sliding window, and the result is the attention to both.
+    sliding window, and the result is the attention to both. If it `is_chained`, the last launch was
+    a chained `write_recent`, and this one starts before that ends. If the cache `is_latent`, its
+    V is a view of K's first channels, and each byte is read once.
     """
     ring, recent_scales = (window.ring, window.vector_scales) if window else (None, None)
     block_table, seq_lens, query_starts, query_tokens, ancestors = sequences
     torch.ops.kvq.decode_attention.default(
         query, output, cache.key, cache.value, block_table, seq_lens, cache.k_scale, cache.v_scale,
         query_tokens, *softmax[:4], query_starts, ring, spans, cache.vector_scales, recent_scales,
-        cache.format.id, softmax.local_chunk, ancestors, older_lse,
+        cache.format.id, softmax.local_chunk, ancestors, older_lse, is_chained, is_latent,
     )  # fmt: skip
+
+
+def query_rows(query: Tensor) -> Tensor:
+    """A public op's query as [tokens, heads, head_size]."""
+    if query.dim() not in (3, 4) or 0 in query.shape[1:]:
+        raise ValueError(
+            "query must be [batch, heads, head_size] or [batch, tokens, heads, head_size], "
+            f"not {list(query.shape)}"
+        )
+    rows = query.flatten(0, -3)
+    # The kernel loads several channels at once, and Q is small.
+    is_shifted = not torch.compiler.is_compiling() and rows.storage_offset() % checks.QUERY_PACK
+    if is_shifted or not checks.has_aligned_rows(rows, checks.QUERY_PACK):
+        return rows.clone(memory_format=torch.contiguous_format)
+    return rows
 
 
 def decode_attention(
@@ -124,17 +146,8 @@ def decode_attention(
     `sliding_window` is how many keys a query sees, its own included. `sinks` has a logit a head.
     With `steps`, the caches hold kvq4's codes, and those are their vector scales.
     """
-    if query.dim() not in (3, 4) or 0 in query.shape[1:]:
-        raise ValueError(
-            "query must be [batch, heads, head_size] or [batch, tokens, heads, head_size], "
-            f"not {list(query.shape)}"
-        )
+    rows = query_rows(query)
     check_cache_dims(value_cache, "value_cache")
-    rows = query.flatten(0, -3)
-    # The kernel loads several channels at once, and Q is small.
-    is_shifted = not torch.compiler.is_compiling() and rows.storage_offset() % checks.QUERY_PACK
-    if is_shifted or not checks.has_aligned_rows(rows, checks.QUERY_PACK):
-        rows = rows.clone(memory_format=torch.contiguous_format)
     key_cache = typed_as(key_cache, fp8_dtype, "key_cache")
     value_cache = typed_as(value_cache, fp8_dtype, "value_cache")
     format = format_of(key_cache.dtype, "key_cache") if steps is None else KVQ4

@@ -1,7 +1,8 @@
 """Prefill in 16 bits, through an engine's own kernel.
 
 New tokens attend to each other unrounded, and cached ones are dequantised into a workspace. The
-results of several launches for the same queries are joined by their log-sum-exps.
+results of several launches for the same queries are joined by their log-sum-exps. Most of a long
+prefix can instead stay in the cache, for the engine's FP8 kernel.
 """
 
 import math
@@ -12,6 +13,8 @@ import torch
 from torch import Tensor
 
 from kvq_plugin.ops.attention import checks, reference
+from kvq_plugin.ops.attention.decode import Sequences
+from kvq_plugin.ops.attention.joined import PagedKernel
 from kvq_plugin.ops.attention.prefill_plan import Call, Lookahead, Varlen
 from kvq_plugin.ops.attention.softmax import Softmax
 from kvq_plugin.ops.cache.view import READ_SCHEMA, PagedCache
@@ -51,8 +54,10 @@ def prefill_attention(
     kernel: Kernel,
     workspace: Tensor,
     has_feedback: Tensor | None,
+    query_codes: Tensor | None = None,
+    paged_kernel: PagedKernel | None = None,
 ) -> None:
-    """`workspace` is bytes, [K or V, size]."""
+    """`workspace` is bytes, [K or V, size]. The last two serve the calls with older keys."""
     unmasked = Softmax(softmax.scale, None, softmax.cap, None)  # A sink counts once.
     for call in calls:
         if call.pieces is None:
@@ -67,7 +72,17 @@ def prefill_attention(
                 keys, values, has_feedback,
             )  # fmt: skip
         queries, result = query[call.queries], output[call.queries]
-        if call.varlen.is_causal:
+        if older := call.older:
+            assert query_codes is not None
+            assert paged_kernel
+            near = softmax._replace(sliding_window=older.nearest)
+            lse = kernel(queries, keys, values, result, call.varlen, near)
+            starts, most = call.varlen.query_starts, call.varlen.most_queries
+            sequences = Sequences(block_table[older.sequences], older.seq_lens, starts, most)
+            part = torch.empty_like(result)
+            part_lse = paged_kernel(query_codes[call.queries], part, cache, sequences, unmasked)
+            lse = _join(result, lse, part, part_lse)
+        elif call.varlen.is_causal:
             lse = kernel(queries, keys, values, result, call.varlen, softmax)
         else:
             part = torch.empty_like(result)
@@ -87,8 +102,7 @@ def add_sinks(output: Tensor, lse: Tensor, sinks: Tensor | None) -> Tensor:
 
 
 def _join(output: Tensor, lse: Tensor, part: Tensor, part_lse: Tensor) -> Tensor:
-    share = torch.sigmoid(part_lse - lse).T[..., None]
-    output.mul_(1 - share).addcmul_(part, share)
+    output.lerp_(part, torch.sigmoid(part_lse - lse).T[..., None].to(output.dtype))
     return lse.logaddexp(part_lse)
 
 

@@ -4,8 +4,8 @@ Sequences share a workspace as far as they fit, and a longer prefix passes throu
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from dataclasses import dataclass, replace
+from itertools import accumulate, groupby, pairwise
 from typing import NamedTuple
 
 import torch
@@ -59,6 +59,21 @@ class Lookahead(NamedTuple):
     varlen: Varlen
 
 
+class LongPrefix(NamedTuple):
+    """After so many cached tokens, a query reads only its nearest keys in 16 bits."""
+
+    cached: int = 16384  # With fewer, joining two results takes what the FP8 kernel saves.
+    nearest: int = 1024
+
+
+class Older(NamedTuple):
+    """The keys before each query's nearest, as in joined.py."""
+
+    sequences: slice
+    seq_lens: Tensor
+    nearest: int
+
+
 @dataclass(frozen=True)
 class Call:
     """One that is not causal adds to the call before it."""
@@ -68,6 +83,7 @@ class Call:
     varlen: Varlen
     pieces: Tensor | None  # None where no sequence has a cached prefix
     lookahead: Lookahead | None
+    older: Older | None = None
 
 
 def plan_calls(
@@ -80,6 +96,29 @@ def plan_calls(
     if size := softmax.local_chunk:
         chunks = [part for chunk in chunks for part in _cut(chunk, size)]
     return [_call(pieces, device) for pieces in _grouped(chunks, capacity, softmax)]
+
+
+def plan_joined_calls(
+    chunks: Sequence[Chunk], capacity: int, softmax: Softmax, device: torch.device, long: LongPrefix
+) -> list[Call]:
+    """Leaves most of each long prefix in the cache. `softmax` must see the whole context."""
+    calls, near = [], softmax._replace(sliding_window=long.nearest)
+    # Chunks share a call only if their rows of the block table follow each other.
+    runs = groupby(
+        enumerate(chunks), lambda one: (one[1].context >= long.cached, one[1].sequence - one[0])
+    )
+    for (is_long, _), numbered in runs:
+        run = [chunk for _, chunk in numbered]
+        if not is_long:
+            calls += plan_calls(run, capacity, softmax, device)
+            continue
+        room = max(capacity, *(chunk.tokens + long.nearest for chunk in run))
+        for pieces in _grouped(run, room, near):
+            own = [piece.chunk for piece in pieces]
+            (lengths,) = on_device(device, [x.context + x.tokens - long.nearest for x in own])
+            older = Older(slice(own[0].sequence, own[-1].sequence + 1), lengths, long.nearest)
+            calls.append(replace(_call(pieces, device), older=older))
+    return calls
 
 
 def _cut(chunk: Chunk, size: int) -> Iterator[Chunk]:

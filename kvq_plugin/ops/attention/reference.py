@@ -25,6 +25,7 @@ def decode_attention(
     recent_spans: Tensor | None,
     ancestors: Tensor | None,
     older_lse: Tensor | None,
+    is_latent: bool,
 ) -> None:
     batch = len(seq_lens)
     starts = (

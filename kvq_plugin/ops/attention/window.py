@@ -22,14 +22,22 @@ from kvq_plugin.ops.registry import define_op
 
 DEFAULT_TOKENS, MAX_TOKENS = 32, 1024
 
+# If it is chained, it starts before the last launch ends. That must be the cache's write, and the
+# outputs must have been allocated before it.
 define_op(
     f"write_recent(Tensor key, Tensor value, {READ_SCHEMA}, Tensor(a!) recent, "
     "Tensor(b!) contents, Tensor(c!)? recent_scales, Tensor(d!) recent_spans, Tensor leases, "
     "Tensor block_table, Tensor seq_lens, Tensor query_starts, int query_tokens, Tensor slots, "
-    "int skip_slot, Tensor? has_feedback, Tensor(e!)? older_lens=None) -> ()",
+    "int skip_slot, Tensor? has_feedback, Tensor(e!)? older_lens=None, "
+    "bool is_chained=False) -> ()",
     check=checks.check_write_recent,
     reference=reference.write_recent,
-    unpack=lambda key, value, *rest: (key, value, PagedCache.from_arguments(*rest[:6]), *rest[6:]),
+    unpack=lambda key, value, *rest: (
+        key,
+        value,
+        PagedCache.from_arguments(*rest[:6]),
+        *rest[6:19],  # all but `is_chained`, which changes no result
+    ),
 )
 
 

@@ -8,7 +8,13 @@ from itertools import pairwise
 from torch import Tensor
 
 from kvq_plugin.ops.attention.decode import Sequences
-from kvq_plugin.ops.attention.prefill_plan import Call, Chunk, plan_calls
+from kvq_plugin.ops.attention.prefill_plan import (
+    Call,
+    Chunk,
+    LongPrefix,
+    plan_calls,
+    plan_joined_calls,
+)
 from kvq_plugin.ops.attention.softmax import Softmax
 from kvq_plugin.ops.cache.reference import NO_SKIP
 
@@ -43,11 +49,14 @@ class Batch:
             self.ancestors,
         )
 
-    def prefill_calls(self, capacity: int, softmax: Softmax, *, sees_images: bool) -> list[Call]:
-        kind = (capacity, softmax.sliding_window, softmax.local_chunk, sees_images)
+    def prefill_calls(
+        self, capacity: int, softmax: Softmax, long: LongPrefix | None, *, sees_images: bool
+    ) -> list[Call]:
+        kind = (capacity, softmax.sliding_window, softmax.local_chunk, long, sees_images)
         if kind not in self._calls:
             chunks = [one if sees_images else one._replace(images=()) for one in self.chunks]
-            self._calls[kind] = plan_calls(chunks, capacity, softmax, self.seq_lens.device)
+            step = (chunks, capacity, softmax, self.seq_lens.device)
+            self._calls[kind] = plan_joined_calls(*step, long) if long else plan_calls(*step)
         return self._calls[kind]
 
 

@@ -1,7 +1,11 @@
-"""Times the two ways to read an FP8 cache on this card, and finds where the joined one wins."""
+"""Times the two ways to read an FP8 cache on this card, and finds where the joined one wins.
+
+Each time is of all of a layer's launches, since the joined way also has to round Q.
+"""
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -9,11 +13,12 @@ import torch
 from torch import Tensor
 
 from kvq_plugin.formats.cache_format import K, V
-from kvq_plugin.ops.attention.decode import Sequences, decode
-from kvq_plugin.ops.attention.joined import PagedKernel, decode_joined
+from kvq_plugin.ops.attention.prefill_plan import LongPrefix
 from kvq_plugin.ops.attention.softmax import Softmax
-from kvq_plugin.ops.attention.window import RecentWindow
+from kvq_plugin.ops.attention.window import RecentWindow, WindowShape
 from kvq_plugin.ops.cache.view import PagedCache
+from kvq_plugin.runtime.attention.batch import Batch
+from kvq_plugin.runtime.attention.layer import EngineKernels, LayerAttention
 from kvq_plugin.runtime.facts import WorkerFacts
 
 _CONTEXT = 4096  # A captured graph serves every length, so only its batch size can choose.
@@ -26,6 +31,7 @@ _MARGIN = 0.98  # The joined way is the less accurate, so it must win by more th
 class Choice(NamedTuple):
     joined_from: int | None  # the fewest decoded requests for which it is used
     reason: str
+    long_prefix: LongPrefix | None = None  # for which prefill uses it
 
 
 class _Timing(NamedTuple):
@@ -39,14 +45,14 @@ def measure(
     query: Tensor,
     cache: PagedCache,
     softmax: Softmax,
-    window: RecentWindow,
-    kernel: PagedKernel,
+    layer: LayerAttention,
+    kernels: EngineKernels,
 ) -> Choice:
     """On random codes. `query` and `cache` are a layer's, and give only their shapes."""
     context = min(_CONTEXT, worker.max_model_len)
     batches = sorted({min(one, worker.max_requests) for one in _BATCHES}, reverse=True)
     with torch.random.fork_rng([query.device]):  # An engine has seeded it.
-        shared = (worker, context, query, _random_like(cache), softmax, window, kernel)
+        shared = (worker, context, query, _random_like(cache), softmax, layer, kernels)
         timings = map(functools.partial(_time, *shared), batches)
         largest = next(timings)
         wins = [largest, *takewhile(_is_win, timings)] if _is_win(largest) else []
@@ -77,32 +83,45 @@ def _time(
     like: Tensor,
     cache: PagedCache,
     softmax: Softmax,
-    window: RecentWindow,
-    kernel: PagedKernel,
+    layer: LayerAttention,
+    kernels: EngineKernels,
     requests: int,
 ) -> _Timing:
     tokens, device = worker.decode_tokens, like.device
     query = like.new_empty(requests * tokens, *like.shape[1:]).normal_()
-    codes = query.to(cache.format.dtype)
-    output = query.new_empty(*query.shape[:2], cache.head_shape(V)[1])
+    key, value = (like.new_empty(len(query), *cache.head_shape(side)).normal_() for side in (K, V))
+    output = query.new_empty(*query.shape[:2], value.shape[-1])
     shape = (_LAUNCHES, requests, -(-context // cache.page_size))
     tables = torch.empty(shape, dtype=torch.int32, device=device).random_(len(cache.key))
     lengths = tables.new_full((requests,), context)
     starts = torch.arange(requests + 1, dtype=torch.int32, device=device) * tokens
-    spans, older_lens = tables.new_zeros(requests, 2), (lengths - window.tokens).clamp_min(0)
-    steps = [Sequences(table, lengths, starts, tokens) for table in tables]
+    slots = torch.arange(len(query), device=device)
+    steps = [
+        Batch(
+            block_table=table,
+            seq_lens=lengths,
+            query_starts=starts,
+            slots=slots,
+            query_tokens=tokens,
+            decodes=range(requests),
+            decode_tokens=tokens,
+        )
+        for table in tables
+    ]
+    window = RecentWindow.stack(
+        1, requests, worker.recent_tokens, WindowShape(cache.format, *key.shape[1:]), device
+    )[0]
+    window.ring.zero_()
+    window.contents[:] = torch.tensor([1, max(context - window.tokens, 0), context])
+    leases = lengths.new_tensor([(row, 1) for row in range(requests)])
 
-    def own() -> None:
+    def launches(joined_from: int | None) -> None:
+        copy = replace(layer, stats=None, window=window, leases=leases, joined_from=joined_from)
         for step in steps:
-            decode(query, output, cache, step, softmax, window, spans)
+            copy.forward(query, key, value, output, cache, softmax, step, kernels)
 
-    def joined() -> None:
-        for step in steps:
-            decode_joined(
-                query, codes, output, cache, step, softmax, window, spans, older_lens, kernel
-            )
-
-    return _Timing(requests, _microseconds(own), _microseconds(joined))
+    own, joined = (_microseconds(functools.partial(launches, one)) for one in (None, 1))
+    return _Timing(requests, own, joined)
 
 
 def _microseconds(launches: Callable[[], None]) -> float:

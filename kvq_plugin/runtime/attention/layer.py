@@ -16,6 +16,7 @@ from kvq_plugin.ops.attention import joined
 from kvq_plugin.ops.attention.checks import PACK, has_aligned_rows
 from kvq_plugin.ops.attention.decode import decode
 from kvq_plugin.ops.attention.prefill import Kernel, prefill_attention
+from kvq_plugin.ops.attention.prefill_plan import LongPrefix
 from kvq_plugin.ops.attention.softmax import Softmax
 from kvq_plugin.ops.attention.window import RecentWindow
 from kvq_plugin.ops.cache.op import read_kv
@@ -30,6 +31,7 @@ from kvq_plugin.shaping.tables import ShapingTables
 class EngineKernels(NamedTuple):
     prefill: Kernel
     paged: joined.PagedKernel | None = None  # It reads FP8, if the engine has one for this card.
+    is_paged_faster: bool = False  # than the 16-bit one, at prefill
 
 
 class _Filled(NamedTuple):
@@ -38,6 +40,7 @@ class _Filled(NamedTuple):
     window: RecentWindow
     spans: Tensor  # its row, and the first position that the row holds
     older_lens: Tensor  # its tokens before the window
+    leases: Tensor
 
 
 @dataclass(kw_only=True)
@@ -61,6 +64,7 @@ class LayerAttention:
     leases: Tensor | None = None
 
     joined_from: int | None = None  # the fewest decoded sequences that the engine's kernel serves
+    long_prefix: LongPrefix | None = None  # that it serves in prefill
     has_attended: bool = False
     fallback_reason: str | None = None  # of the last step that went to the engine's kernel
     _filled: _Filled | None = None
@@ -95,6 +99,11 @@ class LayerAttention:
             return cause
         return None if kernels.paged else "no FP8 kernel of the engine's can be joined here"
 
+    def may_join_prefill(self, cache: PagedCache, softmax: Softmax, kernels: EngineKernels) -> bool:
+        """Rounding Q costs little only under a profile, and a sliding window has no long prefix."""
+        is_suited = kernels.is_paged_faster and self.tables and not softmax.sliding_window
+        return bool(is_suited) and not self.joining_obstacle(cache, softmax, kernels)
+
     def forward(
         self,
         query: Tensor,
@@ -117,7 +126,9 @@ class LayerAttention:
         query, key, value = (
             x if has_aligned_rows(x, PACK) else x.contiguous() for x in (query, key, value)
         )
-        codes, joins = None, self._joins(cache, softmax, batch, kernels)
+        codes = None
+        joins = self._joins(cache, softmax, batch, kernels) or self._has_long_prefix(batch)
+        reserved = None if is_written else self._reserve(batch)
         if joins and self.tables:
             shaped_query, shaped_key = query.new_empty(query.shape), key.new_empty(key.shape)
             codes = write_shaped_kv(
@@ -132,7 +143,7 @@ class LayerAttention:
             )  # fmt: skip
         if joins and not self.tables:
             codes = query.clamp(-E4M3.max, E4M3.max).to(E4M3.dtype)
-        self.attend(query, key, value, output, cache, softmax, batch, kernels, codes)
+        self.attend(query, key, value, output, cache, softmax, batch, kernels, codes, reserved)
 
     def attend(
         self,
@@ -145,23 +156,33 @@ class LayerAttention:
         batch: Batch,
         kernels: EngineKernels,
         query_codes: Tensor | None = None,
+        reserved: _Filled | None = None,
     ) -> None:
         """`key` and `value` are the step's new tokens, unrounded. The cache has them already.
 
-        With Q in FP8 too, the engine's kernel reads the tokens before the recent window.
+        With Q in FP8 too, the engine's kernel reads the tokens before the recent window. With
+        what was `reserved` before the cache's write, each launch starts before the last one ends.
         """
         self.has_attended = True
-        self._filled = self._fill_window(key, value, cache, batch)
+        self._filled, is_chained = reserved or self._reserve(batch), reserved is not None
+        if self._filled:
+            self._fill_window(self._filled, key, value, cache, batch, is_chained)
         if batch.decodes:
-            self._decode(query, query_codes, output, cache, softmax, batch, kernels)
+            joins = query_codes is not None and self._joins(cache, softmax, batch, kernels)
+            codes = query_codes if joins else None
+            self._decode(query, codes, output, cache, softmax, batch, kernels, is_chained)
         if batch.chunks:
             calls = batch.prefill_calls(
-                self.workspace_tokens, softmax, sees_images=self.sees_images
+                self.workspace_tokens, softmax, self.long_prefix, sees_images=self.sees_images
             )
             prefill_attention(
                 query, key, value, output, cache, batch.block_table, calls, softmax,
-                kernels.prefill, self.workspace, self.has_feedback,
+                kernels.prefill, self.workspace, self.has_feedback, query_codes, kernels.paged,
             )  # fmt: skip
+
+    def _has_long_prefix(self, batch: Batch) -> bool:
+        long = self.long_prefix
+        return long is not None and any(chunk.context >= long.cached for chunk in batch.chunks)
 
     def _joins(
         self, cache: PagedCache, softmax: Softmax, batch: Batch, kernels: EngineKernels
@@ -181,6 +202,7 @@ class LayerAttention:
         softmax: Softmax,
         batch: Batch,
         kernels: EngineKernels,
+        is_chained: bool,
     ) -> None:
         if (filled := (self.writer or self)._filled) is None:
             decode(query, output, cache, batch.decoded, softmax)
@@ -188,7 +210,7 @@ class LayerAttention:
         decodes = slice(batch.decodes.start, batch.decodes.stop)
         recent = (filled.window, filled.spans[decodes])
         if codes is None or kernels.paged is None:
-            decode(query, output, cache, batch.decoded, softmax, *recent)
+            decode(query, output, cache, batch.decoded, softmax, *recent, is_chained=is_chained)
             return
         # Beside keys with offsets, Q's rounding shifts all logits alike. Both parts must have that.
         query = query if self.tables else codes.to(query.dtype)
@@ -197,16 +219,27 @@ class LayerAttention:
             filled.older_lens[decodes], kernels.paged,
         )  # fmt: skip
 
-    def _fill_window(
-        self, key: Tensor, value: Tensor, cache: PagedCache, batch: Batch
-    ) -> _Filled | None:
-        if (window := self.window) is None or self.leases is None:
+    def _reserve(self, batch: Batch) -> _Filled | None:
+        if self.window is None or self.leases is None:
             return None
         leases = self.leases[: len(batch.seq_lens)]
-        spans, older_lens = torch.empty_like(leases), torch.empty_like(batch.seq_lens)
+        return _Filled(
+            self.window, torch.empty_like(leases), torch.empty_like(batch.seq_lens), leases
+        )
+
+    def _fill_window(
+        self,
+        filled: _Filled,
+        key: Tensor,
+        value: Tensor,
+        cache: PagedCache,
+        batch: Batch,
+        is_chained: bool,
+    ) -> None:
+        window, spans, older_lens, leases = filled
         torch.ops.kvq.write_recent.default(
             key, value, *cache.arguments(), window.ring, window.contents, window.vector_scales,
             spans, leases, batch.block_table, batch.seq_lens, batch.query_starts,
             batch.query_tokens, batch.slots, batch.padding_slot, self.has_feedback, older_lens,
+            is_chained,
         )  # fmt: skip
-        return _Filled(window, spans, older_lens)

@@ -20,11 +20,13 @@ def test_auto_fits_and_serves_it_on_two_ranks_with_a_sliding_pool_chunks_and_pre
     flags += ["--chunked-prefill-size=64", "--tp=2"]
     store = {"KVQ_PROFILE_DIR": str(tmp_path / "store"), "SGLANG_CPU_OMP_THREADS_BIND": "0|1"}
     store["KVQ_SAMPLING_PERCENT"] = "10"  # Two samples a layer would be too noisy.
+    store["KVQ_RECENT_TOKENS"] = ""
     with serving(model, tmp_path / "log", *flags, backend="fa3", **store) as server:
-        replies = reuse_rows(server, TOKENS * 3, 90, key="secret")
+        replies = reuse_rows(server, TOKENS * 10, 300, key="secret")
         status = get(server, "status")
     assert [layer["cache_format"] for layer in status["layers"]] == ["kvq4"] * 2
     assert (status["recent_window"]["share"], status["warnings"]) == (1, [])
+    assert status["recent_window"]["tokens"] == 128
     live_errors = [layer["live_error"] for layer in status["layers"]]
     assert all(one["drift"] < 2 for one in live_errors), live_errors
     errors = errors_of(model, *replies)

@@ -209,7 +209,7 @@ def test_the_cache_shrinks_by_the_windows_and_the_workspace(
     runner, monkeypatch, mode, backend, takes_room
 ):
     monkeypatch.setenv("KVQ_ATTENTION", mode)
-    monkeypatch.setattr(window, "_budget", None)
+    monkeypatch.setattr(window, "_reserved", None)
     with overridden(attention_backend=backend):
         left = window.leave_room(lambda *_: 2**30, runner.kv_cache_configurator, 0)
     # Three layers have two heads of 64, for K and V in 16 bits.

@@ -57,7 +57,8 @@ def test_the_kernels_are_the_cards_whichever_the_backend_and_the_version(monkeyp
     monkeypatch.setattr(vllm, "__version__", "0.99.1")
     layer = add_layer(config := make_config(), backend)
     assert reasons(config) == [None]
-    assert [kernel.args[0] for kernel in layer.impl.kvq.kernels] == [3, reads_fp8]
+    assert [kernel.args[0] for kernel in layer.impl.kvq.kernels[:2]] == [3, reads_fp8]
+    assert layer.impl.kvq.kernels.is_paged_faster == (reads_fp8 == 4)
 
 
 def test_a_language_model_with_a_copy_of_the_configuration_gets_a_key_of_its_own(model):

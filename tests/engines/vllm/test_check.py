@@ -36,6 +36,9 @@ NIXL = '{"kv_connector": "NixlConnector", "kv_role": "kv_both"}'
 CASES = {
     "flags": "linear-rope --config c.yaml -tp 4 --kv-cache-dtype-skip-layers 1",
     "kvq4": "KVQ_PROFILE=auto llama --kv-cache-dtype kvq4 -pp 2",
+    "32b, stock": "KVQ_PROFILE=none KVQ_ATTENTION=stock qwen3-32b",
+    "32b": "qwen3-32b --kv-cache-dtype kvq4",
+    "chosen requests": "llama --kv-cache-dtype kvq4 --kv-cache-memory-bytes 1G --max-num-seqs 1024",
     "draft": f"llama --speculative-config '{DRAFT}'",
     "sparse": "sparse-mla",
     "peers": f"KVQ_PROFILE=auto llama --kv-transfer-config '{NIXL}'",
@@ -53,6 +56,14 @@ def outcomes(tmp_path_factory):
     folder = tmp_path_factory.mktemp("check")
     (folder / "c.yaml").write_text("tensor-parallel-size: 2\nkv_cache_memory_bytes: 1G\n")
     return check_all(folder, "vllm", "h100", CASES, MODELS)
+
+
+def test_kvq4_sizes_its_windows_by_the_cache_unless_the_operator_chose(outcomes):
+    stock, ours = (outcomes[name]["capacity"] for name in ("32b, stock", "32b"))
+    print(stock, ours)
+    assert ours["tokens"] > 1.8 * stock["tokens"]
+    assert ours["requests_with_window"] == pytest.approx(ours["tokens"] / 1280, abs=1)
+    assert outcomes["chosen requests"]["capacity"]["requests_with_window"] == 1024
 
 
 def test_vllm_reads_the_flags_and_the_config(outcomes):
@@ -117,6 +128,7 @@ def test_what_would_not_start(outcomes, case, field, cause):
     assert cause in (outcomes[case].get(field) or ""), outcomes[case]
 
 
+@pytest.mark.newest
 def test_the_kubernetes_example_with_a_bundled_profile(tmp_path):
     example = Path(__file__).parents[3] / "configs/kubernetes/vllm.yaml"
     (container,) = next(yaml.safe_load_all(example.read_text()))["spec"]["template"]["spec"][
@@ -138,6 +150,7 @@ def test_the_kubernetes_example_with_a_bundled_profile(tmp_path):
         ("rtx5090", ("FLASHINFER", "FLASH_ATTN", "FLASHINFER")),
     ],
 )
+@pytest.mark.newest
 def test_the_card_decides_the_backend_and_kvq_attends_beside_it(tmp_path, card, backends):
     cases = {"fp8": "llama", "kvq4": "llama --kv-cache-dtype kvq4", "sinks": "sinks"}
     outcomes = check_all(tmp_path, "vllm", card, cases, MODELS)

@@ -52,20 +52,28 @@ def test_the_flag_alone_attends_and_every_wrapped_method_is_as_expected(model):
     on_a_gpu = object.__new__(Worker)
     on_a_gpu.model_runner = worker.model_runner
     features = [one for one in vars(patches).values() if isinstance(one, tuple)]
-    assert len(features) == 6
-    assert [patches.problem(feature, on_a_gpu) for feature in features] == [None] * 6
+    assert len(features) == 7
+    assert [patches.problem(feature, on_a_gpu) for feature in features] == [None] * 7
 
 
 @pytest.mark.parametrize(("cache", "most"), [("fp8", 0.3), ("kvq4", 1)])
 @in_an_engine
 def test_the_default_fits_and_serves(model, tmp_path, cache, most):
-    os.environ |= {"KVQ_PROFILE": "", "KVQ_PROFILE_DIR": str(tmp_path)}
+    os.environ |= {"KVQ_PROFILE": "", "KVQ_PROFILE_DIR": str(tmp_path), "KVQ_RECENT_TOKENS": ""}
     cpu = vllm_on_cpu()
-    engine = cpu.start(model, kv_cache_dtype=cache, max_num_batched_tokens=1024)
+    sizes = {"max_num_batched_tokens": 1024, "max_num_seqs": None, "kv_cache_memory_bytes": 2**22}
+    engine = cpu.start(model, kv_cache_dtype=cache, **sizes)
     assert cpu.error_over_stock(engine, model) < most
     status = cpu.status_of(engine)
     assert [(one.attended_by_kvq, bool(one.steps)) for one in status.layers] == [(True, True)] * 2
     assert (status.warnings, status.profile.path.startswith(str(tmp_path))) == ([], True)
+    scheduler = engine.llm_engine.engine_core.engine_core.scheduler
+    is_limited = scheduler.max_num_active_reqs < scheduler.max_num_running_reqs
+    assert (
+        is_limited
+        == (scheduler.max_num_active_reqs == status.recent_window.requests)
+        == (cache == "kvq4")
+    )
 
 
 @in_an_engine
@@ -88,6 +96,7 @@ def test_the_default_follows_a_trainers_weights(model, tmp_path):
     ],
     ids=lambda one: one.split(",")[0],
 )
+@pytest.mark.newest
 @in_an_engine
 def test_a_planted_fault_leaves_fp8_to_vllms_kernel(model, profiles, fault, cause):
     os.environ["KVQ_PROFILE"] = profiles["fp8"]
@@ -113,9 +122,12 @@ def test_vllms_kernel_is_joined_only_if_it_passes_the_self_test(model, profiles,
     status = cpu.status_of(engine)
     ways = {(layer.attended_by_kvq, layer.joined_from) for layer in status.layers}
     assert ways == {(True, None if is_faulty else 1)}
+    has_fa4 = not importlib.import_module("vllm").__version__.startswith("0.35")
+    assert status.layers[0].prefill_joined_from == (16384 if has_fa4 and not is_faulty else None)
     assert ["kernel failed the self-test" in one for one in status.warnings] == [True] * is_faulty
 
 
+@pytest.mark.newest
 @in_an_engine
 def test_values_far_smaller_than_the_self_tests_own_do_not_fail_it(tmp_path):
     model = save_model(tmp_path / "model", num_hidden_layers=1)
@@ -128,6 +140,7 @@ def test_values_far_smaller_than_the_self_tests_own_do_not_fail_it(tmp_path):
     assert (status.mode, status.warnings) == ("attention", [])
 
 
+@pytest.mark.newest
 @in_an_engine
 def test_a_planted_fault_stops_kvq4(model, profiles):
     os.environ["KVQ_PROFILE"] = profiles["kvq4"]

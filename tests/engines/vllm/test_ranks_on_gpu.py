@@ -100,6 +100,8 @@ def test_a_decode_server_goes_on_from_a_prefill_servers_cache(tmp_path, cache):
         for prompt in prompts:
             asked = {"do_remote_decode": True}
             sent = complete(prefill, prompt, max_tokens=1, kv_transfer_params=asked)
+            # With this, the usage would tell of the prefill server's hits and not of the transfer.
+            sent["kv_transfer_params"].pop("remote_prefill_cached_tokens", None)
             answer = complete(decode, prompt, kv_transfer_params=sent["kv_transfer_params"])
             assert answer["usage"]["prompt_tokens_details"]["cached_tokens"] >= len(prompt) - 1
             replies.append(reply_to(prompt, answer["choices"][0]))

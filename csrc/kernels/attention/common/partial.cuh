@@ -1,33 +1,9 @@
 // Attention over some of a row's keys, in a form that merges with attention over others.
 #pragma once
 
-#include "common/dispatch.cuh"
-#include "common/matrix.cuh"
-#include "kernels/attention/common/schedule.cuh"
+#include "kernels/attention/common/query_row.cuh"
 
 namespace kvq {
-
-// Logits are in units of log 2. A row's maximum starts finite, so that no difference is NaN.
-constexpr float kNoLogit = -1e30f, kLog2E = 1.44269504f;
-
-__device__ inline float fast_exp2(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
-// A query row's token among its sequence's, and its head. `row` counts from the column's first.
-struct QueryRow {
-  int token, head;
-
-  __device__ QueryRow(const AttentionPlan& plan, const Column& column, int row)
-      : token(plan.by_group.divide(column.first_row + row)),
-        head((column.head - token) * plan.work.group + column.first_row + row) {}
-
-  // Where it starts, in Q or in the output.
-  __device__ int64_t element_in(const QueryRows& rows, int first_token) const {
-    return (first_token + token) * rows.token_stride + head * rows.head_stride;
-  }
-};
 
 // Four channels of one row.
 struct Partial {
@@ -74,7 +50,8 @@ struct Partial {
     if (channel >= work.kv.sides[1].head_size) return;
     const QueryRow query(plan, column, row);
     const int64_t element = query.element_in(work.output, first.token) + channel;
-    const float factor = sum == 0.0f ? 0.0f : __fdividef(value_scale, sum);
+    const float sink = work.sinks.data ? load_scale(work.sinks, query.head) * kLog2E : -INFINITY;
+    const float factor = sum == 0.0f ? 0.0f : __fdividef(value_scale, sum + fast_exp2(sink - max));
     Pack<float, kChannels> x;
     x.set(0, float4{values.x * factor, values.y * factor, values.z * factor, values.w * factor});
     dispatch(work.float_type, [&](auto real) {
@@ -83,9 +60,9 @@ struct Partial {
       // Kernels differ in what they leave for a row without keys, so that is never read.
       if (work.older_lse && first.position + query.token >= work.sliding_window) {
         const float lse =
-            work.older_lse[query.head * work.older_lse_stride + first.token + query.token];
+            kLog2E * work.older_lse[query.head * work.older_lse_stride + first.token + query.token];
         const auto older = *reinterpret_cast<const Pack<T, kChannels>*>(address);
-        const float share = __frcp_rn(1.0f + sum * fast_exp2(max - lse * kLog2E));
+        const float share = __frcp_rn(1.0f + sum * fast_exp2(max - lse) + fast_exp2(sink - lse));
 #pragma unroll
         for (int i = 0; i < kChannels; ++i)
           x.set(i, x.get(i) + share * (older.as_float(i) - x.get(i)));

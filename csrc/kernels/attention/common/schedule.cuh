@@ -76,20 +76,6 @@ struct Sequence {
   }
 };
 
-// The positions of one stage are [start, end), or as many of them as it holds.
-struct Stage {
-  int start, end;
-  bool is_recent;
-
-  __device__ Stage(const Sequence& sequence, int index, int bits) {
-    const int recent_index = index - sequence.cached_stages(bits);
-    is_recent = recent_index >= 0;
-    start = is_recent ? sequence.recent_start + (recent_index << (bits - 1))
-                      : sequence.first + (index << bits);
-    end = is_recent ? sequence.length : sequence.recent_start;
-  }
-};
-
 class Schedule {
  public:
   // The whole block builds the list, in `starts`: shared memory for one more than the sequences.
@@ -127,7 +113,10 @@ class Schedule {
     __syncthreads();
 
     const auto boundary = [&](int stage) {
-      return stage >= total ? total : plan.splits_sequences ? stage : starts[find(stage)];
+      if (stage >= total) return total;
+      if (plan.whole_stages == 0) return stage;
+      const int index = find(stage);
+      return starts[index + 1] - starts[index] > plan.whole_stages ? stage : starts[index];
     };
     begin_ = boundary(blockIdx.y * per_range_);
     end_ = boundary((blockIdx.y + 1) * per_range_);
@@ -139,6 +128,15 @@ class Schedule {
 
   __device__ int start_of(int sequence) const { return starts_[sequence]; }
   __device__ Sequence sequence(int index) const { return {plan_, column_, index}; }
+
+  // Whether the range has a sequence after this one, and the next that has a stage.
+  __device__ bool goes_past(int sequence) const { return start_of(sequence + 1) < end_; }
+
+  __device__ int after(int sequence) const {
+    do ++sequence;
+    while (start_of(sequence + 1) == start_of(sequence));
+    return sequence;
+  }
 
   // The sequence that holds a stage.
   __device__ int find(int stage) const {
@@ -158,7 +156,7 @@ class Schedule {
       const int index = is_by_sequence ? entry : find((entry + 1) * per_range_ - 1);
       const int start = starts_[index], end = starts_[index + 1];
       const int first = uint32_t(start) / per_range_;
-      const bool is_listed = start < end && (is_by_sequence || first == entry);
+      const bool is_listed = end - start > plan_.whole_stages && (is_by_sequence || first == entry);
       const int ranges = is_listed ? uint32_t(end - 1) / per_range_ - first + 1 : 0;
       const Sequence found = sequence(index);
       plan_.splits[blockIdx.x * plan_.splits_per_column + entry] = {
@@ -173,36 +171,50 @@ class Schedule {
   int per_range_, begin_, end_;
 };
 
-// Walks through the stages.
-struct Cursor {
-  int stage, index;                  // of the batch's stages, and of its sequences
-  int sequence_start, sequence_end;  // in stages
-  Sequence sequence;
+// A stage holds the first of `left` positions from `start` on.
+struct Stage {
+  uint32_t start;
+  int left;
+  int is_recent;
+};
 
-  __device__ Cursor(const Schedule& schedule, int first_stage)
-      : stage(first_stage), index(schedule.find(stage)) {
-    enter(schedule);
+// Walks through the stages that a sequence has in this block's range.
+template <int kStageBits>
+class Cursor {
+ public:
+  int index;
+  Sequence sequence;
+  Stage stage;
+
+  __device__ Cursor(const Schedule& schedule, int index)
+      : index(index), sequence(schedule.sequence(index)) {
+    const auto own = [&](int start, int end, int first_stage, int is_recent) {
+      const int bits = kStageBits - is_recent, stages = Sequence::stages_of(end - start, bits);
+      const auto tokens_before = [&](int boundary) {
+        return min(uint32_t(min(max(boundary - first_stage, 0), stages)) << bits,
+                   uint32_t(end - start));
+      };
+      const uint32_t skipped = tokens_before(schedule.begin());
+      return Stage{start + skipped, int(tokens_before(schedule.end()) - skipped), is_recent};
+    };
+    const int first = schedule.start_of(index);
+    stage = own(sequence.first, sequence.recent_start, first, false);
+    recent_ = own(sequence.recent_start, sequence.length,
+                  first + sequence.cached_stages(kStageBits), true);
+    if (!has_stage()) stage = recent_;
   }
 
-  __device__ Stage positions(int bits) const { return {sequence, stage - sequence_start, bits}; }
+  __device__ bool has_stage() const { return stage.left > 0; }
 
-  // Returns whether the range has another stage.
-  __device__ bool advance(const Schedule& schedule) {
-    if (++stage >= schedule.end()) return false;
-    if (stage == sequence_end) {
-      do ++index;
-      while (schedule.start_of(index + 1) == stage);
-      enter(schedule);
-    }
-    return true;
+  __device__ void advance() {
+    const int tokens = 1 << kStageBits >> stage.is_recent;
+    stage.start += tokens;
+    stage.left -= tokens;
+    if (!has_stage() && !stage.is_recent) stage = recent_;
   }
 
  private:
-  __device__ void enter(const Schedule& schedule) {
-    sequence_start = schedule.start_of(index);
-    sequence_end = schedule.start_of(index + 1);
-    sequence = schedule.sequence(index);
-  }
+  Stage recent_;
 };
 
 }  // namespace kvq

@@ -8,8 +8,8 @@
 
 #include "common/tensor_core.cuh"
 #include "formats/kvq4.cuh"
+#include "kernels/attention/common/loader.cuh"
 #include "kernels/attention/common/partial.cuh"
-#include "kernels/attention/mma/loader.cuh"
 
 namespace kvq {
 
@@ -17,7 +17,8 @@ template <int kTileWidth>
 struct Kvq4Tiles {
   using Codec = Kvq4Codec;
   using Layout = TileLayout<kTileWidth>;
-  static constexpr int kWidth = kTileWidth, kStageBits = stage_bits(kWidth, Codec::kValuesPerByte);
+  static constexpr int kWidth = kTileWidth;
+  static constexpr StageShape kStage{kWidth, Codec::kValuesPerByte, false};
   static constexpr float kKeyFactor = Codec::kLevelsPerOperand;
   // A weight carries V's vector scale, which is under 2^9.
   static constexpr float kWeightExponent = 6.0f;
@@ -31,64 +32,46 @@ struct Kvq4Tiles {
   }
 
  public:
-  class Source : LoaderLane<kWidth> {
+  struct Source {
     using Lane = LoaderLane<kWidth>;
+    const AttentionParams& work;
+    const int head;
+    const PagedRows rows, vector_scales;
+    const int bytes_left;
 
-   public:
-    __device__ Source(const AttentionPlan& plan, int head) : plan_(plan), head_(head) {}
+    __device__ Source(const AttentionPlan& plan, int head)
+        : work(plan.work),
+          head(head),
+          rows(work.kv, work.kv.sides[0].cache, head),
+          vector_scales(work.kv, work.kv.vector_scales, head),
+          bytes_left(work.kv.sides[0].head_size / Codec::kValuesPerByte - start_in_side()) {}
 
-    __device__ void look_up(const Cursor& cursor) {
-      const Stage stage = cursor.positions(kStageBits);
-      is_recent_ = stage.is_recent;
-      const int position =
-          stage.start + (is_recent_ ? Lane::warp() : tile()) * kTileTokens + Lane::token();
-      place_ = {UINT32_MAX, 0};
-      if (position >= stage.end) return;
-      place_ = is_recent_ ? TokenPlace{uint32_t(cursor.sequence.recent_row), uint32_t(position)}
-                          : place_of(plan_.work.kv, plan_.first_sequence + cursor.index, position);
+    __device__ static uint32_t tile(bool is_recent) {
+      return (is_recent ? 0 : Lane::row_of_pair() * kAttentionWarps) + Lane::warp();
     }
 
-    __device__ const char* row() const {
-      const AttentionParams& work = plan_.work;
-      if (!is_recent_) return codes_at(work.kv, work.kv.sides[0].cache, place_, head_);
-      if (place_.page == UINT32_MAX) return nullptr;
-      return work.recent.plane(place_.page, head_, place_.within, Lane::row_of_pair(), 0);
+    __device__ const char* recent_row(TokenPlace place) const {
+      return work.recent.plane(place.page, head, place.within, Lane::row_of_pair(), 0);
     }
 
-    __device__ int64_t chunk_start() const {
-      const auto& [keys, values] = plan_.work.kv.sides;
-      const int64_t to_value =
-          is_recent_ ? plan_.work.recent.width : values.cache.data - keys.cache.data;
+    __device__ int64_t chunk_start(bool is_recent) const {
+      const auto& [keys, values] = work.kv.sides;
+      const int64_t to_value = is_recent ? work.recent.width : values.cache.data - keys.cache.data;
       return start_in_side() + (Lane::chunk() < kSideChunks ? 0 : to_value);
     }
 
-    __device__ int bytes_left() const {
-      return plan_.work.kv.sides[0].head_size / Codec::kValuesPerByte - start_in_side();
-    }
-
-    __device__ void fetch_vector_scales(uint32_t stage) const {
-      const AttentionParams& work = plan_.work;
-      const char* pair = nullptr;
-      if (!is_recent_) {
-        pair = codes_at(work.kv, work.kv.vector_scales, place_, head_);
-      } else if (place_.page != UINT32_MAX) {
-        pair = work.recent.vector_scales +
-               work.recent.entry(place_.page, head_, place_.within) * kVectorScalePairBytes;
-      }
-      copy_async<kVectorScalePairBytes>(vector_scales_address(stage, tile(), Lane::token()), pair,
-                                        pair);
+    __device__ void fetch_extras(uint32_t stage, TokenPlace place, bool is_recent,
+                                 bool exists) const {
+      const char* pair =
+          is_recent ? work.recent.vector_scales +
+                          work.recent.entry(place.page, head, place.within) * kVectorScalePairBytes
+                    : vector_scales[place];
+      copy_async<kVectorScalePairBytes>(vector_scales_address(stage, tile(false), Lane::token()),
+                                        exists ? pair : nullptr, exists);
     }
 
    private:
-    __device__ static uint32_t tile() {
-      return Lane::row_of_pair() * kAttentionWarps + Lane::warp();
-    }
     __device__ static int start_in_side() { return Lane::chunk() % kSideChunks * kVectorBytes; }
-
-    const AttentionPlan& plan_;
-    const int head_;
-    TokenPlace place_;  // in the window, its row and the position
-    bool is_recent_;
   };
 
   struct VectorScales {
@@ -176,9 +159,10 @@ struct Kvq4Tiles {
   // Two matrices of the pairs' first rows, and two of their second.
   template <bool kIsValue>
   __device__ static uint4 load_pairs(uint32_t stage, int tile, int chunk) {
-    const uint32_t first = threadIdx.x / kTileTokens % 2 * Layout::kChunks + kIsValue * kSideChunks;
-    return load_matrices<kIsValue>(stage + tile * Layout::kBytes +
-                                   Layout::offset(threadIdx.x % kTileTokens, first + chunk / 2));
+    const uint32_t first =
+        stage + tile * Layout::kBytes +
+        Layout::offset(threadIdx.x % kTileTokens, threadIdx.x / kTileTokens % 2 * Layout::kChunks);
+    return load_matrices<kIsValue>(Layout::moved(first, 0, kIsValue * kSideChunks + chunk / 2));
   }
 
   // From the pairs of tokens 0 to 7, and of tokens 8 to 15.
