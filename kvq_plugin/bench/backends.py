@@ -23,6 +23,7 @@ RANK_OF_70B = HALF_MODEL | {
     "num_key_value_heads": 1,
     "head_dim": 128,
     "vocab_size": 8016,
+    "max_position_embeddings": 17408,
 }
 BATCHES = ((1, 128), (1, 16384), (256, 128), LONG_BATCH)  # requests, context
 PREFILLS = ((2, 0, 8192), (8, 4096, 256))  # requests, cached tokens, new tokens

@@ -11,7 +11,12 @@ from kvq_plugin.bench.results import INT4, KVQ, KVQ4, NVFP4, VLLM, Measurement
 from kvq_plugin.bench.steps import HALF_MODEL, LONG_BATCH
 
 SUITE = "caches"
-MODEL = HALF_MODEL | {"num_hidden_layers": 1, "intermediate_size": 256, "vocab_size": 1024}
+MODEL = HALF_MODEL | {
+    "max_position_embeddings": 17408,
+    "num_hidden_layers": 1,
+    "intermediate_size": 256,
+    "vocab_size": 1024,
+}
 _ENGINE = {"enforce_eager": True, "kv_cache_memory_bytes": 2**31, "max_num_seqs": 32}
 _FLASHINFER = _ENGINE | {"attention_backend": "FLASHINFER"}
 CONTENDERS = {

@@ -13,6 +13,7 @@ from kvq_plugin.bench import (
     backends,
     caches,
     kvq4,
+    launches,
     matrices,
     mla,
     serving,
@@ -31,6 +32,7 @@ from kvq_plugin.version import __version__, installed_version
 KERNEL_SUITES: dict[str, Callable[[Peers], Iterator[Measurement]]] = {
     "write": write.measure,
     "shape": shape.measure,
+    "launches": launches.measure,
     "static": partial(matrices.measure_tensors, is_static=True),
     "dynamic": partial(matrices.measure_tensors, is_static=False),
     "token": matrices.measure_tokens,

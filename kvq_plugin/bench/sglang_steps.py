@@ -1,4 +1,4 @@
-"""SGLang's decode and prefill rates with and without kvq, on the model and cases of `steps`."""
+"""SGLang's decode and prefill rates with and without kvq, on the model of `steps`."""
 
 import json
 import random
@@ -11,8 +11,11 @@ from typing import Any
 from kvq_plugin.bench.contenders import OURS, REPEATS, STOCK, calls, in_turns
 from kvq_plugin.bench.engine_process import started
 from kvq_plugin.bench.results import KVQ, SGLANG, Throughput
-from kvq_plugin.bench.steps import HALF_MODEL, LONG_BATCH, PREFILLS, SHORT_BATCHES
+from kvq_plugin.bench.steps import HALF_MODEL, LONG_BATCH
 
+MODEL = HALF_MODEL | {"max_position_embeddings": 17408}
+SHORT_BATCHES = ((1, 128), (128, 128), (256, 128))
+PREFILLS = ((2, 0, 8192), (4, 4096, 4096), (8, 4096, 256))  # requests, cached tokens, new tokens
 SHORT_REPLY, LONG_REPLY = 8, 264
 SHORT_CASE_REPEATS = 20  # they are the noisy ones
 _ENGINE = {
@@ -27,7 +30,7 @@ _ENGINE = {
 
 def measure() -> Iterator[Throughput]:
     with tempfile.TemporaryDirectory() as model:
-        Path(model, "config.json").write_text(json.dumps(HALF_MODEL))
+        Path(model, "config.json").write_text(json.dumps(MODEL))
         load = partial(_TimedEngine, _ENGINE | {"model_path": model})
         with (
             started(load, STOCK, Path(model, SGLANG)) as stock,

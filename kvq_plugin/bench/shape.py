@@ -34,7 +34,7 @@ def random_shaping(heads: int, head_size: int) -> Shaping:
 
 
 def measure(peers: Peers) -> Iterator[Measurement]:
-    rest_of_a_layer = _rest_of_a_layer()
+    between = rest_of_a_layer()
     for heads, head_size in SHAPES:
         shaping = random_shaping(heads, head_size)
         # In a model, a layer's tables have left L2 by the time that it runs again.
@@ -44,10 +44,10 @@ def measure(peers: Peers) -> Iterator[Measurement]:
             yield _measure_case(peers, WriteCase(heads, head_size, tokens), tables)
         for tokens in COLD_TOKENS:
             case = WriteCase(heads, head_size, tokens)
-            yield _measure_case(peers, case, tables, rest_of_a_layer)
+            yield _measure_case(peers, case, tables, between)
 
 
-def _rest_of_a_layer() -> Callable[[], None]:
+def rest_of_a_layer() -> Callable[[], None]:
     """Pushes data and instructions out of every cache, as a model does between two launches."""
     weights = torch.randn(24576, 4096, dtype=torch.bfloat16, device="cuda")
     small = torch.rand(2048, device="cuda")

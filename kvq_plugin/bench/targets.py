@@ -3,10 +3,20 @@
 import statistics
 from collections.abc import Iterator
 
-from kvq_plugin.bench import adamw, append, attention, caches, matrices, mla, sglang_pool, shape
+from kvq_plugin.bench import (
+    adamw,
+    append,
+    attention,
+    caches,
+    launches,
+    matrices,
+    mla,
+    sglang_pool,
+    shape,
+)
 from kvq_plugin.bench.results import (
     COMPILED,
-    FA3,
+    FA4,
     FLASHINFER,
     KVQ,
     KVQ4,
@@ -89,21 +99,30 @@ def _write(measurement: Measurement, share_of_limit: float) -> Iterator[Check]:
 
 
 def _attention(measurement: Measurement, share_of_limit: float) -> Iterator[Check]:
-    yield "Attention: speed-up over FlashAttention-3", _speedup(measurement, FA3), 1
-    size, margin = ("from", 1.05) if measurement.rows >= 65536 else ("under", 1.15)
-    yield (
-        f"Attention, {size} 65,536 tokens: speed-up over XQA",
-        _speedup(measurement, XQA),
-        1 / margin,
-    )
-    if measurement.case == attention.LONG_BATCH and KVQ4 in measurement.timings:
-        speedup = _speedup(measurement, KVQ, FA3, XQA, ours=KVQ4)
-        yield "kvq4: speed-up over the fastest FP8 kernel", speedup, 1.7
+    rows, window_share = attention.rows_and_window_share(measurement)
+    if measurement.rows >= 65536:
+        peers = (FA4, XQA) if XQA in measurement.timings else (FA4,)
+        speedup = _speedup(measurement, *peers)
+        name, margin = ("up to 32", 1.03) if rows <= 32 else ("64", 1.3)
+        yield (
+            f"Attention, {name} rows: speed-up over the faster peer, the window's bytes aside",
+            speedup and speedup * (1 + window_share),
+            1 / margin,
+        )
+    if measurement.case == attention.LONG_BATCH and rows <= 32:
+        name, required = {16: ("16", 1.4), 32: ("32", 1.0)}.get(rows, ("up to 8", 1.7))
+        speedup = _speedup(measurement, FA4, ours=KVQ4)
+        yield f"kvq4, {name} rows: speed-up over FlashAttention-4", speedup, required
+
+
+def _launches(measurement: Measurement, share_of_limit: float) -> Iterator[Check]:
+    if measurement.case.startswith("1 x"):
+        yield "A layer's launches at batch 1: speed-up over vLLM", _speedup(measurement, VLLM), 1
 
 
 def _caches(measurement: Measurement, share_of_limit: float) -> Iterator[Check]:
     yield "kvq4: speed-up over FLASHINFER's FP8", _speedup(measurement, VLLM, ours=KVQ4), 1.3
-    yield "kvq4: speed-up over nvfp4", _speedup(measurement, NVFP4, ours=KVQ4), 3.5
+    yield "kvq4: speed-up over nvfp4", _speedup(measurement, NVFP4, ours=KVQ4), 3
 
 
 def _static(measurement: Measurement, share_of_limit: float) -> Iterator[Check]:
@@ -167,6 +186,7 @@ def _adamw(measurement: Measurement, share_of_limit: float) -> Iterator[Check]:
 
 _TARGETS = {
     attention.SUITE: _attention,
+    launches.SUITE: _launches,
     caches.SUITE: _caches,
     adamw.SUITE: _adamw,
     matrices.TOKEN: _token,

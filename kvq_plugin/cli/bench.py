@@ -16,6 +16,7 @@ from kvq_plugin.version import installed_version
 
 class Suite(str, Enum):
     ATTENTION = "attention"
+    LAUNCHES = "launches"
     WRITE = "write"
     SHAPE = "shape"
     STATIC = "static"

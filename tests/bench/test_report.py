@@ -3,8 +3,9 @@ import pytest
 from kvq_plugin.bench import matrices, plot, report
 from kvq_plugin.bench.results import (
     COMPILED,
-    FA3,
+    FA4,
     KVQ,
+    KVQ4,
     KVQ_PRECISE,
     KVQ_STATS,
     SGLANG,
@@ -90,11 +91,20 @@ def test_precise_must_keep_99_percent_of_stocks_throughput():
 
 
 @pytest.mark.parametrize(
-    ("tokens", "xqa", "met"),
-    [(32768, 87.5, True), (32768, 86.5, False), (65536, 95.5, True), (65536, 95.0, False)],
+    ("rows", "times", "expected"),
+    [
+        (4, {FA4: 97, XQA: 120, KVQ4: 57}, [True, True]),
+        (4, {FA4: 97, XQA: 96, KVQ4: 58}, [False, False]),
+        (16, {FA4: 97, KVQ4: 69}, [True, True]),
+        (64, {FA4: 77, KVQ4: 200}, [True]),
+        (64, {FA4: 76, KVQ4: 200}, [False]),
+        (32, {KVQ4: 50}, [None, None]),
+    ],
 )
-def test_attention_may_trail_xqa_by_less_in_a_large_batch(tokens, xqa, met):
-    assert outcomes(judged("attention", tokens, {KVQ: 100, FA3: 99, XQA: xqa})) == [False, met]
+def test_attention_is_judged_by_its_rows_against_the_faster_peer(rows, times, expected):
+    timings = {name: Timing(time, 0.0) for name, time in (times | {KVQ: 100}).items()}
+    one = Measurement("attention", f"heads of 128, {rows} rows", 2**18, 1, timings, "32 x 8,192")
+    assert [verdict.met for verdict in judge(Results("", {}, 1, {}, [one]))] == expected
 
 
 def test_each_contender_is_held_to_a_scenarios_own_target():
