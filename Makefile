@@ -5,7 +5,10 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint tools/constraints.txt
 CSRC := $(shell find csrc -type f)
 CPP := $(CSRC) tests/launch/plans.cpp
-NATIVE := CMakeLists.txt tools/kvq_build.py $(CSRC)
+NATIVE := CMakeLists.txt $(wildcard tools/kvq_*.py) $(CSRC)
+# Without a GPU nothing would run the kernels.
+KVQ_KERNELS ?= $(if $(shell nvidia-smi --list-gpus 2>/dev/null | grep ^GPU),auto,skip)
+export KVQ_KERNELS
 ENGINES := $(CURDIR)/.venv/engines
 VLLM_VERSIONS := 0.36.0 0.35.0
 VLLM_TESTS := $(VLLM_VERSIONS:%=test-vllm-%)
@@ -25,9 +28,10 @@ test: .venv/.test
 test-engines: test-vllm test-sglang
 
 test-vllm: $(VLLM_TESTS)
+$(wordlist 2,9,$(VLLM_TESTS)): OLDER := $() and not newest
 $(VLLM_TESTS): test-vllm-%: .venv/.test $(ENGINES)/common $(ENGINES)/vllm-%
 	export PYTHONPATH=$(ENGINES)/vllm-$*:$(ENGINES)/common; \
-	$(BIN)/python -c "import vllm" && $(BIN)/pytest tests/engines/vllm -m "not gpu"
+	$(BIN)/python -c "import vllm" && $(BIN)/pytest tests/engines/vllm -m "not gpu$(OLDER)"
 
 # In two parts, so that two cores can share them.
 test-sglang: test-sglang-fit test-sglang-serve
@@ -56,7 +60,7 @@ bench: .venv/.test
 	$(BIN)/kvq bench
 
 wheel: .venv/.torch
-	$(BIN)/python -m pip wheel --no-deps --wheel-dir dist .
+	KVQ_KERNELS=require KVQ_CUDA_ARCHS=all $(BIN)/python -m pip wheel --no-deps --wheel-dir dist .
 
 # Torch comes first, because the kernels build against its headers.
 .venv/.torch: tools/constraints.txt
@@ -65,7 +69,7 @@ wheel: .venv/.torch
 	touch $@
 
 .venv/.kvq: .venv/.torch pyproject.toml $(NATIVE)
-	@echo "Installing kvq. With nvcc this compiles the kernels, which takes a few minutes."
+	@echo "Installing kvq. Beside a GPU this compiles the kernels, which takes a few minutes."
 	$(PIP) --editable .
 	touch $@
 

@@ -3,17 +3,17 @@
 The kernels need torch's headers, but torch in `build-system.requires` would download gigabytes for
 every build. So an installed torch is borrowed, and one is requested only where there is none.
 
-KVQ_KERNELS=require fails a build that cannot compile the kernels, and KVQ_KERNELS=skip leaves them
-out. KVQ_CUDA_ARCHS, such as "90-real", narrows the architectures.
+A machine without a CUDA toolkit gets the compiler from PyPI, in torch's version of CUDA.
+
+KVQ_KERNELS=require builds the kernels even beside a torch without CUDA, and KVQ_KERNELS=skip leaves
+them out. KVQ_CUDA_ARCHS is "all" or a list such as "90-real"; by default, the machine's own cards.
 """
 
 import os
-import shutil
-import subprocess
 import sys
-from pathlib import Path
 from typing import Any
 
+import kvq_toolchain as toolchain
 from scikit_build_core import build
 from scikit_build_core.build import (  # noqa: F401  Hooks that need no change.
     build_sdist,
@@ -25,68 +25,66 @@ from scikit_build_core.build import (  # noqa: F401  Hooks that need no change.
 Settings = dict[str, Any] | None
 
 TORCH_REQUIREMENT = "torch>=2.11"
-PRINT_TORCH_FOLDER = """
-import importlib.metadata as metadata
-torch = metadata.distribution("torch")
-if tuple(map(int, torch.version.split(".")[:2])) >= (2, 11):
-    print(torch.locate_file("torch"))
-"""
+COMPILER = "cuda-toolkit[nvcc,cudart,cccl,crt,nvvm]"
+FIRST_CUDA_ON_PYPI = 13  # Before it, the wheel has no nvcc.
+REMEDY = "put nvcc 12.4 or later on PATH, or set KVQ_KERNELS=skip to install without kernels"
 
 
-def find_nvcc() -> str | None:
+def builds_kernels(torch: toolchain.Torch | None) -> bool:
+    """Where there is no torch yet, the one that comes from PyPI has CUDA."""
     mode = os.environ.get("KVQ_KERNELS") or "auto"
     if mode not in ("auto", "require", "skip"):
         sys.exit(f"KVQ_KERNELS must be auto, require or skip, not {mode!r}")
-    if mode == "skip":
-        return None
-    home = os.environ.get("CUDA_HOME", "/usr/local/cuda")
-    candidates = (os.environ.get("CUDACXX", "nvcc"), f"{home}/bin/nvcc")
-    nvcc = next(filter(None, map(shutil.which, candidates)), None)
-    if nvcc is None and mode == "require":
-        sys.exit("KVQ_KERNELS=require, but nvcc is not on PATH, in CUDA_HOME or named by CUDACXX")
-    return nvcc
+    if mode != "auto":
+        return mode == "require"
+    return bool(toolchain.toolkit_nvcc() or (torch.cuda if torch else sys.platform == "linux"))
 
 
-def find_torch() -> str | None:
-    # `-I` steps outside pip's build isolation. uv and build isolate with a venv instead.
-    interpreters = [[sys.executable], [sys.executable, "-I"]]
-    prefixes = filter(None, map(os.environ.get, ("VIRTUAL_ENV", "CONDA_PREFIX")))
-    folders = [*(f"{prefix}/bin" for prefix in prefixes), *os.get_exec_path()]
-    pythons = (shutil.which("python3", path=folder) for folder in folders)
-    interpreters += [[python, "-I"] for python in pythons if python]
-    for interpreter in interpreters:
-        command = [*interpreter, "-c", PRINT_TORCH_FOLDER]
-        folder = subprocess.run(command, capture_output=True, text=True, check=False).stdout.strip()
-        if folder and Path(folder, "include/torch/csrc/stable").is_dir():
-            return folder
-    return None
-
-
-def torch_if_missing() -> list[str]:
-    return [TORCH_REQUIREMENT] if find_nvcc() and not find_torch() else []
+def missing_tools() -> list[str]:
+    if not builds_kernels(torch := toolchain.find_torch()):
+        return []
+    missing = [] if torch else [TORCH_REQUIREMENT]
+    if toolchain.toolkit_nvcc():
+        return missing
+    # A torch from PyPI pins the toolkit itself. Otherwise the first suits the most drivers.
+    version = (torch.cuda or f"{FIRST_CUDA_ON_PYPI}.0") if torch else str(FIRST_CUDA_ON_PYPI)
+    if int(version.split(".")[0]) < FIRST_CUDA_ON_PYPI:
+        sys.exit(f"torch is built for CUDA {version}, for which PyPI has no compiler: {REMEDY}")
+    return [*missing, f"{COMPILER}=={version}.*"]
 
 
 def with_toolchain(settings: Settings) -> Settings:
-    nvcc = find_nvcc()
-    if nvcc is None:
+    if not builds_kernels(torch := toolchain.find_torch()):
         return settings
-    torch = find_torch()
     if torch is None:
         sys.exit(f"kvq's kernels need {TORCH_REQUIREMENT}: install it, or set KVQ_KERNELS=skip")
+    nvcc = toolchain.toolkit_nvcc() or use_wheel_nvcc()
+    architectures = os.environ.get("KVQ_CUDA_ARCHS") or ";".join(
+        toolchain.architectures_of_cards(nvcc)
+    )
     return {
         "cmake.define.CMAKE_CUDA_COMPILER": nvcc,
-        "cmake.define.KVQ_TORCH_DIR": torch,
-        "cmake.define.KVQ_CUDA_ARCHS": os.environ.get("KVQ_CUDA_ARCHS", ""),
+        "cmake.define.KVQ_TORCH_DIR": torch.folder,
+        "cmake.define.KVQ_CUDA_ARCHS": architectures or "all",
         **(settings or {}),
     }
 
 
+def use_wheel_nvcc() -> str:
+    if (nvcc := toolchain.wheel_nvcc()) is None:  # as without build isolation
+        sys.exit(f"kvq's kernels need a compiler: install {' '.join(missing_tools())}, {REMEDY}")
+    # nvcc looks for the wheel's libraries in lib64.
+    libraries = (str(nvcc.parents[1] / "lib"), os.environ.get("LIBRARY_PATH"))
+    os.environ["LIBRARY_PATH"] = os.pathsep.join(filter(None, libraries))
+    return str(nvcc)
+
+
 def get_requires_for_build_wheel(config_settings: Settings = None) -> list[str]:
-    return [*build.get_requires_for_build_wheel(config_settings), *torch_if_missing()]
+    return [*build.get_requires_for_build_wheel(config_settings), *missing_tools()]
 
 
 def get_requires_for_build_editable(config_settings: Settings = None) -> list[str]:
-    return [*build.get_requires_for_build_editable(config_settings), *torch_if_missing()]
+    return [*build.get_requires_for_build_editable(config_settings), *missing_tools()]
 
 
 def build_wheel(

@@ -17,17 +17,29 @@ spec:
     metadata:
       labels: {app: kvq}
     spec:
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 1000
+        runAsGroup: 1000
+        fsGroup: 1000
       containers:
         - name: engine
           # Build it from docker/vllm.Dockerfile, and push it where your cluster pulls from.
           image: kvq-vllm
           args: [your-org/your-model, --host=0.0.0.0, --port=8000, --max-model-len=8192]
           env:
-            # Name a commit or a tag, so that a restart cannot change the profile.
-            - {name: KVQ_PROFILE, value: hf://your-org/your-model@v1}
+            # The first replica fits the profile, and the others find it here.
+            - {name: KVQ_PROFILE_DIR, value: /profiles}
+            # The model and the compiled code go under HOME. The image has no user of this number.
+            - {name: HOME, value: /home/engine}
+            - {name: USER, value: engine}
             - name: VLLM_API_KEY
               valueFrom:
                 secretKeyRef: {name: kvq, key: api-key}
+          securityContext:
+            readOnlyRootFilesystem: true
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
           ports:
             - {name: http, containerPort: 8000}
           resources:
@@ -40,11 +52,27 @@ spec:
             httpGet: {path: /health, port: http}
           volumeMounts:
             - {name: shared-memory, mountPath: /dev/shm}
+            - {name: profiles, mountPath: /profiles}
+            - {name: home, mountPath: /home/engine}
+            - {name: scratch, mountPath: /tmp}
       volumes:
         - name: shared-memory
           emptyDir: {medium: Memory}
+        - name: profiles
+          persistentVolumeClaim: {claimName: kvq-profiles}
+        - {name: home, emptyDir: {}}
+        - {name: scratch, emptyDir: {}}
       # Kubernetes would otherwise set KVQ_PORT and others, after the Service's name.
       enableServiceLinks: false
+---
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: kvq-profiles
+spec:
+  accessModes: [ReadWriteMany]
+  resources:
+    requests: {storage: 2Gi}
 ---
 apiVersion: v1
 kind: Service

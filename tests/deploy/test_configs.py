@@ -77,12 +77,25 @@ def test_the_sglang_image_listens_on_every_address_and_takes_a_model():
 
 def test_the_kubernetes_example_fits_its_schema():
     kubernetes_validate = pytest.importorskip("kubernetes_validate")
-    deployment, *services = yaml.safe_load_all((ROOT / "configs/kubernetes/vllm.yaml").read_text())
-    for resource in (deployment, *services):
+    deployment, claim, *services = yaml.safe_load_all(
+        (ROOT / "configs/kubernetes/vllm.yaml").read_text()
+    )
+    for resource in (deployment, claim, *services):
         kubernetes_validate.validate(resource, "1.33", strict=True)
     pod = deployment["spec"]["template"]
     assert [one["spec"]["selector"] for one in services] == [pod["metadata"]["labels"]] * 2
     (container,) = pod["spec"]["containers"]
+    mounts = {one["mountPath"]: one["name"] for one in container["volumeMounts"]}
+    volumes = {one["name"]: one for one in pod["spec"]["volumes"]}
+    variables = {one["name"]: one.get("value") for one in container["env"]}
+    assert {variables["HOME"], "/tmp"} < mounts.keys()
+    store = volumes[mounts[variables["KVQ_PROFILE_DIR"]]]
+    assert store["persistentVolumeClaim"]["claimName"] == claim["metadata"]["name"]
     container["reedinessProbe"] = {}
     with pytest.raises(kubernetes_validate.ValidationError):
         kubernetes_validate.validate(deployment, "1.33", strict=True)
+
+
+@pytest.mark.skipif(not shutil.which("actionlint"), reason="needs actionlint")
+def test_the_release_workflow_passes_actionlint():
+    subprocess.run(["actionlint", ROOT / ".github/workflows/release.yml"], check=True)
