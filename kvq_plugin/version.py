@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from importlib import metadata
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 
 def installed_version(distribution: str) -> str | None:

@@ -1,4 +1,4 @@
-# Replicas of vLLM with kvq. docs/fleet.md explains it.
+# Replicas of vLLM with kvq. docs/fleets.md explains it.
 #   kubectl create secret generic kvq --from-literal=api-key=...
 #   kubectl apply -f configs/kubernetes/vllm.yaml
 apiVersion: apps/v1

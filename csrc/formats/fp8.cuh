@@ -46,8 +46,8 @@ __device__ __noinline__ Pack<Fp8, kWidth> quantize_by_division(Pack<T, kWidth> x
 //
 // 1/scale is split into high + low, good to 2^-42. Both parts are positive, so ±Inf and -0 need no
 // guard. A 16-bit input never comes that close to changing its FP8 or FP4 code, unless the scale's
-// mantissa is all ones (docs/architecture.md). Such scales, extreme ones and fp32 inputs must be
-// really divided.
+// mantissa is all ones (docs/internals/method.md). Such scales, extreme ones and fp32 inputs must
+// be really divided.
 class SplitReciprocal {
  public:
   SplitReciprocal() = default;

@@ -1,5 +1,5 @@
 // kvq4: four bits a value, and one fp16 scale for each vector. kvq_plugin/formats/kvq4.py is its
-// reference, and docs/kvq4.md has the layout.
+// reference, and docs/reference/profiles.md has the layout.
 #pragma once
 
 #include "formats/fp8.cuh"

@@ -1,1 +1,1 @@
-"""Times kvq beside the engines' own kernels. docs/benchmarks.md explains the method."""
+"""Times kvq beside the engines' own kernels. docs/reference/figures.md has the method."""

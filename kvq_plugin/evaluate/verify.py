@@ -28,7 +28,7 @@ BLOCK_TOKENS = 32  # neighbouring tokens' errors are not independent
 MIN_TOKENS = 2 * BLOCK_TOKENS
 POSITION_BINS = 16
 # Equally good scales round the same few dominant keys differently, which more text cannot average
-# out. docs/calibration.md has the measurement.
+# out. docs/reference/figures.md has the measurement.
 ROUNDING_LUCK = 0.1
 # About three times what bfloat16 arithmetic costs a model by itself.
 ENOUGH_KL = 0.002

@@ -1,4 +1,4 @@
-"""kvq4: four bits a value, and one fp16 scale for each vector. docs/kvq4.md has the layout.
+"""kvq4: four bits a value, and one fp16 scale for each vector. See docs/reference/profiles.md.
 
 A value is one of 16 even levels, ±0.5 to ±7.5, times its vector's scale and the layer's.
 """

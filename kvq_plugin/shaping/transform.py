@@ -1,4 +1,4 @@
-"""How one layer's Q and K are shaped before they are rounded. docs/precise.md has the method."""
+"""How one layer's Q and K are shaped before they are rounded. See docs/internals/method.md."""
 
 from dataclasses import dataclass
 

@@ -1,6 +1,6 @@
 """How `kvq compare`'s KL follows the true one, for a model that is damaged in known ways.
 
-For the table in docs/compare.md: PYTHONPATH=tests python -m support.damaged_servers
+For docs/reference/figures.md: PYTHONPATH=tests python -m support.damaged_servers
 """
 
 import copy

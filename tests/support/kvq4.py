@@ -1,4 +1,4 @@
-"""kvq4 caches for the tests, and a reader of their bytes that follows docs/kvq4.md alone."""
+"""kvq4 caches for the tests, and a reader that follows docs/reference/profiles.md alone."""
 
 import torch
 

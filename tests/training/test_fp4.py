@@ -53,7 +53,7 @@ def oracle_derivative(x, scale, k, clamp_max):
 
 
 def assert_within_tolerance(actual, exact):
-    """docs/fp4.md: 1e-5 in fp32, and then one rounding to the dtype."""
+    """docs/reference/training.md: 1e-5 in fp32, and then one rounding to the dtype."""
     limits = torch.finfo(actual.dtype)
     torch.testing.assert_close(
         actual.cpu().double(),

@@ -14,7 +14,7 @@ from kvq_plugin.profile.profile import Profile
 from kvq_plugin.runtime.announcement import warn_while
 from kvq_plugin.runtime.worker import WorkerRuntime
 
-# docs/engine-fit.md has the distances of rounding and of a fine-tune.
+# docs/reference/figures.md has the distances of rounding and of a fine-tune.
 MAX_DISTANCE = 0.08
 SUBJECT = "probe"
 _ANY_TOKENS = range(64, 128)

@@ -21,7 +21,7 @@ pytestmark = NEEDS_SGLANG
 
 OURS = ["--profile=bundled", "--dtype=bfloat16"]
 OFTEN = {"KVQ_SAMPLING_PERCENT": "50"}
-MANUAL = Path(__file__).parents[3] / "docs/compare.md"
+MANUAL = Path(__file__).parents[3] / "docs/quality.md"
 
 
 @pytest.fixture(scope="module")
