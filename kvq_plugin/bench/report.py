@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import statistics
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
 from pathlib import Path
 
@@ -25,6 +25,10 @@ def save(results: Results, folder: Path) -> list[str]:
         from kvq_plugin.bench import plot
 
         files[PLOT] = plot.png(results)
+    return write_files(files, folder)
+
+
+def write_files(files: Mapping[str, bytes], folder: Path) -> list[str]:
     for name, contents in files.items():
         with about_file(folder / name):
             write_atomically(folder / name, contents)
@@ -63,7 +67,7 @@ def _timings(results: Results, measurements: list[Measurement]) -> str:
         ]
         for measurement in measurements
     )
-    return _table(["Batch" if measurements[0].name else "Rows", *names, "Limit"], rows)
+    return table(["Batch" if measurements[0].name else "Rows", *names, "Limit"], rows)
 
 
 def _targets(verdicts: list[Verdict]) -> str:
@@ -71,7 +75,7 @@ def _targets(verdicts: list[Verdict]) -> str:
     for verdict in verdicts:
         by_target.setdefault(verdict.target, []).append(verdict)
     rows = ([target, *_outcome(cases)] for target, cases in by_target.items())
-    return _table(["Target", "Needs", "Worst", "At", "Result"], rows)
+    return table(["Target", "Needs", "Worst", "At", "Result"], rows)
 
 
 def _outcome(cases: list[Verdict]) -> list[str]:
@@ -88,8 +92,8 @@ def _serving(runs: list[Throughput]) -> str:
         return f"{statistics.median(rates):,.1f} ({min(rates):,.1f} to {max(rates):,.1f})"
 
     rows = ([run.scenario, *map(cell, run.tokens_per_second.values())] for run in runs)
-    return _table(["Scenario", *runs[0].tokens_per_second], rows)
+    return table(["Scenario", *runs[0].tokens_per_second], rows)
 
 
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))

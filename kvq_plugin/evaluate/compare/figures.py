@@ -99,7 +99,7 @@ def compare(
         short_replies=sum(is_cut_short(*both) for _, *both in answered),
         lacks_spellings=lacks_spellings,
         kl=_kl(text),
-        agreement=_share(agreed),
+        agreement=share_of(agreed),
         recall_kl=_kl([one for one in answered if one[0].code]),
         max_kl=max_kl,
         baseline=_server(baseline, recall[0]),
@@ -113,7 +113,7 @@ def _kl(answered: Sequence[_Answered]) -> Figure | None:
     for _, ours, theirs in answered:
         seen = [kl_divergence(*pair) for pair in paired(ours, theirs)]
         groups.append(seen + seen[-1:] * (len(ours) - 1 - len(seen)))
-    return _mean(groups)
+    return mean_of(groups)
 
 
 def _recall(
@@ -125,7 +125,7 @@ def _recall(
         return "".join(filter(str.isdigit, text))
 
     asked = ((case.code, replies[side]) for case, *replies in answered if case.code)
-    return _share([[float(digits(reply).startswith(code))] for code, reply in asked])
+    return share_of([[float(digits(reply).startswith(code))] for code, reply in asked])
 
 
 def _server(recording: Recording, recall: Figure | None) -> Server:
@@ -136,12 +136,12 @@ def _server(recording: Recording, recall: Figure | None) -> Server:
         replies=sum(map(bool, recording.replies)),
         is_complete=recording.is_complete,
         recall=recall,
-        prompt_tokens_per_second=_mean([[rate] for rate in recording.prompt_rates]),
-        output_tokens_per_second=_mean([[rate] for rate in recording.output_rates]),
+        prompt_tokens_per_second=mean_of([[rate] for rate in recording.prompt_rates]),
+        output_tokens_per_second=mean_of([[rate] for rate in recording.output_rates]),
     )
 
 
-def _mean(groups: Sequence[Sequence[float]]) -> Figure | None:
+def mean_of(groups: Sequence[Sequence[float]]) -> Figure | None:
     """The mean of all values. One prompt's are correlated, so the error is clustered by group."""
     groups = [group for group in groups if group]
     if not groups:
@@ -154,9 +154,9 @@ def _mean(groups: Sequence[Sequence[float]]) -> Figure | None:
     return Figure(value=mean, noise=noise)
 
 
-def _share(groups: Sequence[Sequence[float]]) -> Figure | None:
+def share_of(groups: Sequence[Sequence[float]]) -> Figure | None:
     """A proportion. If all n outcomes are equal, its error is 3 / n (the rule of three)."""
-    share = _mean(groups)
+    share = mean_of(groups)
     if share and share.noise == 0:
         share.noise = min(3 / sum(map(len, groups)), 1)
     return share
