@@ -55,15 +55,19 @@ def _text(tokenizer: Any, all_names: Sequence[str], *, listed: int, asked: int) 
     def encode(text: str) -> list[int]:
         return list(tokenizer(text, add_special_tokens=False).input_ids)
 
+    # In one batch, since a long context has tens of thousands.
+    parts = [part for name in names for part in (f"\n{name}:", f" {codes[name]}")]
+    encoded = dict(zip(parts, tokenizer(parts, add_special_tokens=False).input_ids, strict=True))
+
     tokens, copied = list(tokenizer("The codes:").input_ids), []
     answers, repeat_start = [], 0
     for is_repeat, order in enumerate((codes, repeated)):
         repeat_start = len(tokens)
         tokens += encode("\n\nThe same codes in another order:") if is_repeat else []
         for name in order:
-            tokens += encode(f"\n{name}:")
+            tokens += encoded[f"\n{name}:"]
             colon = len(tokens) - 1
-            for token in encode(f" {codes[name]}"):
+            for token in encoded[f" {codes[name]}"]:
                 if is_repeat and tokenizer.decode(token).strip().isdigit():
                     copied.append(len(tokens))
                 tokens.append(token)
