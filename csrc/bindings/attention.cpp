@@ -31,16 +31,6 @@ void require_like(const Named& rows, const Named& model, int64_t tokens, int64_t
           " must have the dtype of ", model.name);
 }
 
-// kvq.decode_mla checks what a user gives.
-void require_latent(const PagedSequences& kv) {
-  const auto& [key, value] = kv.sides;
-  const int rope_size = key.head_size - value.head_size;
-  require(!traits_of(kv.format).has_vector_scales && key.cache.data == value.cache.data &&
-              (value.head_size == 256 || value.head_size == 512) && 0 <= rope_size &&
-              rope_size <= kRopeWidth,
-          "value_cache must be the latent of key_cache's FP8 rows");
-}
-
 void decode_attention_op(Tensor query, Tensor output, Tensor key_cache, Tensor value_cache,
                          Tensor block_table, Tensor seq_lens, Tensor k_scale, Tensor v_scale,
                          int64_t query_tokens, double softmax_scale,
@@ -59,7 +49,6 @@ void decode_attention_op(Tensor query, Tensor output, Tensor key_cache, Tensor v
   AttentionParams params{};
   const PagedSequences& kv = params.kv = describe_sequences(
       {format_id, key_cache, value_cache, k_scale, v_scale, vector_scales}, block_table, is_latent);
-  if (is_latent) require_latent(kv);
   params.lengths = integers({"seq_lens", seq_lens}, {kv.sequences}, named);
   params.float_type = float_type_of(query, "query");
   require_head_rows(named);
@@ -139,7 +128,7 @@ FloatType describe_fresh(KvSide (&sides)[2], const Tensor& key, const Tensor& va
   const Named both[] = {{"key", key}, {"value", value}};
   for (int side = 0; side < 2; ++side) {
     require_head_rows(both[side]);
-    require_readable_heads(both[side]);
+    require_readable_heads(both[side], kv.is_latent * kRopeWidth);
     require_like(both[side], both[0], key.size(0), kv.heads, kv.sides[side].head_size);
     const QueryRows rows = describe_rows(both[side], kKvPackWidth);
     sides[side].rows = rows.data;
@@ -156,12 +145,12 @@ void write_recent_op(Tensor key, Tensor value, int64_t format_id, Tensor key_cac
                      std::optional<Tensor> recent_scales, Tensor recent_spans, Tensor leases,
                      Tensor block_table, Tensor seq_lens, Tensor query_starts, int64_t query_tokens,
                      Tensor slots, int64_t skip_slot, std::optional<Tensor> has_feedback,
-                     std::optional<Tensor> older_lens, bool is_chained) {
+                     std::optional<Tensor> older_lens, bool is_chained, bool is_latent) {
   const Named named{"key", key};
   const int device = require_one_gpu({named, {"key_cache", key_cache}, {"slots", slots}});
   RecentWriteParams params{};
   const PagedSequences& kv = params.kv = describe_sequences(
-      {format_id, key_cache, value_cache, k_scale, v_scale, vector_scales}, block_table);
+      {format_id, key_cache, value_cache, k_scale, v_scale, vector_scales}, block_table, is_latent);
   params.float_type = describe_fresh(params.fresh, key, value, kv);
   if (has_feedback)
     params.has_feedback = integers({"has_feedback", *has_feedback}, {kv.heads}, named);

@@ -63,6 +63,16 @@ inline CachedSide describe_cached_side(const Named& cache, const Named& scale, F
           int(scale_stride(scale, heads)), int(head_size)};
 }
 
+// kvq.decode_mla checks what a user gives.
+inline void require_latent(const PagedSequences& kv) {
+  const auto& [key, value] = kv.sides;
+  const int rope_size = key.head_size - value.head_size;
+  require(!traits_of(kv.format).has_vector_scales && key.cache.data == value.cache.data &&
+              (value.head_size == 256 || value.head_size == 512) && 0 <= rope_size &&
+              rope_size <= kRopeWidth,
+          "value_cache must be the latent of key_cache's FP8 rows");
+}
+
 inline PagedSequences describe_sequences(const CacheArguments& cache, const Tensor& block_table,
                                          bool is_latent = false) {
   const auto& [format_id, key_cache, value_cache, k_scale, v_scale, vector_scales] = cache;
@@ -81,6 +91,7 @@ inline PagedSequences describe_sequences(const CacheArguments& cache, const Tens
   kv.sides[1] = describe_cached_side({"value_cache", value_cache}, {"v_scale", v_scale},
                                      traits_of(kv.format));
   require_same_slots({"key_cache", key_cache}, {"value_cache", value_cache});
+  if (is_latent) require_latent(kv);
   require(block_table.scalar_type() == ScalarType::Int && block_table.dim() == 2 &&
               (block_table.stride(1) == 1 || block_table.size(1) <= 1),
           "block_table must be int32 [batch, pages] with contiguous rows, not ",
@@ -107,7 +118,7 @@ inline RecentRing describe_ring(const Tensor& ring, const std::optional<Tensor>&
   const int64_t width = head_size / traits_of(kv.format).values_per_byte;
   require(ring.scalar_type() == ScalarType::Byte && ring.is_contiguous() && sizes.size() == 6 &&
               sizes[1] == heads && sizes[2] > 0 && sizes[2] <= 65535 && sizes[3] == 2 &&
-              sizes[4] == 2 && sizes[5] == width &&
+              sizes[4] == 2 - kv.is_latent && sizes[5] == width &&
               reinterpret_cast<uintptr_t>(ring.data_ptr()) % kKvPackWidth == 0,
           "recent must come from RecentWindow for these heads");
   if (scales) {
@@ -124,7 +135,7 @@ inline RecentRing describe_ring(const Tensor& ring, const std::optional<Tensor>&
           int(sizes[0]),
           int(heads),
           int(sizes[2]),
-          int(width),
+          int(width) >> kv.is_latent,
           FastDivisor<>(sizes[2])};
 }
 

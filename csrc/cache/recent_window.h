@@ -12,7 +12,7 @@ struct alignas(8) RecentSpan {
 
 // [rows, heads, tokens, low or high part, K or V, width], of values over the cache's scale, at
 // twice the cache's bits. In two planes, a token reaches the tensor cores by the same moves as its
-// codes.
+// codes. A latent's row has no V, and fills the places of both sides.
 struct RecentRing {
   char* data;           // null for no window
   char* vector_scales;  // if the format has them: fp16 [rows, heads, tokens, K or V]

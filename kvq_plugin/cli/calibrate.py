@@ -110,9 +110,7 @@ def calibrate(
         f"Wrote {output}: {len(profile.layers)} layers, {profile.recipe.tokens:,} tokens, "
         f"run in {profile.recipe.dtype}."
     )
-    if profile.latent_layers:
-        typer.echo("It holds scales alone for MLA, whose latent cannot be shaped.")
-    elif profile.recipe.rope:
+    if profile.recipe.rope:
         for_cache = f" for --kv-cache-dtype {profile.recipe.cache}" if profile.recipe.cache else ""
         typer.echo(
             f"It shapes Q and K in {len(profile.shaping)} layers{for_cache}, "

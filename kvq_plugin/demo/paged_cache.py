@@ -40,7 +40,7 @@ class PagedFp8Cache:
 
     def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, attend: Attend) -> Tensor:
         if layer not in self._layers:
-            fp8 = Fp8Layer(self._profile, layer, k, self._reading)
+            fp8 = Fp8Layer(self._profile, layer, k, v, self._reading)
             rows = (k[0].transpose(0, 1), v[0].transpose(0, 1))
             self._layers[layer] = fp8, fp8.storage.empty_cache(self._slots.shape, *rows)
         fp8, cache = self._layers[layer]

@@ -2,7 +2,8 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from inspect import Parameter
 from typing import Any
@@ -43,6 +44,18 @@ class Patch:
 def wrapped(stock: Callable[..., Any], handler: Callable[..., Any]) -> Callable[..., Any]:
     """A method with the stock one's signature. `handler` takes that one, and then its arguments."""
     return functools.wraps(stock)(lambda *args, **options: handler(stock, *args, **options))
+
+
+@contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """An attribute of the instance. Afterwards, one that came from its class does so again."""
+    before = {name: vars(owner)[name]} if name in vars(owner) else {}
+    vars(owner)[name] = value
+    try:
+        yield
+    finally:
+        del vars(owner)[name]
+        vars(owner).update(before)
 
 
 def in_use(*arguments: object, **options: object) -> list[str]:

@@ -13,6 +13,7 @@ from kvq_plugin.ops.cache.stats import WriteStats
 from kvq_plugin.ops.cache.view import PagedCache
 from kvq_plugin.ops.matrices.quantize import dequantize, quantize
 from kvq_plugin.profile.profile import Profile
+from kvq_plugin.shaping.latent import LatentShaping
 from kvq_plugin.shaping.round_trip import Storage, round_trip
 from kvq_plugin.shaping.tables import ShapingTables
 from kvq_plugin.sources.protocol import Attend
@@ -59,13 +60,14 @@ class Fp8Layer:
         profile: Profile | None,
         layer: int,
         k: Tensor,
+        v: Tensor,
         reading: Reading,
         shares_with: int | None = None,
     ) -> None:
         """Without a profile, every scale is 1, as in the engines."""
         _, heads, _, head_size = k.shape
         format: CacheFormat = PROFILE_FORMAT
-        k_scale, v_scale, tables = _ONE, _ONE, None
+        k_scale, v_scale, tables, latent = _ONE, _ONE, None, None
         self._q_scale = _ONE.to(k.device)
         if profile:
             # A shared cache has its writer's scales. Checkpoints have none for its other readers.
@@ -74,9 +76,14 @@ class Fp8Layer:
             if (own := profile.layers.get(layer)) and own.q_scale is not None:
                 self._q_scale = own.q_scale.max().to(k.device)
         if profile and layer in profile.shaping:
-            shaping = profile.shaping_of(layer, heads, head_size)
-            k_scale, tables = shaping.key_scale, ShapingTables.of(shaping, k.device)
-        self.storage = Storage(format, k_scale.to(k.device), v_scale.to(k.device), tables)
+            shaping = profile.shaping_of(layer, heads, head_size, v.shape[-1])
+            if isinstance(shaping, LatentShaping):
+                latent = shaping.to(k.device)
+                k_scale, v_scale = latent.key_scale, latent.key_scale
+                self._q_scale = latent.query_scale
+            else:
+                k_scale, tables = shaping.key_scale, ShapingTables.of(shaping, k.device)
+        self.storage = Storage(format, k_scale.to(k.device), v_scale.to(k.device), tables, latent)
         self._fp8_query = reading.fp8_query and format.is_native
         self.stats = WriteStats(heads, k.device)
 
@@ -86,6 +93,7 @@ class Fp8Layer:
         """For a whole sequence, or for the last tokens of one that lies `into` a cache."""
         # [1, heads, tokens, head_size] -> [tokens, heads, head_size]
         query, key, value = (x[0].transpose(0, 1).to(k.dtype) for x in (q, k, v))
+        query, key = self.storage.with_rotary_shaped(query, key)
         if self._fp8_query and not self.storage.tables:
             query = dequantize(*quantize(query, self._q_scale), query.dtype)
         rows = round_trip(
@@ -116,7 +124,7 @@ class Fp8Attention:
     def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, attend: Attend) -> Tensor:
         reading = self._reading if isinstance(self._reading, Reading) else self._reading[layer]
         if layer not in self.layers:
-            self.layers[layer] = Fp8Layer(self._profile, layer, k, reading, attend.shares_with)
+            self.layers[layer] = Fp8Layer(self._profile, layer, k, v, reading, attend.shares_with)
         output = self.layers[layer].rounded(q, k, v).attended(attend, reading.recent_tokens)
         if self._by_layer:
             exact = attend(q, k, v).float()

@@ -53,6 +53,7 @@ def plan_serving(model: Source, mode: AttentionMode, format: CacheFormat) -> Ser
             group=q.shape[1] // heads,
             backend=_ANY_BACKEND,
             format=format,
+            is_mla=attend.is_latent,
             shares_with=None if attend.shares_with is None else f"layer {attend.shares_with}",
             sliding_window=attend.window,
             extra_mask=_extra_mask(config, index),

@@ -12,7 +12,7 @@ from kvq_plugin.fit.settings import Settings
 from kvq_plugin.formats.fp8 import dtype_name
 from kvq_plugin.profile.profile import LayerScales, Profile, Recipe, scale_for
 from kvq_plugin.sources import text
-from kvq_plugin.sources.protocol import Attend, Ranks, Source, require_attention
+from kvq_plugin.sources.protocol import Attend, Source, require_attention
 
 SEQUENCE_TOKENS = 2048
 
@@ -22,9 +22,12 @@ class Maxima:
 
     def __init__(self) -> None:
         self.layers: dict[int, list[Tensor]] = {}
+        self._latent_layers: set[int] = set()
 
     def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, attend: Attend) -> Tensor:
-        found = [x.abs().amax(dim=(0, 2, 3)).float() for x in (q, k, v)]
+        self._latent_layers.update([layer] * attend.is_latent)
+        sides = (q, k, k if attend.is_latent else v)  # A latent has its row's scale.
+        found = [x.abs().amax(dim=(0, 2, 3)).float() for x in sides]
         self.layers[layer] = list(map(torch.maximum, found, self.layers.get(layer, found)))
         return attend(q, k, v)
 
@@ -33,17 +36,20 @@ class Maxima:
             if not torch.cat(found).isfinite().all():
                 raise InputError(f"layer {index} produced NaN or infinity; try --dtype float32")
 
-    def scales(self, settings: Settings, ranks: Ranks) -> dict[int, LayerScales]:
-        """Of the whole model."""
+    def profile(self, model: Source, settings: Settings, recipe: Recipe) -> Profile:
+        """The whole model's scales."""
         self.require_finite()
+        ranks = model.ranks
         own = {
             index: [ranks.copies(index, one).amax(0).cpu() for one in found]
             for index, found in sorted(self.layers.items())
         }
-        return {
+        scales = {
             index: _fit([torch.cat(side) for side in zip(*parts, strict=True)], settings)
             for index, parts in join.shards(ranks, own).items()
         }
+        latent = frozenset().union(*ranks.gather(self._latent_layers))
+        return Profile(scales, recipe, model.identity, latent_layers=latent)
 
 
 @torch.inference_mode()
@@ -65,7 +71,7 @@ def calibrate(
     if tokens == 0:
         raise InputError(f"{path}: holds no text")
     recipe = recipe_of(model, settings, path, tokens, max_model_len or model.context)
-    return Profile(maxima.scales(settings, model.ranks), recipe, model.identity)
+    return maxima.profile(model, settings, recipe)
 
 
 def recipe_of(

@@ -12,6 +12,7 @@ from kvq_plugin.fit import join
 from kvq_plugin.fit.samples import placed
 from kvq_plugin.profile.profile import Profile
 from kvq_plugin.shaping.cache_error import TOKENS, CacheError, squared_error
+from kvq_plugin.shaping.latent import LatentShaping
 from kvq_plugin.shaping.round_trip import Storage
 from kvq_plugin.shaping.tables import ShapingTables
 from kvq_plugin.sources import text
@@ -71,5 +72,7 @@ def storage_of(profile: Profile, layer: int, first_head: int, k: Tensor) -> Stor
         (scale if len(scale) == 1 else scale[first_head:][:heads]).to(k.device)
         for scale in (scales.k_scale, scales.v_scale)
     )
+    if isinstance(shaping, LatentShaping):
+        return Storage(profile.format_of(layer), k_scale, v_scale, None, shaping.to(k.device))
     tables = ShapingTables.of(shaping.of_heads(first_head, heads), k.device) if shaping else None
     return Storage(profile.format_of(layer), k_scale, v_scale, tables)

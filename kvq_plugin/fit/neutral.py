@@ -10,6 +10,7 @@ import torch
 from kvq_plugin.formats.cache_format import CacheFormat
 from kvq_plugin.formats.kvq4 import rotate
 from kvq_plugin.profile.profile import LayerScales, Profile
+from kvq_plugin.shaping.latent import LatentShaping
 from kvq_plugin.shaping.transform import Shaping
 
 RECIPE = "neutral"
@@ -28,6 +29,10 @@ def shaping(format: CacheFormat, heads: int, head_size: int) -> Shaping:
     return Shaping(offset, gain, mixing, torch.zeros_like(mixing), torch.ones(1))
 
 
+def latent_shaping(rotary_size: int) -> LatentShaping:
+    return LatentShaping(torch.zeros(rotary_size), *torch.ones(3, 1))
+
+
 def like(profile: Profile) -> Profile:
     """With the same layers, shaped and not."""
     format = profile.recipe.format
@@ -35,7 +40,12 @@ def like(profile: Profile) -> Profile:
         {index: scales(len(layer.v_scale)) for index, layer in profile.layers.items()},
         profile.recipe.model_copy(update={"name": RECIPE}),
         profile.model,
-        {at: shaping(format, one.heads, one.head_size) for at, one in profile.shaping.items()},
+        {
+            index: latent_shaping(len(one.bias))
+            if isinstance(one, LatentShaping)
+            else shaping(format, one.heads, one.head_size)
+            for index, one in profile.shaping.items()
+        },
         latent_layers=profile.latent_layers,
     )
 

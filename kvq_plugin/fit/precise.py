@@ -1,6 +1,7 @@
 """The precise recipe: absmax's scales, and for each head the shaping that serves it best."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import groupby
 from pathlib import Path
@@ -13,12 +14,11 @@ from kvq_plugin.fit import absmax, join
 from kvq_plugin.fit.candidates import candidates, uniform_candidates
 from kvq_plugin.fit.moments import ContextMoments, Moments
 from kvq_plugin.fit.rotary import Rotations, measure_rotations
-from kvq_plugin.fit.samples import SEQUENCE_TOKENS, Corpus, Sample, first_tokens
+from kvq_plugin.fit.samples import SEQUENCE_TOKENS, Corpus, Sample, context_of, first_tokens
 from kvq_plugin.fit.settings import Settings
 from kvq_plugin.fit.trial import Placement, Trial
 from kvq_plugin.formats.cache_format import CacheFormat
 from kvq_plugin.profile.profile import Profile
-from kvq_plugin.profile.rope import NO_ROPE, describe_rope
 from kvq_plugin.shaping.transform import MAX_HEAD_SIZE, Shaping
 from kvq_plugin.sources import text
 from kvq_plugin.sources.protocol import Attend, Source
@@ -97,7 +97,7 @@ class _Fit:
         layer, rotations = next(iter(self._rotations.items()))
         if cause := self._format.head_size_problem(rotations.head_size):
             return f"layer {layer}: {cause}"
-        return f"layer {layer}'s keys cannot be shaped for it, as with MLA or a shared cache"
+        return f"layer {layer}'s keys cannot be shaped for it, as with a shared cache"
 
     def try_on(self, sample: Sample) -> None:
         def tap(layer: int, q: Tensor, k: Tensor, v: Tensor, attend: Attend) -> Tensor:
@@ -132,7 +132,7 @@ def calibrate(
     on_progress: Callable[[float], None] = lambda _: None,
     on_warning: Callable[[str], None] = lambda _: None,
 ) -> Profile:
-    length, rope = _context(model, max_model_len)
+    length, rope = context_of(model, max_model_len)
     rotations = measure_rotations(
         model,
         first_tokens(path, model.tokenizer)[-1],
@@ -170,14 +170,4 @@ def calibrate(
             "rope_pairs": pairs.pop() if len(pairs) == 1 else None,
         }
     )
-    return Profile(fit.maxima.scales(settings, model.ranks), recipe, model.identity, fit.best())
-
-
-def _context(model: Source, max_model_len: int | None) -> tuple[int, str]:
-    length = max_model_len or model.context
-    if length is None:
-        raise InputError(f"{model.identity.name} states no context length; give --max-model-len")
-    rope = describe_rope(model.config, length)
-    if rope == NO_ROPE and length > (model.context or length):
-        raise InputError(f"--max-model-len is {length}, but the model holds {model.context} tokens")
-    return length, rope
+    return replace(fit.maxima.profile(model, settings, recipe), shaping=fit.best())

@@ -40,8 +40,9 @@ def run_probe(model: Source, tokens: Sequence[int], profile: Profile) -> Probe:
     seen = Probe(tuple(tokens), {}, {})
 
     def tap(layer: int, q: Tensor, k: Tensor, v: Tensor, attend: Attend) -> Tensor:
+        sides = (k, k if attend.is_latent else v)
         seen.keys[layer], seen.values[layer] = (
-            x[0, :, -len(tokens) - 1 : -1].transpose(0, 1).float().cpu() for x in (k, v)
+            x[0, :, -len(tokens) - 1 : -1].transpose(0, 1).float().cpu() for x in sides
         )
         return attend(q, k, v)
 

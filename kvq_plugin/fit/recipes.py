@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from kvq_plugin.fit import absmax, precise
+from kvq_plugin.fit import absmax, latent, precise
 from kvq_plugin.fit.expected_error import with_expected_error
 from kvq_plugin.fit.probe import with_probe
 from kvq_plugin.fit.settings import Settings
+from kvq_plugin.profile.identity import uses_mla
 from kvq_plugin.profile.profile import Profile
 from kvq_plugin.sources.protocol import Source
 
@@ -24,7 +25,9 @@ def fit_profile(
     on_progress: Callable[[float], None],
     on_warning: Callable[[str], None],
 ) -> Profile:
-    profile = RECIPES[settings.recipe](
+    is_latent = settings.recipe == "precise" and uses_mla(model.config)
+    calibrate = latent.calibrate if is_latent else RECIPES[settings.recipe]
+    profile = calibrate(
         model,
         settings,
         path,

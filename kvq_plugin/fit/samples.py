@@ -11,7 +11,9 @@ import torch
 from torch import Tensor
 
 from kvq_plugin.errors import InputError
+from kvq_plugin.profile.rope import NO_ROPE, describe_rope
 from kvq_plugin.sources import text
+from kvq_plugin.sources.protocol import Source
 
 SEQUENCE_TOKENS = 512
 RUN_TOKENS = 32  # consecutive positions between two gaps
@@ -93,6 +95,17 @@ class Corpus:
             built_in.append(tokens)
             lacking -= len(tokens)
         return sequences + built_in
+
+
+def context_of(model: Source, max_model_len: int | None) -> tuple[int, str]:
+    """The length that a shaping is fitted for, and the RoPE at that length."""
+    length = max_model_len or model.context
+    if length is None:
+        raise InputError(f"{model.identity.name} states no context length; give --max-model-len")
+    rope = describe_rope(model.config, length)
+    if rope == NO_ROPE and length > (model.context or length):
+        raise InputError(f"--max-model-len is {length}, but the model holds {model.context} tokens")
+    return length, rope
 
 
 def placed(

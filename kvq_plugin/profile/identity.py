@@ -68,6 +68,10 @@ def text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
     return nested if isinstance(nested, Mapping) else config
 
 
+def uses_mla(config: Mapping[str, Any]) -> bool:
+    return bool(text_config(config).get("kv_lora_rank"))
+
+
 def numbers_in(name: str) -> list[int]:
     """A layer's name has its index among them. Calibration and the engines must read it alike."""
     return [int(part) for part in name.split(".") if part.isdecimal()]

@@ -9,15 +9,15 @@ import safetensors.torch
 from kvq_plugin.errors import InputError, about_file
 from kvq_plugin.files import write_atomically
 from kvq_plugin.profile.profile import Profile
-from kvq_plugin.profile.versions import v1, v2, v3
+from kvq_plugin.profile.versions import v1, v2, v3, v4
 from kvq_plugin.text_formats import parse_json
 
 METADATA_KEY = "kvq_profile"
-READERS = {1: v1.read, 2: v2.read, 3: v3.read}
+READERS = {1: v1.read, 2: v2.read, 3: v3.read, 4: v4.read}
 
 
-class _Header(v3.Header):
-    format_version: int = 3
+class _Header(v4.Header):
+    format_version: int
 
 
 def to_bytes(profile: Profile) -> bytes:
@@ -27,11 +27,14 @@ def to_bytes(profile: Profile) -> bytes:
         stored_probe = v3.StoredProbe(
             tokens=list(probe.tokens), keys=sorted(probe.keys), values=sorted(probe.values)
         )
+    latent = profile.shaping.keys() & profile.latent_layers
     header = _Header(
+        format_version=4 if latent else 3,  # the oldest that holds it, so that older peers read it
         model=v1.StoredModel(**profile.model.model_dump()),
         recipe=v3.StoredRecipe(**profile.recipe.model_dump()),
         layers=list(profile.layers),
-        shaped_layers=sorted(profile.shaping) or None,
+        shaped_layers=sorted(profile.shaping.keys() - latent) or None,
+        shaped_latent_layers=sorted(latent) or None,
         latent_layers=sorted(profile.latent_layers) or None,
         probe=stored_probe,
         expected_error={index: (*pair,) for index, pair in profile.expected_error.items()} or None,
@@ -44,7 +47,7 @@ def to_bytes(profile: Profile) -> bytes:
     tensors |= {
         v2.table_name(index, table): getattr(shaping, table)
         for index, shaping in profile.shaping.items()
-        for table in v2.TABLES
+        for table in (v4.TABLES if index in latent else v2.TABLES)
     }
     tensors |= {
         v3.probe_name(index, side): rows

@@ -16,6 +16,7 @@ from kvq_plugin.profile.identity import MAX_LAYERS, ModelIdentity
 from kvq_plugin.profile.probe import Probe
 from kvq_plugin.profile.rope import require_same_rope
 from kvq_plugin.shaping.cache_error import CacheError
+from kvq_plugin.shaping.latent import LatentShaping
 from kvq_plugin.shaping.transform import Shaping
 
 DEFAULT_HEADROOM = 2.0
@@ -68,7 +69,7 @@ class Profile:
     layers: dict[int, LayerScales]
     recipe: Recipe
     model: ModelIdentity = field(default_factory=ModelIdentity)
-    shaping: dict[int, Shaping] = field(default_factory=dict)
+    shaping: Mapping[int, Shaping | LatentShaping] = field(default_factory=dict)
     latent_layers: frozenset[int] = frozenset()  # MLA layers, whose K and V scale is the latent's
     probe: Probe | None = None
     expected_error: dict[int, CacheError] = field(default_factory=dict)  # as the fit measured it
@@ -93,6 +94,8 @@ class Profile:
         for index, shaping in self.shaping.items():
             try:
                 shaping.check()
+                if isinstance(shaping, LatentShaping) != (index in self.latent_layers):
+                    raise InputError("its shaping is for another kind of attention")
             except InputError as error:
                 raise InputError(f"layer {index}: {error}") from None
 
@@ -108,6 +111,8 @@ class Profile:
     def scales_in_force(self, index: int) -> LayerScales:
         """What attention multiplies the cache and Q by, with any shaping applied."""
         scales, shaping = self.layers[index], self.shaping.get(index)
+        if isinstance(shaping, LatentShaping):
+            return LayerScales(shaping.key_scale, shaping.key_scale, shaping.query_scale)
         return LayerScales(shaping.key_scale, scales.v_scale, torch.ones(1)) if shaping else scales
 
     def format_of(self, index: int) -> CacheFormat:
@@ -117,12 +122,18 @@ class Profile:
     def steps(self, index: int) -> list[str]:
         return self.shaping[index].transforms if index in self.shaping else []
 
-    def shaping_of(self, index: int, kv_heads: int, head_size: int) -> Shaping:
+    def shaping_of(
+        self, index: int, kv_heads: int, head_size: int, value_size: int
+    ) -> Shaping | LatentShaping:
         """One layer's shaping, checked against the layer that will use it."""
         shaping = self.shaping[index]
-        if (shaping.heads, shaping.head_size) != (kv_heads, head_size):
+        if isinstance(shaping, LatentShaping):
+            fitted = (1, value_size + len(shaping.bias))
+        else:
+            fitted = (shaping.heads, shaping.head_size)
+        if fitted != (kv_heads, head_size):
             raise InputError(
-                f"layer {index} was fitted for {shaping.heads} heads of {shaping.head_size}, "
+                f"layer {index} was fitted for {fitted[0]} heads of {fitted[1]}, "
                 f"not {kv_heads} of {head_size}. Run `kvq calibrate` on this model."
             )
         return shaping

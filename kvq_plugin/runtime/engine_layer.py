@@ -10,6 +10,7 @@ from kvq_plugin.profile.profile import LayerScales
 from kvq_plugin.runtime.attention.layer import EngineKernels, LayerAttention
 from kvq_plugin.runtime.facts import LayerFacts
 from kvq_plugin.runtime.sampler import LayerSampler
+from kvq_plugin.shaping.latent import LatentShaping
 from kvq_plugin.shaping.tables import ShapingTables
 
 
@@ -20,6 +21,7 @@ class LayerHooks:
     warn: Callable[[str], None] = logging.getLogger("kvq").warning
     stats: WriteStats | None = None
     tables: ShapingTables | None = None
+    latent: LatentShaping | None = None  # in place of those, for MLA
     has_offset: bool = False
     attention: LayerAttention | None = None  # in place of the engine's
     kernels: EngineKernels | None = None  # that it calls

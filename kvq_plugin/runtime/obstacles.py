@@ -5,10 +5,13 @@ from collections.abc import Iterable, Sequence
 from kvq_plugin.errors import InputError
 from kvq_plugin.formats.cache_format import CacheFormat
 from kvq_plugin.formats.fp8 import SHAPED_FORMAT
-from kvq_plugin.ops.attention.checks import MAX_HEAD_SIZE, PACK
+from kvq_plugin.ops.attention.checks import MAX_HEAD_SIZE, MAX_ROPE_SIZE, PACK
+from kvq_plugin.ops.attention.mla import LATENT_SIZES
 from kvq_plugin.runtime.facts import LayerFacts, WorkerFacts
 
 SCALES_ONLY = "a profile made with --recipe absmax has no such limit"
+FEW_BITS_FOR_MLA = "it uses MLA, whose latent has not been judged at so few bits"
+SPARSE_MLA = "sparse MLA"  # as a layer's `custom_attention`
 
 
 def to_writing(layer: LayerFacts, *, is_attended: bool) -> str | None:
@@ -32,7 +35,7 @@ def to_scales(layer: LayerFacts, *, are_for_latent: bool = False) -> str | None:
     if layer.is_mla and not are_for_latent:
         return (
             "an MLA cache holds a latent, not the K and V of the profile; "
-            "calibrate with --engine vllm, or unset KVQ_PROFILE"
+            "calibrate this model, or unset KVQ_PROFILE"
         )
     if are_for_latent and not layer.is_mla:
         return "the profile is for an MLA latent, not this cache's K and V; calibrate again"
@@ -83,7 +86,7 @@ def to_shaping(layer: LayerFacts, *, has_offset: bool, is_shared: bool) -> str |
 
 def may_ever_shape(layer: LayerFacts) -> bool:
     """Whether the model allows it, under some settings of the engine."""
-    return not (layer.is_mla or layer.has_several_modules or layer.custom_attention)
+    return not (layer.has_several_modules or layer.custom_attention)
 
 
 def may_sample(layer: LayerFacts, *, is_attended: bool) -> bool:
@@ -96,8 +99,8 @@ def to_attending(layer: LayerFacts) -> str | None:
     """Why kvq's attention would not compute what the layer's does."""
     if unwritten := _to_any_write(layer):
         return unwritten
-    if layer.is_mla:
-        return "kvq has no attention for MLA"
+    if layer.custom_attention == SPARSE_MLA:
+        return f"{SPARSE_MLA} stays with the engine"
     if layer.has_several_modules:
         return "several layers attend to its cache"
     if layer.attention_unsupported_reason:
@@ -108,16 +111,29 @@ def to_attending(layer: LayerFacts) -> str | None:
         return hidden
     if layer.extra_mask:
         return f"it attends with {layer.extra_mask}"
+    if layer.is_mla:
+        return _to_attending_a_latent(layer)
     for size in layer.head_sizes:
         if size > MAX_HEAD_SIZE or size % PACK:
             return f"its head size, {size}, is not a multiple of {PACK} up to {MAX_HEAD_SIZE}"
     return None
 
 
+def _to_attending_a_latent(layer: LayerFacts) -> str | None:
+    width, latent = layer.head_sizes
+    if latent not in LATENT_SIZES:
+        return f"its latent has {latent} channels, and not 256 or 512"
+    if not 0 < width - latent <= MAX_ROPE_SIZE or width % PACK:
+        return f"its rotary part has {width - latent} channels, and not 8, 16 and so on up to 64"
+    return "it has a sliding window over a latent" if layer.sliding_window else None
+
+
 def to_format(worker: WorkerFacts, layer: LayerFacts, layers: Sequence[LayerFacts]) -> str | None:
     """Where the engine has no kernel for the format, kvq must do everything in the layer."""
     if layer.format is None or layer.format.is_native:
         return None
+    if layer.is_mla:
+        return FEW_BITS_FOR_MLA
     if layer.index is None:
         return "it is a draft model's, which needs a cache dtype of its own"
     if worker.attention == "stock":

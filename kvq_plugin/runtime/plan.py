@@ -12,6 +12,7 @@ from kvq_plugin.runtime.facts import LayerFacts, WorkerFacts
 from kvq_plugin.runtime.sharding import collapse_notes, scales_for_rank
 from kvq_plugin.shaping.cache_error import CacheError
 from kvq_plugin.shaping.channel_order import channel_order
+from kvq_plugin.shaping.latent import LatentShaping
 from kvq_plugin.shaping.transform import Shaping
 
 STOCK_MODE = "KVQ_ATTENTION is stock"
@@ -27,7 +28,7 @@ FITTED_FOR_KVQ = (
 class LayerPlan:
     left_to_engine: str | None  # why kvq does not write the cache
     scales: LayerScales | None = None  # this rank's; None keeps the engine's own
-    shaping: Shaping | None = None  # this rank's heads, in the engine's channel order
+    shaping: Shaping | LatentShaping | None = None  # this rank's, in the engine's channel order
     transforms: tuple[str, ...] = ()  # of the whole layer's shaping
     notes: tuple[str, ...] = ()
     attention_fallback_reason: str | None = None  # why the engine keeps its own attention kernel
@@ -162,7 +163,7 @@ def _plan_layer(
     # SGLang folds a shared cache's scales into its readers' constants.
     is_fixed = worker.may_refit and (len(users) > 1 or not is_attended)
     if is_fixed:
-        wanted = _with_room_to_grow(wanted, is_shaped=shaping is not None)
+        wanted = _with_room_to_grow(wanted, is_shaped=isinstance(shaping, Shaping))
     per_head = all(one.backend.reads_per_head_scales for one in users)
     notes += collapse_notes(wanted, layer.backend.name, per_head=per_head)
     scales = scales_for_rank(wanted, layer.heads, per_head=per_head, format=layer.format)
@@ -200,12 +201,13 @@ def _notes(layer: LayerFacts, *, is_attended: bool) -> list[str]:
 
 def _shaping(
     worker: WorkerFacts, layer: LayerFacts, index: int, profile: Profile, *, is_shared: bool
-) -> tuple[Shaping, str | None]:
-    shaping = profile.shaping_of(index, layer.heads.total, layer.head_size)
-    if cause := obstacles.to_shaping(
-        layer, has_offset=bool(shaping.offset.any()), is_shared=is_shared
-    ):
+) -> tuple[Shaping | LatentShaping, str | None]:
+    shaping = profile.shaping_of(index, layer.heads.total, *layer.head_sizes)
+    has_offset = "offset" in shaping.transforms
+    if cause := obstacles.to_shaping(layer, has_offset=has_offset, is_shared=is_shared):
         raise _CannotShape(cause)
+    if isinstance(shaping, LatentShaping):  # Both engines keep the checkpoint's order of channels.
+        return shaping, None
     try:
         channels = channel_order(
             layer.channels,

@@ -16,6 +16,7 @@ from kvq_plugin.formats.cache_format import CacheFormat
 from kvq_plugin.runtime.counters import Tally
 from kvq_plugin.runtime.worker_report import SampledError
 from kvq_plugin.shaping.cache_error import TOKENS, one_page, squared_error
+from kvq_plugin.shaping.latent import LatentShaping
 from kvq_plugin.shaping.round_trip import Storage
 from kvq_plugin.shaping.tables import ShapingTables
 
@@ -76,6 +77,7 @@ class LayerSampler:
     position: int
     format: CacheFormat
     tables: ShapingTables | None
+    latent: LatentShaping | None = None
 
     def rows_due(self, tokens: int) -> slice | None:
         """The rows to `take` from a step with this many tokens, if it is this layer's turn."""
@@ -93,6 +95,6 @@ class LayerSampler:
         softmax_scale: float,
     ) -> None:
         """Of those rows, as the model made them. In both engines, padding has no slot above 0."""
-        began, storage = time.monotonic(), Storage(self.format, *scales, self.tables)
+        began, storage = time.monotonic(), Storage(self.format, *scales, self.tables, self.latent)
         squares = squared_error(query, key, value, storage, softmax_scale)
         self.sampler.add(self.position, squares, slots.amin() > 0, began=began)

@@ -35,7 +35,9 @@ from kvq_plugin.runtime.plan import (
 from kvq_plugin.runtime.profiles import describe
 from kvq_plugin.runtime.sampler import LayerSampler, Sampler
 from kvq_plugin.runtime.worker_report import LayerState, WorkerState
+from kvq_plugin.shaping.latent import LatentShaping
 from kvq_plugin.shaping.tables import ShapingTables
+from kvq_plugin.shaping.transform import Shaping
 from kvq_plugin.version import __version__
 
 BYPASSED = "the model, its backend or a compiler pass writes the cache without calling kvq"
@@ -144,7 +146,7 @@ class WorkerRuntime:
             for position, served in enumerate(sampled):
                 hooks = served.layer.hooks
                 hooks.sampler = LayerSampler(
-                    self._sampler, position, served.state.format, hooks.tables
+                    self._sampler, position, served.state.format, hooks.tables, hooks.latent
                 )
                 served.layer.install()
 
@@ -194,7 +196,10 @@ class WorkerRuntime:
         """In place, so graphs stay valid. The cache must be empty, and the same layers shaped."""
         for served, new in self._replanned(profile):
             hooks = served.layer.hooks
-            if hooks.tables and new.shaping:
+            if hooks.latent and isinstance(new.shaping, LatentShaping):
+                for name, table in vars(hooks.latent).items():
+                    table.copy_(getattr(new.shaping, name))
+            if hooks.tables and isinstance(new.shaping, Shaping):
                 fresh = ShapingTables.of(new.shaping, hooks.tables.gain.device)
                 for table, contents in zip(hooks.tables, fresh, strict=True):
                     table.copy_(contents)
@@ -250,9 +255,11 @@ class WorkerRuntime:
             hooks = served.layer.hooks
             hooks.stats, hooks.warn = stats, self.warn
             # Only once, because captured graphs hold the tables' addresses.
-            if shaping := served.plan.shaping:
+            if isinstance(shaping := served.plan.shaping, LatentShaping):
+                hooks.latent = shaping.to(device)
+            elif shaping:
                 hooks.tables = ShapingTables.of(shaping, device)
-                hooks.has_offset = "offset" in served.plan.transforms
+            hooks.has_offset = "offset" in served.plan.transforms
             served.layer.install()
         if counted:
             on_gpu = device.type == "cuda" and kernels.load() is None
@@ -308,7 +315,7 @@ class WorkerRuntime:
         """After a warm-up that has run every layer. It need not reach a draft model."""
         for served in (one for one in self._layers if one.state.index is not None):
             hooks = served.layer.hooks
-            if hooks.tables and not (hooks.was_shaped or hooks.has_attended):
+            if served.plan.shaping and not (hooks.was_shaped or hooks.has_attended):
                 raise cannot_shape(served.state.name, BYPASSED)
 
     def watch_clipping(self) -> None:

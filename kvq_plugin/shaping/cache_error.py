@@ -54,6 +54,7 @@ def _stored(
     """Through one page of its own, in two launches."""
     slots, *sequence = one_page(key.device)
     cache = storage.empty_cache((1, TOKENS), key, value)
+    query, key = storage.with_rotary_shaped(query, key)
     query, _ = shape_and_write(query, key, value, cache, slots, storage.tables)
     if isinstance(cache.format, Fp8Format):  # This op takes heads of any size.
         return query, *read_kv(

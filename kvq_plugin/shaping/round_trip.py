@@ -9,6 +9,7 @@ from kvq_plugin.formats.cache_format import CacheFormat, K, V
 from kvq_plugin.ops.attention.offset_channels import keep_offsets_rounded
 from kvq_plugin.ops.cache.stats import WriteStats
 from kvq_plugin.ops.cache.view import PagedCache
+from kvq_plugin.shaping.latent import LatentShaping
 from kvq_plugin.shaping.op import shape_and_write
 from kvq_plugin.shaping.tables import ShapingTables
 
@@ -20,6 +21,12 @@ class Storage(NamedTuple):
     k_scale: Tensor
     v_scale: Tensor
     tables: ShapingTables | None
+    latent: LatentShaping | None = None
+
+    def with_rotary_shaped(self, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
+        if self.latent is None:
+            return query, key
+        return self.latent.shape_query(query.clone()), self.latent.shape_key(key.clone())
 
     def empty_cache(self, slots: tuple[int, ...], key: Tensor, value: Tensor) -> PagedCache:
         return PagedCache.empty(self.format, slots, key, value, self.k_scale, self.v_scale)

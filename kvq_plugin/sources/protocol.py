@@ -23,6 +23,7 @@ class Attend:
     ignores_a_common_shift: bool  # False with a soft cap or sinks: a logit offset then matters
     shares_with: int | None = None  # the earlier layer whose K and V this one reuses
     may_be_shaped: bool = True
+    is_latent: bool = False  # MLA: K is the cached row, V its latent, and Q is absorbed.
     # (q, k, v, k_recent, v_recent, n): each query reads its last n tokens from k_recent and
     # v_recent, and earlier ones from k and v. None if the source does not support that.
     with_recent: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, int], Tensor] | None = None

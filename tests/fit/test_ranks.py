@@ -2,6 +2,7 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,6 +12,8 @@ from kvq_plugin.fit import absmax
 from kvq_plugin.fit.moments import MomentSums
 from kvq_plugin.fit.settings import Settings
 from kvq_plugin.ops.attention.softmax import Softmax
+from kvq_plugin.profile.identity import ModelIdentity
+from kvq_plugin.profile.profile import Recipe
 from kvq_plugin.sources.protocol import Attend, Ranks
 from support.attention import exact_attention
 
@@ -70,7 +73,9 @@ def test_every_rank_gets_the_scales_of_the_whole_model():
     def scales(ranks, q, k, v):
         maxima = absmax.Maxima()
         maxima(5, q, k, v, ATTEND)
-        return {name: one.tolist() for name, one in maxima.scales(Settings(), ranks)[5].items()}
+        model = SimpleNamespace(ranks=ranks, identity=ModelIdentity())
+        profile = maxima.profile(model, Settings(), Recipe(name="absmax"))
+        return {name: one.tolist() for name, one in profile.layers[5].items()}
 
     layer = random_layer()
     assert on_four_ranks(scales, *layer) == [scales(Ranks(), *layer)] * 4

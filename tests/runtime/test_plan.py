@@ -188,7 +188,9 @@ def test_kvq_attends_unless_told_not_to(facts):
     ("facts", "reason"),
     [
         ({"write_unsupported_reason": "no kernels"}, "no kernels"),
-        ({"is_mla": True}, "MLA"),
+        ({"is_mla": True}, "its latent has 64 channels"),
+        ({"is_mla": True, "head_size": 640, "value_head_size": 512}, "rotary part has 128"),
+        ({"is_mla": True, "custom_attention": "sparse MLA"}, "sparse MLA stays with the engine"),
         ({"attention_unsupported_reason": "another backend"}, "another backend"),
         (backend(splits_context=True), "context parallelism"),
         ({"fusing_pass": "fuse"}, "the fuse pass"),
@@ -264,7 +266,7 @@ def test_a_latents_scale_is_used_only_where_the_backend_reads_one():
     reading = backend(names=("c",), reads_latent_scale=True)
     assert planned(latent, **mla, **reading).scales.k_scale == 0.125
     assert "a reads no scale for MLA's latent" in planned(latent, **mla).cause
-    assert "calibrate with --engine vllm" in planned(SCALES, **mla, **reading).cause
+    assert "calibrate this model" in planned(SCALES, **mla, **reading).cause
     assert "is for an MLA latent" in planned(latent).cause
 
 
@@ -320,7 +322,7 @@ def test_a_cache_takes_only_a_profile_of_its_own_format():
         ("stock", {}, "KVQ_ATTENTION is stock"),
         ("auto", {"index": None}, "a draft model's"),
         ("auto", {"layout_unsupported_reason": "a host cache"}, "a host cache"),
-        ("auto", {"is_mla": True}, "no attention for MLA"),
+        ("auto", {"is_mla": True}, "it uses MLA"),
         ("auto", {"shares_with": "other"}, "several layers attend to its cache"),
         ("auto", {"attention_unsupported_reason": "another backend"}, "another backend"),
         ("auto", {"head_size": 32}, "from 64 to 256, not 32"),
@@ -347,7 +349,7 @@ def test_the_fit_s_error_is_expected_only_where_the_cache_is_as_it_was_fitted():
 
 
 def test_only_plain_layers_that_kvq_writes_are_sampled():
-    changes = ({}, {"is_mla": True}, {"index": None}, {"write_unsupported_reason": "x"})
+    changes = ({}, {"custom_attention": "x"}, {"index": None}, {"write_unsupported_reason": "x"})
     layers = [replace(LAYER, name=str(at), **facts) for at, facts in enumerate(changes)]
     plans = plan(replace(WORKER, sampling_percent=1), layers, None).values()
     assert [one.is_sampled for one in plans] == [True, False, False, False]

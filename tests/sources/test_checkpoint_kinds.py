@@ -88,9 +88,10 @@ def test_kv_scales_in_any_format_do_not_count_as_ignored_weights(tmp_path, calib
     succeed(*calibrating(model))
 
 
-def test_mla_is_refused(tmp_path, calibrating):
-    sizes = {"kv_lora_rank": 32, "q_lora_rank": 32, "first_k_dense_replace": 3}
-    assert "MLA" in refusal(*calibrating(save_model(tmp_path / "model", "deepseek_v3", **sizes)))
+def test_sparse_mla_is_refused(tmp_path, calibrating):
+    sizes = {"kv_lora_rank": 32, "q_lora_rank": 32, "first_k_dense_replace": 3, "index_n_heads": 2}
+    model = save_model(tmp_path / "model", "deepseek_v32", num_key_value_heads=4, **sizes)
+    assert "MLA is sparse" in refusal(*calibrating(model))
 
 
 @pytest.mark.parametrize("model_type", MULTIMODAL)

@@ -134,32 +134,45 @@ def _offset_keys(folder, slow, key_gain, head_size=64):
     return folder
 
 
-def save_deepseek(folder):
-    """Its latents lie far past FP8's range, which only a scale mends."""
-    save_model(
-        folder,
-        "deepseek_v3",
-        num_attention_heads=16,
-        num_key_value_heads=16,
-        q_lora_rank=None,
-        eos_token_id=0,
-        first_k_dense_replace=2,
-        n_routed_experts=4,
-        num_experts_per_tok=4,
-        n_group=1,
-        topk_group=1,
-        topk_method="noaux_tc",
-        scoring_func="sigmoid",
-        moe_intermediate_size=128,
-        num_nextn_predict_layers=0,
-        initializer_range=0.05,
-    )
+DENSE_DEEPSEEK = {
+    "num_attention_heads": 16,
+    "num_key_value_heads": 16,
+    "q_lora_rank": None,
+    "eos_token_id": 0,
+    "first_k_dense_replace": 2,
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 4,
+    "n_group": 1,
+    "topk_group": 1,
+    "topk_method": "noaux_tc",
+    "scoring_func": "sigmoid",
+    "moe_intermediate_size": 128,
+    "num_nextn_predict_layers": 0,
+    "moe_layer_freq": 1,
+}
+SMALL_MLA = {
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 4,
+    "qk_nope_head_dim": 32,
+    "v_head_dim": 32,
+}
+
+
+def save_deepseek(folder, *, latent_gain=1024, **overrides):
+    """Its latents lie far from FP8's range, and its slowest rotary channels have offsets."""
+    save_model(folder, "deepseek_v3", **DENSE_DEEPSEEK | {"initializer_range": 0.05} | overrides)
     with editing(folder) as (weights, _):
         for name, weight in weights.items():
             if name.endswith("kv_a_layernorm.weight"):
-                weight *= 1024
+                weight *= latent_gain
             elif name.endswith("kv_b_proj.weight"):
-                weight /= 1024
+                weight /= latent_gain
+            elif name.endswith("embed_tokens.weight"):
+                weight[:, 0] = 0.5
+            elif name.endswith("kv_a_proj_with_mqa.weight"):
+                weight[:, 0] = 0
+                weight[-8:, 0] = 4
     return folder
 
 

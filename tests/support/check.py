@@ -39,11 +39,21 @@ GEMMA4 = {
     "global_head_dim": 512,
     "hidden_size_per_layer_input": 0,
 }
+MLA = {
+    "model_type": "deepseek_v3",
+    "architectures": ["DeepseekV3ForCausalLM"],
+    "num_attention_heads": 16,
+    "num_key_value_heads": 16,
+    "q_lora_rank": 256,
+    "first_k_dense_replace": 4,
+    "moe_layer_freq": 1,
+}
 FP8_BYTES = 4 * 4 * 2 * 128  # of one of its tokens
 CONFIGS = {
     "llama": LLAMA,
     "eagle": LLAMA | EAGLE,
     "gemma4": LLAMA | GEMMA4,
+    "mla": LLAMA | MLA,
     "qwen3-32b": LLAMA
     | {
         "num_hidden_layers": 64,

@@ -46,13 +46,17 @@ def plain_kernel(query, key, value, output, varlen, softmax):
     return torch.nn.functional.pad(torch.cat(totals, dim=1), (0, len(query) - ends[0][-1]))
 
 
-def plain_varlen_attention(query, key, value, query_starts, key_starts, *, out, **options):
+def plain_varlen_attention(q, k, v, cu_seqlens_q, cu_seqlens_k, *, out=None, **options):
     """`plain_kernel`, with the arguments of SGLang's FlashAttention-3."""
-    keys_seen = options["window_size"][0] + 1
-    softmax = Softmax(options["softmax_scale"], keys_seen, options["softcap"], options["sinks"])
+    if out is None:
+        dtype = q.dtype if q.itemsize > 1 else torch.bfloat16
+        out = q.new_empty(*q.shape[:2], v.shape[-1], dtype=dtype)
+    keys_seen = options.get("window_size", (-1,))[0] + 1
+    softmax = Softmax(options["softmax_scale"], keys_seen, *map(options.get, ("softcap", "sinks")))
     most = (options["max_seqlen_q"], options["max_seqlen_k"])
-    varlen = Varlen(query_starts, key_starts, *most, options["causal"])
-    return out, plain_kernel(query, key, value, out, varlen, softmax)
+    varlen = Varlen(cu_seqlens_q, cu_seqlens_k, *most, options["causal"])
+    lse = plain_kernel(q, k, v, out, varlen, softmax)
+    return (out, lse) if options.get("return_softmax_lse", True) else out
 
 
 def plain_paged_attention(q, k_cache, v_cache, page_table, cache_seqlens, cu_seqlens_q, **options):
@@ -62,14 +66,19 @@ def plain_paged_attention(q, k_cache, v_cache, page_table, cache_seqlens, cu_seq
     slots = torch.cat([one.flatten()[:end] for one, end in zip(rows, cache_seqlens, strict=True)])
     given = (options.get(f"{side}_descale") for side in "qkv")
     scales = [torch.ones(1).to(q.device) if one is None else one[0].contiguous() for one in given]
-    key, value = kvq.read_kv(k_cache, v_cache, slots.long(), *scales[1:], torch.float32)
+    if (absorbed := options.get("qv")) is None:
+        key, value = kvq.read_kv(k_cache, v_cache, slots.long(), *scales[1:], torch.float32)
+    else:  # MLA, whose cache SGLang has converted to Q's dtype
+        rotary, value = (one.flatten(0, 1)[slots] for one in (k_cache, v_cache))
+        options["out"] = torch.empty_like(absorbed)
+        q, key = torch.cat([absorbed, q], dim=-1), torch.cat([value, rotary], dim=-1)
     key_starts = torch.cat([cache_seqlens[:1] * 0, cache_seqlens.cumsum(0)])
     options = {"sinks": None, **options, "max_seqlen_k": cache_seqlens.max()}
     if options.get("out") is None:
         options["out"] = torch.empty(*q.shape[:2], value.shape[-1], dtype=torch.bfloat16)
     query = q.float() * scales[0].max()
-    found = plain_varlen_attention(query, key, value, cu_seqlens_q, key_starts, **options)
-    return found if options.get("return_softmax_lse") else found[0]
+    options.setdefault("return_softmax_lse", False)
+    return plain_varlen_attention(query, key, value, cu_seqlens_q, key_starts, **options)
 
 
 def plain_flash_attention(q, k, v, *, out, cu_seqlens_q, cu_seqlens_k=None, s_aux=None, **options):

@@ -112,9 +112,11 @@ def _check(runner, step, *, is_sabotaged):
     sequence, position = is_readable.nonzero()[:, 0], positions[is_readable]
 
     slots = runner.req_to_token_pool.req_to_token[step.req_pool_indices[sequence], position].long()
-    sides = (one.view(torch.uint8)[slots] for one in pool.get_kv_buffer(layer.layer_id))
+    buffers = pool.get_kv_buffer(layer.layer_id)[: ring.shape[-2]]  # A latent has K alone.
+    sides = (one.view(torch.uint8)[slots] for one in buffers)
     cached = torch.stack(list(sides), dim=2).view(pool.dtype).float()
-    distance = (window_entries(ring, rows[sequence], position) - cached).norm(dim=(1, 3))
+    entries = window_entries(ring, rows[sequence], position).clamp(-448, 448)
+    distance = (entries - cached).norm(dim=(1, 3))
     _counts["entries"] += len(position)
     _counts["windows"] += int((rows >= 0).sum())
     _counts["stale"] += int((~(distance <= 0.25 * cached.norm(dim=(1, 3)))).any(1).sum())

@@ -16,13 +16,13 @@ class Audit:
 
     def __init__(self, worker, layer):
         self.layer, self.batch, self.counts = layer, None, {"entries": 0, "stale": 0}
-        describe = metadata.batch_of
+        describe = metadata._batch
 
         def keep(*args):
             self.batch = describe(*args)
             return self.batch
 
-        metadata.batch_of = keep
+        metadata._batch = keep
         runner = worker.model_runner
         runner.execute_model = wrapped(runner.execute_model, self.execute)
 
@@ -32,7 +32,11 @@ class Audit:
         return output
 
     def check(self):
-        batch, self.batch, attention = self.batch, None, self.layer.impl.kvq.attention
+        batch, self.batch, cache = self.batch, None, self.layer.kv_cache.view(torch.uint8)
+        if self.layer.get_attn_backend().is_mla():
+            attention, cache = self.layer.forward_impl.args[1].attention, cache[:, None]
+        else:
+            attention = self.layer.impl.kvq.attention
         if batch is None:
             return
         if self.is_sabotaged:
@@ -42,9 +46,9 @@ class Audit:
         positions = batch.seq_lens[:, None] - torch.arange(1, tokens + 1, device=rows.device)
         is_live = (rows >= 0) & (batch.query_starts.diff() > 0)
         sequence, back = ((positions >= starts) & is_live[:, None]).nonzero().T
-        position, page_size = positions[sequence, back], self.layer.kv_cache.shape[2]
+        position, page_size = positions[sequence, back], cache.shape[2]
         pages = batch.block_table[sequence, position // page_size].long()
-        cached = self.layer.kv_cache.view(torch.uint8)[pages, :, position % page_size]
+        cached = cache[pages, :, position % page_size]
         values = window_entries(attention.window.ring, rows[sequence], position).flatten(2)
         codes = values.clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8)
         self.counts["entries"] += len(position)

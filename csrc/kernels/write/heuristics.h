@@ -5,6 +5,7 @@
 #pragma once
 
 #include "cache/kv_cache.h"
+#include "cache/paged_sequences.h"
 #include "cache/recent_window.h"
 #include "common/launch_config.h"
 
@@ -27,15 +28,16 @@ inline LaunchConfig kv_launch_config(const KvCacheParams& params, int width) {
 }
 
 // The block is (pack, head, K or V), and the grid (sequence, token, group of heads).
-inline LaunchConfig recent_launch_config(FormatId format, int sequences, int query_tokens,
+inline LaunchConfig recent_launch_config(const PagedSequences& kv, int query_tokens,
                                          const RecentRing& ring) {
-  int packs = ring.width / kKvPackWidth;
+  const int sides = 2 - kv.is_latent;
+  int packs = 2 * ring.width / (sides * kKvPackWidth);
   // A vector's lanes reduce to find its scale, so they are a power of two.
-  if (traits_of(format).has_vector_scales)
+  if (traits_of(kv.format).has_vector_scales)
     packs = ring.width <= 32 ? 8 : ring.width <= 64 ? 16 : 32;
-  const int heads = std::min(ring.heads, kKvThreads / (2 * packs));
-  return {dim3(sequences, std::min(query_tokens, ring.tokens), ceil_div(ring.heads, heads)),
-          dim3(packs, heads, 2)};
+  const int heads = std::min(ring.heads, kKvThreads / (sides * packs));
+  return {dim3(kv.sequences, std::min(query_tokens, ring.tokens), ceil_div(ring.heads, heads)),
+          dim3(packs, heads, sides)};
 }
 
 constexpr int kHeadsInFlight = 4;  // of a thread that gathers a context

@@ -139,8 +139,7 @@ __global__ void write_recent_kernel(const __grid_constant__ RecentWriteParams pa
 cudaError_t write_recent(const RecentWriteParams& params, DeviceStream stream) {
   const PagedSequences& kv = params.kv;
   if (kv.sequences == 0) return cudaSuccess;
-  LaunchConfig config =
-      recent_launch_config(kv.format, kv.sequences, params.query_tokens, params.ring);
+  LaunchConfig config = recent_launch_config(kv, params.query_tokens, params.ring);
   config.starts_early = params.is_chained && device_traits(stream.device).has_clusters;
   return dispatch_codec(kv.format, [&](auto codec) {
     return dispatch(params.float_type, [&](auto real) {

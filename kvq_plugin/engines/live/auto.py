@@ -21,7 +21,8 @@ from kvq_plugin.runtime.announcement import fits_nothing
 from kvq_plugin.runtime.facts import LayerFacts, WorkerFacts
 from kvq_plugin.runtime.plan import Refusal, format_refusal, plan
 from kvq_plugin.runtime.worker import IN_MEMORY, WorkerRuntime
-from kvq_plugin.shaping.transform import MAX_HEAD_SIZE
+from kvq_plugin.shaping.latent import LatentShaping
+from kvq_plugin.shaping.transform import MAX_HEAD_SIZE, Shaping
 from kvq_plugin.sources import text
 from kvq_plugin.sources.protocol import Attend
 
@@ -35,10 +36,6 @@ def provide(runtime: WorkerRuntime, model: LiveModel, *, has_dummy_weights: bool
     if cause := unsupported_reason(model.worker, layers):
         runtime.warn(fits_nothing(cause))
         return False
-    if settings.recipe == "absmax":
-        runtime.logger.info(
-            "kvq fits scales alone for this model, because MLA's latent cannot be shaped."
-        )
     failure = None
     try:
         if has_dummy_weights:
@@ -76,7 +73,7 @@ def settings_for(worker: WorkerFacts, layers: list[LayerFacts]) -> Settings:
     for layer in layers:
         if layer.format and layer.format.needs_profile:
             return Settings(cache=layer.format.name)
-    return Settings(recipe="absmax" if all(layer.is_mla for layer in layers) else "precise")
+    return Settings(recipe="precise")
 
 
 def unsupported_reason(worker: WorkerFacts, layers: list[LayerFacts]) -> str | None:
@@ -111,15 +108,23 @@ def neutral_profile(
         recipe,
         ModelIdentity.from_config(worker.config, None),
         {
-            index: neutral.shaping(settings.format, layer.heads.total, layer.head_size)
+            index: shaping
             for index, layer in by_index.items()
             if index in shapeable
             and layer.name not in shared
-            and layer.head_size <= MAX_HEAD_SIZE
-            and (settings.format.is_native or not layer.fp8_reason)
+            and (shaping := _neutral_shaping(layer, settings))
         },
         latent_layers=frozenset(index for index, layer in by_index.items() if layer.is_mla),
     )
+
+
+def _neutral_shaping(layer: LayerFacts, settings: Settings) -> Shaping | LatentShaping | None:
+    key_size, value_size = layer.head_sizes
+    if layer.is_mla:
+        return neutral.latent_shaping(key_size - value_size) if key_size > value_size else None
+    if key_size > MAX_HEAD_SIZE or (layer.fp8_reason and not settings.format.is_native):
+        return None
+    return neutral.shaping(settings.format, layer.heads.total, key_size)
 
 
 def _shapeable(model: LiveModel) -> set[int]:

@@ -39,14 +39,12 @@ def fit(
         raise InputError(f"there is nothing to fit: {cause}")
     with model.running():
         profile = fit_profile(model, settings, text, on_progress=on_progress, on_warning=on_warning)
-    latent = frozenset(one.index or 0 for one in layers if one.is_mla)
-    # An MLA layer's Q is not observed, so it keeps the engine's scale.
+    # Such a layer's Q is not observed, so it keeps the engine's scale.
+    unseen = {one.index for one in layers if one.is_mla and one.custom_attention}
     scales = {
-        index: replace(layer, q_scale=None) if index in latent else layer
+        index: replace(layer, q_scale=None) if index in unseen else layer
         for index, layer in profile.layers.items()
     }
     recipe = profile.recipe.model_copy(update={"engine": model.worker.engine})
-    errors = {index: one for index, one in profile.expected_error.items() if index not in latent}
-    return replace(
-        profile, layers=scales, recipe=recipe, latent_layers=latent, expected_error=errors
-    )
+    errors = {index: one for index, one in profile.expected_error.items() if index not in unseen}
+    return replace(profile, layers=scales, recipe=recipe, expected_error=errors)

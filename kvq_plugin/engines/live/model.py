@@ -13,6 +13,7 @@ from torch import Tensor
 from kvq_plugin.engines.live import attention
 from kvq_plugin.engines.live.checkpoint import Checkpoint
 from kvq_plugin.engines.live.ranks import EngineRanks
+from kvq_plugin.engines.patch import replaced
 from kvq_plugin.errors import InputError
 from kvq_plugin.ops.attention.softmax import Softmax
 from kvq_plugin.profile.identity import ModelIdentity
@@ -53,7 +54,7 @@ class LiveLayer:
 
         If not, the engine's kernel must, and later layers then see the cache's rounding.
         """
-        return not (self.facts.extra_mask or self.facts.is_mla or self.facts.custom_attention)
+        return not (self.facts.extra_mask or self.facts.custom_attention)
 
 
 class LiveModel(ABC):
@@ -142,7 +143,7 @@ class LiveModel(ABC):
         q, k, v = (
             x[: self._tokens].reshape(self._tokens, heads, -1).transpose(0, 1)[None].float()
             for x, heads in (
-                (query, facts.heads.count * (1 if facts.is_mla else facts.group)),
+                (query, query[0].numel() // key[0].numel() * facts.heads.count),
                 (key, facts.heads.count),
                 (value, facts.heads.count),
             )
@@ -160,6 +161,7 @@ class LiveModel(ABC):
             ignores_a_common_shift=not softmax.cap and softmax.sinks is None,
             shares_with=writer.index if writer else None,
             may_be_shaped=may_be_shaped and obstacles.may_ever_shape(facts),
+            is_latent=facts.is_mla,
         )
         try:
             attended = self._tap(layer.index, q, k, v, attend)[0]
@@ -168,15 +170,3 @@ class LiveModel(ABC):
             attended = v.new_zeros(self._tokens, q.shape[1], v.shape[-1])
         output = attended.flatten(1).to(query.dtype)
         return torch.nn.functional.pad(output, (0, 0, 0, len(query) - self._tokens))
-
-
-@contextmanager
-def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """An attribute of the instance. Afterwards, one that came from its class does so again."""
-    before = {name: vars(owner)[name]} if name in vars(owner) else {}
-    vars(owner)[name] = value
-    try:
-        yield
-    finally:
-        del vars(owner)[name]
-        vars(owner).update(before)

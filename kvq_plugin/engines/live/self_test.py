@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 
 from kvq_plugin.engines.live.attention import attend
-from kvq_plugin.engines.live.model import LiveLayer, LiveModel, Step, replaced
+from kvq_plugin.engines.live.model import LiveLayer, LiveModel, Step
+from kvq_plugin.engines.patch import replaced
 from kvq_plugin.errors import one_line
 from kvq_plugin.formats.cache_format import K, V
 from kvq_plugin.ops.attention.offset_channels import keep_offsets_rounded
@@ -33,7 +34,7 @@ _DECODED = 8
 _TOLERANCE = 0.03  # The kernels are within 1%, and one wrong token in 50 gives about 20%.
 _JOINED_TOLERANCE = 0.06  # An engine's FP8 kernel rounds the weights too.
 _ROUNDING_TOLERANCE = 0.7  # Four bits lose up to 30%, and another token's values differ by 140%.
-_INPUTS = ("query", "key", "value", "q", "k", "v")
+_INPUTS = ("query", "key", "value", "q", "k", "v", "q_rope", "k_rope")
 
 
 @dataclass
@@ -206,10 +207,11 @@ class _Check:
         self._may_join_prefill = self._attention.may_join_prefill(cache, softmax, kernels)
         self._is_compared, self.was_joined = True, codes is not None
         if codes is not None:  # Q's rounding was fitted to real keys, and is large beside these.
-            query = codes.to(query.dtype)
+            query = self._attention.rounded_query(codes, query.dtype)
         try:
             stock(query, key, value, output, cache, softmax, batch, kernels, codes, *rest)
-            self._compare(query[:tokens], output[:tokens], cache, softmax, batch)
+            if batch.decodes or not cache.is_latent:  # The engine prefills a latent.
+                self._compare(query[:tokens], output[:tokens], cache, softmax, batch)
         except Exception as error:  # Here, since the other ranks wait for this step to end.
             self._difference = one_line(f"raised {error!r}")
         output.zero_()  # Later layers never see what random inputs made.
@@ -221,6 +223,8 @@ class _Check:
         pages = batch.block_table[0, : -(-step.end // cache.page_size)].tolist()
         copy = _copy_of_pages(cache, pages)
         sides = [self._as_read(side, copy, bool(batch.decodes)) for side in (K, V)]
+        if cache.is_latent:
+            sides[V] = sides[K][..., : output.shape[-1]]
         sinks = None if softmax.sinks is None else softmax.sinks.cpu()
         q, k, v = (x.transpose(0, 1)[None] for x in (query.cpu(), *sides))
         expected = attend(self._layer.softmax._replace(sinks=sinks), q, k, v)[0]

@@ -10,6 +10,7 @@ from kvq_plugin.fit.absmax import SEQUENCE_TOKENS
 from kvq_plugin.fit.recipes import REVISION
 from kvq_plugin.fit.settings import Settings
 from kvq_plugin.profile.fingerprint import fingerprint
+from kvq_plugin.profile.identity import uses_mla
 from kvq_plugin.profile.profile import Profile
 from kvq_plugin.profile.rope import describe_rope
 from kvq_plugin.profile.store import StoredProfile
@@ -25,8 +26,9 @@ def find(model: LiveModel, settings: Settings) -> tuple[StoredProfile, Profile |
 
     # Release 83e801c also keyed by the batch size and the kernel. Peers may have agreed on those.
     sequence = min(model.longest_run or SEQUENCE_TOKENS, SEQUENCE_TOKENS)
+    recipe = "absmax" if uses_mla(model.config) else settings.recipe
     for attention in dict.fromkeys(("kvq", settings.attention)):
-        released = settings.model_copy(update={"attention": attention})
+        released = settings.model_copy(update={"attention": attention, "recipe": recipe})
         stored = StoredProfile(store, key_in_context(model, facts, released, sequence))
         if stored.path.exists():
             return stored, stored.find()

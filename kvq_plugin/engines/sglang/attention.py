@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from kvq_plugin.engines.patch import in_use
-from kvq_plugin.engines.sglang import formats, sampling, shaping, steps
+from kvq_plugin.engines.sglang import formats, latent, sampling, shaping, steps
 from kvq_plugin.engines.sglang.writer import hooks_of
 
 
@@ -21,6 +21,10 @@ def forward(
     save_kv_cache: bool = True,
     **options: Any,
 ) -> Any:
+    if hooks_of(layer).latent_scales:
+        return latent.forward(
+            stock, backend, q, k, v, layer, forward_batch, save_kv_cache, **options
+        )
     if attention := hooks_of(layer).attention:
         used = in_use(**options, multi_item_scoring=forward_batch.multi_item_delimiter_indices)
         if attention.accepts(q, writes_cache=k is not None and save_kv_cache, options=used):

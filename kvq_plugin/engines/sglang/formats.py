@@ -14,7 +14,7 @@ import torch
 from sglang.srt.mem_cache.layout.paged_view import paged_kv_view
 from sglang.srt.runtime_context import get_memory, get_model
 
-from kvq_plugin.engines.live.model import replaced
+from kvq_plugin.engines.patch import replaced
 from kvq_plugin.engines.sglang.peers import has_store
 from kvq_plugin.engines.sglang.writer import scale_on_device
 from kvq_plugin.formats.cache_format import VECTOR_SCALE_DTYPE, CacheFormat

@@ -3,6 +3,7 @@
 from array import array
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,9 +19,12 @@ from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 from torch import Tensor
 
 from kvq_plugin.engines.live.checkpoint import Checkpoint
-from kvq_plugin.engines.live.model import LiveLayer, LiveModel, Run, Step, replaced
+from kvq_plugin.engines.live.model import LiveLayer, LiveModel, Run, Step
+from kvq_plugin.engines.patch import replaced
 from kvq_plugin.engines.sglang import survey
+from kvq_plugin.engines.sglang.latent import parts_of
 from kvq_plugin.engines.sglang.layer import softmax_of
+from kvq_plugin.shaping.latent import rows_of
 
 
 class SglangModel(LiveModel):
@@ -62,6 +66,9 @@ class SglangModel(LiveModel):
         with ExitStack() as stack, runner.model_context(), torch.no_grad():
             for name, value in without_graphs.items():
                 stack.enter_context(replaced(runner, name, value))
+            for owner in survey.latent_owners(runner.model).values():
+                absorbing = partial(_absorbing, owner.dispatch_attn_forward_method)
+                stack.enter_context(replaced(owner, "dispatch_attn_forward_method", absorbing))
             try:
                 yield self._run_step
             finally:
@@ -84,6 +91,10 @@ class SglangModel(LiveModel):
         positions: Tensor | None = None,
         **options: Any,
     ) -> Any:
+        if layer.facts.is_mla and layer.is_plain and k is not None:
+            rotary_parts = (options.get("q_rope"), options.get("k_rope"))
+            query, latent, rotary = parts_of(layer.module, q, k, *rotary_parts)
+            return self.observe(layer, query, rows_of(latent, rotary, None), latent)
         if positions is not None:
             q, k = layer.module.rotary_emb(positions, q, k)
         is_plain_call = all(one is None or name == "sinks" for name, one in options.items())
@@ -163,6 +174,11 @@ class SglangModel(LiveModel):
                 batch.token_to_kv_pool_allocator.state.release(batch.req_to_token_pool, request)
             if request.kv.holds_kv:
                 self._storage.release_row(request)
+
+
+def _absorbing(choose: Callable[[Any], Any], step: Any) -> Any:
+    """The model's other way to prefill shows neither absorbed Q nor the latent."""
+    return type(choose(step)).MLA
 
 
 def _checkpoint(runner: Any) -> Checkpoint:

@@ -190,6 +190,17 @@ ATTENDING = {
     )
     for name, backend in _BACKENDS.items()
 }
+LATENT_BACKENDS = ("fa3", "triton")
+LATENT = (
+    Hook(
+        "models.deepseek_common.attention_forward_methods.forward_mha.DeepseekMHAForwardMixin"
+        "._get_mla_kv_buffer",
+        "self ...",
+        "undoes a cached row's scale and shaping, for prefill",
+        "latent:read",
+        is_late=True,
+    ),
+)
 ADDED_FORMATS = (
     *WINDOW,
     Hook(

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from kvq_plugin.engines.sglang import sampling, shaping
+from kvq_plugin.engines.sglang import latent, sampling, shaping
 from kvq_plugin.engines.sglang.writer import hooks_of
 
 
@@ -22,7 +22,10 @@ def forward(
     **kwargs: Any,
 ) -> Any:
     # kvq's attention samples and shapes in the backend, around which a prefill's CUDA graph stops.
-    if (hooks := hooks_of(layer)).attention is None:
+    if (hooks := hooks_of(layer)).attention is None and hooks.absorbing is not None:
+        if layer is hooks.absorbing and k is not None:
+            latent.offer(layer, q, k, forward_batch, kwargs.get("q_rope"), kwargs.get("k_rope"))
+    elif hooks.attention is None:
         if positions is None:
             sampling.offer(layer, q, k, v, forward_batch)
         if hooks.tables is not None:

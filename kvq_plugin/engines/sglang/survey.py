@@ -24,12 +24,13 @@ from kvq_plugin.engines.settings import (
     sampling_percent,
 )
 from kvq_plugin.engines.sglang import formats, kernels, modes, patches, writer
-from kvq_plugin.engines.sglang.layer import SglangLayer, SharingLayer
+from kvq_plugin.engines.sglang.layer import LatentLayer, SglangLayer, SharingLayer
 from kvq_plugin.engines.sglang.peers import has_peers
 from kvq_plugin.formats.fp8 import FORMATS
 from kvq_plugin.ops.attention import efficient
 from kvq_plugin.profile.identity import numbers_in, text_config
 from kvq_plugin.runtime.facts import BackendFacts, LayerFacts, WorkerFacts
+from kvq_plugin.runtime.obstacles import SPARSE_MLA
 from kvq_plugin.runtime.sharding import HeadShard
 
 _SCALING_BACKENDS = ("triton", "fa3", "flashinfer", "trtllm_mha", "torch_native")
@@ -67,7 +68,8 @@ def worker_facts(owner: Any, max_requests: int | None = None) -> WorkerFacts:
 
 
 def cached_layers(runner: Any) -> list[SglangLayer]:
-    layers = []
+    layers: list[SglangLayer] = []
+    owners = latent_owners(runner.model)
     for modules, expected in layers_of(runner):
         pool = _holder(runner.token_to_kv_pool, modules[0].layer_id)
         facts = replace(
@@ -81,7 +83,13 @@ def cached_layers(runner: Any) -> list[SglangLayer]:
         )
         if runner.is_draft_worker:
             facts = replace(facts, name=f"draft.{facts.name}", index=None)
-        layers.append((SharingLayer if facts.shares_with else SglangLayer)(runner, modules, facts))
+        if facts.write_unsupported_reason:
+            facts = replace(facts, backend=replace(facts.backend, reads_latent_scale=False))
+        if facts.backend.reads_latent_scale:
+            layers.append(LatentLayer(runner, modules, facts, owners[modules[0]]))
+        else:
+            kind = SharingLayer if facts.shares_with else SglangLayer
+            layers.append(kind(runner, modules, facts))
     return layers
 
 
@@ -131,7 +139,6 @@ def _layers(owner: Any, names: tuple[str, ...]) -> Iterator[tuple[list[Any], Lay
             format=formats.format_of(owner),
             layout_unsupported_reason=formats.layout_unsupported_reason(owner),
             channels=channels[module],
-            is_mla=bool(owner.use_mla_backend),
             shares_with=places[by_id[module.layer_id][0]].name if is_reader else None,
             has_several_modules=len(modules) > 1,
             custom_attention=None if _is_plain(module) else type(module).__name__,
@@ -144,7 +151,41 @@ def _layers(owner: Any, names: tuple[str, ...]) -> Iterator[tuple[list[Any], Lay
             sliding_window=modes.keys_seen(module),
             local_chunk=modes.local_chunk(owner, module),
         )
-        yield modules, facts
+        yield modules, _as_latent(facts, place.owner) if owner.use_mla_backend else facts
+
+
+def latent_owners(model: Any) -> dict[Any, Any]:
+    """The model's plain MLA layers, by their modules that take absorbed Q."""
+    return {one.attn_mqa: one for one in model.modules() if _other_latent(one) is None}
+
+
+def _other_latent(owner: Any) -> str | None:
+    """A subclass may write and read the cache in kernels of its own."""
+    if getattr(owner, "use_dsa", False):
+        return SPARSE_MLA
+    return None if type(owner).__name__ == "DeepseekV2AttentionMLA" else type(owner).__name__
+
+
+def _as_latent(facts: LayerFacts, owner: Any) -> LayerFacts:
+    custom, known = _other_latent(owner), patches.LATENT_BACKENDS
+    cause = facts.attention_unsupported_reason
+    if others := set(facts.backend.names).difference(known):
+        cause = f"kvq attends over a latent beside {' and '.join(known)}, and not {min(others)}"
+    if mask := facts.extra_mask or ("a sliding window" if facts.sliding_window else None):
+        cause = f"it attends over a latent with {mask}"
+    cause = cause or patches.problem(patches.LATENT)
+    is_served = not (cause or custom or facts.custom_attention)
+    return replace(
+        facts,
+        is_mla=True,
+        backend=replace(
+            facts.backend, reads_latent_scale=is_served, ignores_scales_at_this_head_size=False
+        ),
+        has_several_modules=False,
+        custom_attention=custom or facts.custom_attention,
+        attention_unsupported_reason=cause,
+        shaping_unsupported_reason=None if custom else cause,
+    )
 
 
 def _missing_kernel(owner: Any, module: Any) -> str | None:

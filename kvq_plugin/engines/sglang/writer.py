@@ -19,6 +19,7 @@ from kvq_plugin.ops.cache.mla import write_mla
 from kvq_plugin.ops.cache.op import write_kv
 from kvq_plugin.ops.checks import FLOAT_DTYPES
 from kvq_plugin.runtime.engine_layer import LayerHooks
+from kvq_plugin.shaping.latent import rows_of
 
 PADDING_SLOT = 0
 
@@ -32,6 +33,14 @@ class SglangHooks(LayerHooks):
     softmax: Softmax | None = None  # but for any sinks, which show only in a call
     rounds_query: bool = False  # The backend's kernel takes Q in FP8.
     forced_scales: tuple[Tensor, Tensor] | None = None  # for a backend that passes none
+    # Of an MLA layer that kvq does more for than write.
+    absorbing: Any = None  # its module that takes absorbed Q
+    latent_scales: tuple[Tensor, Tensor] | None = None  # of its rows, and of that Q
+    rows: Tensor | None = None  # of the last write, shaped but unrounded
+
+    def take_rows(self) -> Tensor | None:
+        rows, self.rows = self.rows, None
+        return rows
 
 
 # Sliding-window pools do not say which layer they write, so its buffer's address has to.
@@ -108,6 +117,7 @@ def write_mla_parts(
     if cache_k_rope is not None and _can_write(stock, pool, loc_info, cache_k_nope, cache_k_rope):
         _write_latent(pool, layer, loc_info, cache_k_nope, cache_k_rope, layer_id_override)
     else:
+        _require_stock_rows(layer)
         stock(pool, layer, loc_info, cache_k_nope, cache_k_rope, layer_id_override)
 
 
@@ -124,6 +134,7 @@ def write_mla_rows(
         latent, rope = cache_k.split([pool.kv_lora_rank, pool.qk_rope_head_dim], dim=-1)
         _write_latent(pool, layer, loc_info, latent, rope, layer_id_override)
     else:
+        _require_stock_rows(layer)
         stock(pool, layer, loc_info, cache_k, cache_v, layer_id_override)
 
 
@@ -132,11 +143,23 @@ def _write_latent(
 ) -> None:
     cache = pool.kv_buffer[_buffer_index(pool, layer, layer_id)].view(pool.dtype).flatten(1)
     hooks = _hooks_at(layer, cache)
+    scale = scale_on_device(1.0, cache.device)
+    if hooks.latent_scales:
+        scale, hooks.rows = hooks.latent_scales[0], rows_of(latent, rope, hooks.latent)
+        latent, rope = hooks.rows.tensor_split([latent.shape[-1]], dim=-1)
     write_mla(
-        latent.flatten(1), rope.flatten(1), cache, _slots(loc_info),
-        scale_on_device(1.0, cache.device), skip_slot=PADDING_SLOT, stats=hooks.stats,
+        latent.flatten(1), rope.flatten(1), cache, _slots(loc_info), scale,
+        skip_slot=PADDING_SLOT, stats=hooks.stats,
     )  # fmt: skip
-    hooks.was_written = True
+    hooks.was_written = hooks.was_shaped = True
+
+
+def _require_stock_rows(layer: Any) -> None:
+    if hooks_of(layer).latent_scales:
+        raise RuntimeError(
+            f"kvq cannot write layer {layer.layer_id}'s latent as SGLang passes it; "
+            "set KVQ_PROFILE=none and KVQ_ATTENTION=stock"
+        )
 
 
 def _hooks_at(layer: Any, cache: Tensor) -> SglangHooks:

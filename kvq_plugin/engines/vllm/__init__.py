@@ -21,6 +21,10 @@ MODEL_BACKENDS = {
     "TRITON_FLASH_ATTN": f"{__name__}.triton_flash_attn.KvqTritonFlashAttentionBackend",
     "TRITON_FLASHINFER": f"{__name__}.triton_flashinfer.KvqTritonFlashInferBackend",
 }
+LATENT_BACKENDS = {
+    "FLASHMLA": f"{__name__}.flashmla.KvqFlashMLABackend",
+    "TRITON_MLA": f"{__name__}.triton_mla.KvqTritonMLABackend",
+}
 
 
 def register() -> None:
@@ -34,7 +38,7 @@ def register() -> None:
 
     from kvq_plugin.engines.vllm import admission, engine_core, formats, worker
 
-    for name, path in (BACKENDS | MODEL_BACKENDS).items():
+    for name, path in (BACKENDS | MODEL_BACKENDS | LATENT_BACKENDS).items():
         backend = AttentionBackendEnum.__members__.get(name)
         # Another plugin's backend stays; the start-up line then names it.
         if backend is not None and not backend.is_overridden():

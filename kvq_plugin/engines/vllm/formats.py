@@ -6,9 +6,11 @@ from typing import Any
 import torch
 
 from kvq_plugin.engines.startup import require_profile_for
+from kvq_plugin.errors import InputError
 from kvq_plugin.formats.cache_format import CacheFormat
 from kvq_plugin.formats.fp8 import E4M3, E5M2
 from kvq_plugin.formats.registry import ADDED
+from kvq_plugin.runtime.obstacles import FEW_BITS_FOR_MLA, cannot_have_format
 
 CACHE_DTYPES: dict[str, CacheFormat] = {"fp8": E4M3, "fp8_e4m3": E4M3, "fp8_e5m2": E5M2, **ADDED}
 
@@ -25,6 +27,8 @@ def prepare(vllm_config: Any) -> None:
     """In a worker, before it builds the model."""
     if (format := ADDED.get(vllm_config.cache_config.cache_dtype)) is None:
         return
+    if vllm_config.model_config.use_mla:  # vLLM would only say that no backend takes the format.
+        raise InputError(cannot_have_format("this model", format, FEW_BITS_FOR_MLA))
     require_profile_for(format)
     speculation = vllm_config.speculative_config
     if speculation is not None and speculation.kv_cache_dtype is None:

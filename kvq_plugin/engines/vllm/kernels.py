@@ -37,6 +37,14 @@ def for_layer(layer: Any, config: Any) -> EngineKernels:
     return EngineKernels(functools.partial(flash_attention, version), paged, fp8_version == 4)
 
 
+def for_latent(layer: Any) -> EngineKernels:
+    if layer.get_attn_backend().get_name() != "FLASHMLA":
+        return EngineKernels()
+    from kvq_plugin.engines.vllm import flashmla  # It needs that backend's kernels.
+
+    return EngineKernels(paged=functools.partial(flashmla.paged_attention, layer))
+
+
 def _fp8_version(heads: dict[str, int], softmax: Softmax) -> Any:
     options = {"requires_softcap": bool(softmax.cap), "fp8_kv_cache": True}  # since vLLM 0.36
     known = options.keys() & inspect.signature(fa_utils.get_flash_attn_version).parameters

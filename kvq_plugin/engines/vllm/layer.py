@@ -3,7 +3,7 @@
 import functools
 from typing import Any
 
-from kvq_plugin.engines.vllm import kernels, mla, sampling
+from kvq_plugin.engines.vllm import kernels, latent, mla, sampling
 from kvq_plugin.profile.profile import LayerScales
 from kvq_plugin.runtime.engine_layer import EngineLayer, LayerHooks
 from kvq_plugin.runtime.facts import LayerFacts
@@ -38,7 +38,7 @@ class VllmLayer(EngineLayer):
         """On the instance, so that other layers pay nothing."""
         impl, hooks = self._module.impl, self.hooks
         if self.facts.is_mla:
-            impl.do_kv_cache_update = functools.partial(mla.write, impl, hooks)
+            self._install_for_latent()
             return
         impl.kvq, impl.kvq_cast_query = hooks, self._cast_query
         vars(impl).pop("forward", None)
@@ -50,3 +50,11 @@ class VllmLayer(EngineLayer):
         self._module.query_quant = None if "forward" in vars(impl) else self._cast_query
         if hooks.sampler:
             impl.forward = sampling.sampled(impl.forward, hooks.sampler)
+
+    def _install_for_latent(self) -> None:
+        module, hooks = self._module, self.hooks
+        module.impl.do_kv_cache_update = functools.partial(mla.write, module.impl, hooks)
+        if hooks.attention or hooks.latent or hooks.sampler:
+            module.forward_impl = functools.partial(latent.forward, module, hooks)
+        if hooks.attention:
+            hooks.attention.query_scale, hooks.kernels = module._q_scale, kernels.for_latent(module)

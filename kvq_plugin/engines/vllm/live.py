@@ -17,10 +17,13 @@ from vllm.v1.core.sched.output import CachedRequestData, NewRequestData, Schedul
 from vllm.v1.worker.gpu import cudagraph_utils, model_runner, warmup
 
 from kvq_plugin.engines.live.checkpoint import Checkpoint
-from kvq_plugin.engines.live.model import LiveLayer, LiveModel, Run, Step, replaced
+from kvq_plugin.engines.live.model import LiveLayer, LiveModel, Run, Step
+from kvq_plugin.engines.patch import replaced
 from kvq_plugin.engines.vllm.attention import softmax_of
+from kvq_plugin.engines.vllm.latent import absorbed
 from kvq_plugin.fit.absmax import SEQUENCE_TOKENS
 from kvq_plugin.runtime.facts import LayerFacts, WorkerFacts
+from kvq_plugin.shaping.latent import rows_of
 
 _REQUEST_ID = "kvq"  # A request that comes again replaces itself.
 
@@ -67,9 +70,14 @@ class VllmModel(LiveModel):
             args[at] if at < len(args) else options.get(names[layer.facts.is_mla])
             for at, names in enumerate(named)
         )
-        if layer.facts.is_mla and key is not None and value is not None:
-            query = key = value = torch.cat([key.flatten(1), value.flatten(1)], dim=1)
         assert query is not None
+        if layer.facts.is_mla and key is not None and value is not None:
+            rows, module = rows_of(key, value, None), layer.module
+            if layer.is_plain:
+                found = self.observe(layer, absorbed(module, query), rows, key)
+                by_head = found.unflatten(1, (module.num_heads, -1))
+                return torch.einsum("thl,hlc->thc", by_head, module.W_UV).flatten(1)
+            query = key = value = rows
         output = self.observe(layer, query, key, value)
         return output if layer.is_plain else stock(*args, **options)
 

@@ -1,7 +1,7 @@
 """Adds kvq's description of each step to a backend's metadata, from vLLM's common one."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from itertools import takewhile
 from types import SimpleNamespace
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadataBuilder
 
 from kvq_plugin.engines.vllm.survey import decode_tokens
+from kvq_plugin.ops.attention.prefill_plan import Chunk
 from kvq_plugin.runtime.attention.batch import SHORT_CHUNK, Batch, chunks_of, is_decodable
 
 
@@ -94,6 +95,23 @@ class _BatchOnlyBuilder(AttentionMetadataBuilder):
         )
 
 
+class LatentBatchBuilder(AttentionMetadataBuilder):
+    """Mixed in before a stock MLA builder, which decides what is decoded and prefills the rest."""
+
+    def build(
+        self, common_prefix_len: int, common_attn_metadata: Any, *args: Any, **options: Any
+    ) -> Any:
+        step = common_attn_metadata
+        metadata = super().build(common_prefix_len, step, *args, **options)
+        decodes, tokens = metadata.num_decodes, step.max_query_len
+        if decodes and metadata.num_prefills:
+            tokens = metadata.num_decode_tokens // decodes
+        # FlashMLA decodes short prompts too.
+        is_short = tokens <= max(SHORT_CHUNK, decode_tokens(self.vllm_config))
+        metadata.kvq_batch = _batch(step, decodes * is_short, tokens) if metadata.causal else None
+        return metadata
+
+
 def batch_of(step: Any, verified_tokens: int) -> Batch | None:
     """vLLM puts the requests that verify or decode first."""
     if step.causal is not True:
@@ -115,6 +133,10 @@ def batch_of(step: Any, verified_tokens: int) -> Batch | None:
         ]
         decodes, chunks = len(decoded), [one for one in everyone[len(decoded) :] if one.tokens]
         most_tokens = max([verified_tokens, *decoded]) if chunks else most_tokens
+    return _batch(step, decodes, most_tokens, chunks)
+
+
+def _batch(step: Any, decodes: int, most_tokens: int, chunks: Sequence[Chunk] = ()) -> Batch:
     return Batch(
         block_table=step.block_table_tensor,
         seq_lens=step.seq_lens,

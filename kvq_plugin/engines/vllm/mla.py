@@ -8,6 +8,7 @@ from vllm.v1.attention.backend import MLAAttentionImpl
 from kvq_plugin.engines.patch import in_use
 from kvq_plugin.engines.vllm import patches
 from kvq_plugin.engines.vllm.formats import CACHE_DTYPES
+from kvq_plugin.engines.vllm.latent import defers_write
 from kvq_plugin.ops.cache.mla import write_mla
 from kvq_plugin.ops.checks import FLOAT_DTYPES
 from kvq_plugin.runtime.engine_layer import LayerHooks
@@ -35,7 +36,7 @@ def write(
     **options: Any,
 ) -> None:
     """There are many MLA backends and one write, so it is replaced on each layer's instance."""
-    if kv_cache.numel() == 0:
+    if kv_cache.numel() == 0 or defers_write(hooks):
         return
     is_plain = kv_cache_dtype in CACHE_DTYPES and kv_cache.dim() == 3 and k_pe.shape[-1] > 0
     is_plain = is_plain and kv_c_normed.dtype == k_pe.dtype and k_pe.dtype in FLOAT_DTYPES

@@ -94,6 +94,13 @@ FORWARD = Patch(
     "self layer query key value kv_cache attn_metadata output",
     "shapes Q and K, attends, and samples the live error",
 )
+MLA_DECODE = Patch("forward_mqa", "self q kv_c_and_k_pe_cache attn_metadata layer", "kvq's decode")
+# Of an MLA layer itself.
+MLA_FORWARD = Patch(
+    "forward_impl",
+    "self q k_c_normed k_pe kv_cache attn_metadata output",
+    "shapes the rotary part, writes, fills the window, and samples the live error",
+)
 
 
 def problem(feature: tuple[Patch, ...], worker: Any) -> str | None:

@@ -1,12 +1,21 @@
 """Finds a worker's attention layers, and the facts of each."""
 
+from dataclasses import replace
 from typing import Any
 
 from vllm import envs
-from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.platforms import current_platform
 
-from kvq_plugin.engines.vllm import BACKENDS, MODEL_BACKENDS, kernels, mla, patches, peers
+from kvq_plugin.engines.vllm import (
+    BACKENDS,
+    LATENT_BACKENDS,
+    MODEL_BACKENDS,
+    kernels,
+    mla,
+    patches,
+    peers,
+)
 from kvq_plugin.engines.vllm.attention import AttentionImpl
 from kvq_plugin.engines.vllm.formats import CACHE_DTYPES
 from kvq_plugin.engines.vllm.writer import (
@@ -19,6 +28,7 @@ from kvq_plugin.formats.fp8 import E4M3, format_of
 from kvq_plugin.ops.attention import efficient
 from kvq_plugin.profile.identity import numbers_in
 from kvq_plugin.runtime.facts import BackendFacts, LayerFacts
+from kvq_plugin.runtime.obstacles import SPARSE_MLA
 from kvq_plugin.runtime.sharding import HeadShard
 from kvq_plugin.shaping.channel_order import EngineChannels
 
@@ -27,6 +37,7 @@ _SCALING_BACKENDS = (*BACKENDS, *MODEL_BACKENDS, "ROCM_ATTN")
 _LATENT_SCALING_BACKENDS = ("FLASHMLA", "FLASHINFER_MLA", "TRITON_MLA")
 _MICROBATCHING = "microbatching splits each step"
 _FUSED_WRITES = ("fuse_rope_kvcache", "fuse_qk_norm_rope_kvcache")
+_FUSED_LATENT_WRITE = "fuse_rope_kvcache_cat_mla"
 
 
 def cached_layers(vllm_config: Any) -> dict[str, Any]:
@@ -92,7 +103,7 @@ def facts_of(
     is_plain = type(layer).forward is Attention.forward and "stock_class" in vars(type(impl))
     is_capped = is_hooked and getattr(impl.writing_impl, "logits_soft_cap", None)
     changed_forward = patches.problem_in(impl.stock_class, patches.FORWARD) if is_hooked else None
-    return LayerFacts(
+    facts = LayerFacts(
         name=name,
         index=None if is_draft else numbers[0] if numbers else 0,
         has_certain_index=is_draft or len(numbers) == 1,
@@ -104,7 +115,6 @@ def facts_of(
         fp8_reason=getattr(layer, "kvq_fp8_reason", None),
         stock_refusal=getattr(impl, "stock_refusal", None),
         channels=channels,
-        is_mla=layer.get_attn_backend().is_mla(),
         shares_with=getattr(layer, "kv_sharing_target_layer_name", None),
         write_unsupported_reason=_write_unsupported_reason(layer),
         model_writes_cache=getattr(layer, "kv_cache_update_bypass", False),
@@ -126,6 +136,19 @@ def facts_of(
         sliding_window=getattr(layer, "sliding_window", None),
         local_chunk=getattr(layer, "attention_chunk_size", None),
         sees_images=config.model_config.is_mm_prefix_lm and getattr(layer, "use_mm_prefix", True),
+    )
+    return _as_latent(facts, layer, passes) if layer.get_attn_backend().is_mla() else facts
+
+
+def _as_latent(facts: LayerFacts, layer: Any, passes: Any) -> LayerFacts:
+    custom = None if type(layer) is MLAAttention else type(layer).__name__
+    return replace(
+        facts,
+        is_mla=True,
+        value_head_size=getattr(layer, "kv_lora_rank", None),
+        custom_attention=SPARSE_MLA if layer.impl.is_sparse else custom,
+        fusing_pass=_FUSED_LATENT_WRITE if getattr(passes, _FUSED_LATENT_WRITE, False) else None,
+        shaping_unsupported_reason=patches.problem_in(MLAAttention, patches.MLA_FORWARD),
     )
 
 
@@ -183,16 +206,21 @@ def _write_unsupported_reason(layer: Any) -> str | None:
 
 def _attention_unsupported_reason(layer: Any, config: Any) -> str | None:
     backend = layer.get_attn_backend()
-    if not isinstance(layer.impl, AttentionImpl):
+    if backend.is_mla() and backend.get_name() not in LATENT_BACKENDS:
+        return f"kvq attends beside {' and '.join(LATENT_BACKENDS)}, and not {backend.get_name()}"
+    if not (backend.is_mla() or isinstance(layer.impl, AttentionImpl)):
         return f"kvq has no attention for {type(layer.impl).__name__}"
     is_chunked = type(layer).__name__ == "ChunkedLocalAttention"
     own = backend.__base__ if is_chunked else backend
-    if f"{own.__module__}.{own.__name__}" not in (BACKENDS | MODEL_BACKENDS).values():
+    paths = (BACKENDS | MODEL_BACKENDS | LATENT_BACKENDS).values()
+    if f"{own.__module__}.{own.__name__}" not in paths:
         return f"{backend.__name__} rearranges each step"
     if envs.VLLM_BATCH_INVARIANT:
         return "VLLM_BATCH_INVARIANT is set, and kvq's rounding depends on the batch"
     if config.parallel_config.use_ubatching:
         return _MICROBATCHING
+    if backend.is_mla():
+        return patches.problem_in(type(layer.impl), patches.MLA_DECODE)
     is_capped = layer.impl.writing_impl.logits_soft_cap
     if is_capped and kernels.for_layer(layer, config).prefill is efficient.efficient_attention:
         return efficient.NO_CAP

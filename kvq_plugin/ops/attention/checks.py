@@ -32,10 +32,9 @@ def check_decode(
     recent_spans: Tensor | None,
     ancestors: Tensor | None,
     older_lse: Tensor | None,
-    is_latent: bool,
 ) -> None:
     require_one_device({"query": query, "key_cache": cache.key})
-    _check_sequences(cache, block_table, is_latent * MAX_ROPE_SIZE)
+    _check_sequences(cache, block_table)
     batch, (kv_heads, head_size) = block_table.shape[0], cache.head_shape(K)
     _, value_size = cache.head_shape(V)
     _check_integers(seq_lens, "seq_lens", (batch,), query=query)
@@ -155,12 +154,9 @@ def _require_aligned(rows: Tensor, name: str, width: int) -> None:
         )
 
 
-def _check_heads(rows: Tensor, name: str, extra_channels: int = 0) -> None:
-    if (
-        0 in rows.shape[1:]
-        or rows.shape[-1] > MAX_HEAD_SIZE + extra_channels
-        or rows.shape[-1] % PACK
-    ):
+def _check_heads(rows: Tensor, name: str, cache: PagedCache) -> None:
+    largest = MAX_HEAD_SIZE + cache.is_latent * MAX_ROPE_SIZE
+    if 0 in rows.shape[1:] or rows.shape[-1] > largest or rows.shape[-1] % PACK:
         raise ValueError(
             f"{name} must have heads whose size is a multiple of 8, up to 512, "
             f"not {list(rows.shape)}"
@@ -168,14 +164,14 @@ def _check_heads(rows: Tensor, name: str, extra_channels: int = 0) -> None:
     _require_aligned(rows, name, PACK)
 
 
-def _check_sequences(cache: PagedCache, block_table: Tensor, extra_channels: int = 0) -> None:
+def _check_sequences(cache: PagedCache, block_table: Tensor) -> None:
     caches = {"key_cache": cache.key, "value_cache": cache.value}
     scales = {"k_scale": cache.k_scale, "v_scale": cache.v_scale}
     require_one_device({**caches, "block_table": block_table, **scales})
     cache.check()
     for (name, codes), (scale_name, scale) in zip(caches.items(), scales.items(), strict=True):
         if cache.format.values_per_byte == 1:
-            _check_heads(codes, name, extra_channels)
+            _check_heads(codes, name, cache)
         check_scale(scale, scale_name, codes.shape[-2])
     check_cache_pair(*caches.items())
     has_rows = block_table.dim() == 2 and (block_table.stride(1) == 1 or block_table.shape[1] <= 1)
@@ -191,7 +187,7 @@ def _check_fresh(
 ) -> None:
     for side, (name, rows) in enumerate((("key", key), ("value", value))):
         check_rows(rows, name)
-        _check_heads(rows, name)
+        _check_heads(rows, name, cache)
         _check_like(rows, name, (key.shape[0], *cache.head_shape(side)), key=key)
     if has_feedback is not None:
         _check_integers(has_feedback, "has_feedback", (key.shape[1],), key=key)
@@ -240,7 +236,8 @@ def _check_ring(ring: Tensor, scales: Tensor | None, cache: PagedCache) -> None:
     if (scales is not None) != cache.format.has_vector_scales:
         raise ValueError("recent must come from RecentWindow for this cache's format")
     heads, width = cache.key.shape[-2], max(cache.key.shape[-1], cache.value.shape[-1])
-    fits = ring.dim() == 6 and (ring.shape[1], *ring.shape[3:]) == (heads, 2, 2, width)
+    entry = (2, 2 - cache.is_latent, width)
+    fits = ring.dim() == 6 and (ring.shape[1], *ring.shape[3:]) == (heads, *entry)
     if scales is not None:
         require_one_device({"key_cache": cache.key, "recent_scales": scales})
         layout = (scales.dtype, scales.shape, scales.is_contiguous())

@@ -47,7 +47,9 @@ def _unpack(
     local_chunk, ancestors, older_lse, _, is_latent = private[6:11]
     softmax = Softmax(*rest[:4])._replace(local_chunk=local_chunk)
     format = format_of(key_cache.dtype, "key_cache") if format_id is None else BY_ID[format_id]
-    cache = PagedCache(format, key_cache, value_cache, k_scale, v_scale, vector_scales)
+    cache = PagedCache(
+        format, key_cache, value_cache, k_scale, v_scale, vector_scales, bool(is_latent)
+    )
     sequences = (block_table, seq_lens, query_starts, query_tokens)
     return (
         query,
@@ -60,7 +62,6 @@ def _unpack(
         spans,
         ancestors,
         older_lse,
-        bool(is_latent),
     )
 
 
@@ -89,21 +90,19 @@ def decode(
     older_lse: Tensor | None = None,
     *,
     is_chained: bool = False,
-    is_latent: bool = False,
 ) -> None:
     """Fills `output`, [tokens, heads, head_size]. `spans` comes from the op `write_recent`.
 
     With `older_lse`, [heads, tokens], `output` already holds the attention to the keys before the
     sliding window, and the result is the attention to both. If it `is_chained`, the last launch was
-    a chained `write_recent`, and this one starts before that ends. If the cache `is_latent`, its
-    V is a view of K's first channels, and each byte is read once.
+    a chained `write_recent`, and this one starts before that ends.
     """
     ring, recent_scales = (window.ring, window.vector_scales) if window else (None, None)
     block_table, seq_lens, query_starts, query_tokens, ancestors = sequences
     torch.ops.kvq.decode_attention.default(
         query, output, cache.key, cache.value, block_table, seq_lens, cache.k_scale, cache.v_scale,
         query_tokens, *softmax[:4], query_starts, ring, spans, cache.vector_scales, recent_scales,
-        cache.format.id, softmax.local_chunk, ancestors, older_lse, is_chained, is_latent,
+        cache.format.id, softmax.local_chunk, ancestors, older_lse, is_chained, cache.is_latent,
     )  # fmt: skip
 
 

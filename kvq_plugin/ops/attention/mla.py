@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from kvq_plugin.formats.fp8 import format_of
 from kvq_plugin.ops.attention.checks import MAX_ROPE_SIZE, PACK, has_aligned_rows
 from kvq_plugin.ops.attention.decode import Sequences, decode, query_rows
 from kvq_plugin.ops.attention.softmax import Softmax
@@ -11,7 +10,7 @@ from kvq_plugin.ops.cache.checks import check_scale
 from kvq_plugin.ops.cache.view import PagedCache
 from kvq_plugin.ops.checks import require_one_device, typed_as
 
-_LATENT_SIZES = (256, 512)
+LATENT_SIZES = (256, 512)
 
 
 def decode_mla(
@@ -35,18 +34,17 @@ def decode_mla(
     _check_cache(cache, rows.shape[-1], latent_size)
     require_one_device({"query": query, "cache": cache, "scale": scale})
     check_scale(scale, "scale", heads=1)
-    keys = typed_as(cache, fp8_dtype, "cache").unsqueeze(-2)
-    paged = PagedCache(format_of(keys.dtype, "cache"), keys, keys[..., :latent_size], scale, scale)
+    paged = PagedCache.of_latent(typed_as(cache, fp8_dtype, "cache"), latent_size, scale)
     output = query.new_empty((*query.shape[:-1], latent_size))
     tokens = query.shape[1] if query.dim() == 4 else 1
     sequences = Sequences(block_table.contiguous(), seq_lens.contiguous(), None, tokens)
     softmax = Softmax(softmax_scale, None, None, None)
-    decode(rows, output.flatten(0, -3), paged, sequences, softmax, is_latent=True)
+    decode(rows, output.flatten(0, -3), paged, sequences, softmax)
     return output
 
 
 def _check_cache(cache: Tensor, width: int, latent_size: int) -> None:
-    if latent_size not in _LATENT_SIZES:
+    if latent_size not in LATENT_SIZES:
         raise ValueError(f"latent_size must be 256 or 512, not {latent_size}")
     if cache.dim() not in (2, 3) or cache.shape[-1] != width or 0 in cache.shape[1:]:
         raise ValueError(

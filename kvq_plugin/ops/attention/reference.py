@@ -25,7 +25,6 @@ def decode_attention(
     recent_spans: Tensor | None,
     ancestors: Tensor | None,
     older_lse: Tensor | None,
-    is_latent: bool,
 ) -> None:
     batch = len(seq_lens)
     starts = (
@@ -48,7 +47,8 @@ def decode_attention(
             values = cache.read(side, slots)
             if recent is not None and row >= 0:
                 is_recent = positions >= max(recent_start, length - recent.shape[2])
-                found = _recent(cache, recent, recent_scales, row, side, positions[is_recent])
+                held = K if cache.is_latent else side
+                found = _recent(cache, recent, recent_scales, row, held, positions[is_recent])
                 values[is_recent] = found[..., : values.shape[-1]]
             sides.append(values)
         if ancestors is None:
@@ -99,7 +99,7 @@ def write_recent(
             continue
         kept = min(count, window)
         entries = torch.arange(length - kept, length, device=key.device) % window
-        for side, rows in enumerate((key, value)):
+        for side, rows in enumerate((key,) if cache.is_latent else (key, value)):
             x = cache.format.normalize(rows[end - kept : end], cache.scale(side), side)
             if side == K:
                 unscaled = cache._replace(k_scale=_ONE)

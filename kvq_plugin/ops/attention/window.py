@@ -10,7 +10,7 @@ clear a row: a new ticket, a gap, a rewind or a skipped write makes its entries 
 
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,6 +22,13 @@ from kvq_plugin.ops.registry import define_op
 
 DEFAULT_TOKENS, MAX_TOKENS = 32, 1024
 
+
+def _unpack(key: Tensor, value: Tensor, *rest: Any) -> tuple[Any, ...]:
+    """Trailing defaults are left out, and `is_chained` changes no result."""
+    cache = PagedCache.from_arguments(*rest[:6], *rest[20:])
+    return key, value, cache, *rest[6:19]
+
+
 # If it is chained, it starts before the last launch ends. That must be the cache's write, and the
 # outputs must have been allocated before it.
 define_op(
@@ -29,15 +36,10 @@ define_op(
     "Tensor(b!) contents, Tensor(c!)? recent_scales, Tensor(d!) recent_spans, Tensor leases, "
     "Tensor block_table, Tensor seq_lens, Tensor query_starts, int query_tokens, Tensor slots, "
     "int skip_slot, Tensor? has_feedback, Tensor(e!)? older_lens=None, "
-    "bool is_chained=False) -> ()",
+    "bool is_chained=False, bool is_latent=False) -> ()",
     check=checks.check_write_recent,
     reference=reference.write_recent,
-    unpack=lambda key, value, *rest: (
-        key,
-        value,
-        PagedCache.from_arguments(*rest[:6]),
-        *rest[6:19],  # all but `is_chained`, which changes no result
-    ),
+    unpack=_unpack,
 )
 
 
@@ -45,6 +47,11 @@ class WindowShape(NamedTuple):
     format: CacheFormat  # of the cache beside it
     heads: int
     head_size: int  # the larger of K's and V's
+    is_latent: bool = False
+
+    @property
+    def sides(self) -> int:
+        return 1 if self.is_latent else 2
 
     @property
     def plane_bytes(self) -> int:
@@ -52,13 +59,14 @@ class WindowShape(NamedTuple):
 
     @property
     def bytes_per_token(self) -> int:
-        return 2 * self.heads * (self.plane_bytes + self.format.bytes_per_head(self.head_size))
+        vector_bytes = self.plane_bytes + self.format.bytes_per_head(self.head_size)
+        return self.sides * self.heads * vector_bytes
 
 
 @dataclass(frozen=True)
 class RecentWindow:
     # Bytes, [rows, heads, tokens, low or high plane, K or V, width], as the format encodes them.
-    # A stack of several layers' windows has one more dimension before these.
+    # A latent has K alone. A stack of several layers' windows has one more dimension before these.
     ring: Tensor
     contents: Tensor  # [rows, ticket or start or end]; no lease has ticket 0
     vector_scales: Tensor | None  # [rows, heads, tokens, K or V], if the format has them
@@ -80,7 +88,8 @@ class RecentWindow:
         """The entries come from `pool`."""
         entries, pairs = (layers, rows, shape.heads, tokens), None
         with pool or nullcontext():
-            ring = torch.empty(*entries, 2, 2, shape.plane_bytes, dtype=torch.uint8, device=device)
+            planes = (2, shape.sides, shape.plane_bytes)
+            ring = torch.empty(*entries, *planes, dtype=torch.uint8, device=device)
             if shape.format.has_vector_scales:
                 pairs = torch.empty(*entries, 2, dtype=VECTOR_SCALE_DTYPE, device=device)
         return cls(ring, torch.zeros(layers, rows, 3, dtype=torch.int32, device=device), pairs)

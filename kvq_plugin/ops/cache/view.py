@@ -30,6 +30,13 @@ class PagedCache(NamedTuple):
     k_scale: Tensor  # fp32, with one element or one for each head
     v_scale: Tensor
     vector_scales: Tensor | None = None  # as the codes, but [..., heads, K or V]
+    is_latent: bool = False  # MLA: V is a view of K's first channels, and each byte is read once.
+
+    @classmethod
+    def of_latent(cls, rows: Tensor, latent_size: int, scale: Tensor) -> "PagedCache":
+        """`rows` is the FP8 cache of `write_mla`."""
+        key, format = rows.unsqueeze(-2), format_of(rows.dtype, "cache")
+        return cls(format, key, key[..., :latent_size], scale, scale, is_latent=True)
 
     @classmethod
     def empty(
@@ -57,7 +64,7 @@ class PagedCache(NamedTuple):
         return cls(BY_ID[format_id], *tensors)
 
     def arguments(self) -> tuple[Any, ...]:
-        return (self.format.id, *self[1:])
+        return (self.format.id, *self[1:-1])
 
     def codes(self, side: int) -> Tensor:
         return self.value if side == V else self.key

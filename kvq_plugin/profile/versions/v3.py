@@ -45,12 +45,13 @@ class Header(v2.Header):
     expected_error: dict[int, tuple[_Error, _Error]] | None = None  # by layer: of K, and of V
 
 
-def read(fields: Any, tensors: Any) -> Profile:
+def read(fields: Any, tensors: Any, others: Iterable[str] = ()) -> Profile:
+    """`others` names the tensors that a later version adds."""
     header = validated(Header, fields)
     stored = header.probe or StoredProbe(tokens=[], keys=[], values=[])
     sides = {"keys": stored.keys, "values": stored.values}
     names = [probe_name(index, side) for side, layers in sides.items() for index in layers]
-    profile = v2.read_shaped(header, tensors, names)
+    profile = v2.read_shaped(header, tensors, [*names, *others])
     if CHECKSUM_KEY not in tensors.metadata():
         raise InputError(f"is damaged: it has no checksum; {DAMAGED}")
     keys, values = (

@@ -69,12 +69,12 @@ def _is_win(timing: _Timing) -> bool:
 
 def _random_like(cache: PagedCache) -> PagedCache:
     (heads, key_size), (_, value_size) = cache.head_shape(K), cache.head_shape(V)
-    page = (cache.page_size, heads, key_size + value_size)
+    page = (cache.page_size, heads, key_size + (0 if cache.is_latent else value_size))
     pages = _CACHE_BYTES // (page[0] * page[1] * page[2])
     below_four = 0x48
     codes = torch.randint(below_four, (pages, *page), dtype=torch.uint8, device=cache.key.device)
     key, value = codes.view(cache.format.dtype).tensor_split([key_size], dim=-1)
-    return cache._replace(key=key, value=value)
+    return cache._replace(key=key, value=key[..., :value_size] if cache.is_latent else value)
 
 
 def _time(
@@ -108,9 +108,8 @@ def _time(
         )
         for table in tables
     ]
-    window = RecentWindow.stack(
-        1, requests, worker.recent_tokens, WindowShape(cache.format, *key.shape[1:]), device
-    )[0]
+    entry = WindowShape(cache.format, key.shape[1], key.shape[2], cache.is_latent)
+    window = RecentWindow.stack(1, requests, worker.recent_tokens, entry, device)[0]
     window.ring.zero_()
     window.contents[:] = torch.tensor([1, max(context - window.tokens, 0), context])
     leases = lengths.new_tensor([(row, 1) for row in range(requests)])
@@ -118,7 +117,8 @@ def _time(
     def launches(joined_from: int | None) -> None:
         copy = replace(layer, stats=None, window=window, leases=leases, joined_from=joined_from)
         for step in steps:
-            copy.forward(query, key, value, output, cache, softmax, step, kernels)
+            arguments = (query, key, value, output, cache, softmax, step, kernels)
+            copy.forward(*arguments, is_written=cache.is_latent)
 
     own, joined = (_microseconds(functools.partial(launches, one)) for one in (None, 1))
     return _Timing(requests, own, joined)

@@ -22,6 +22,7 @@ from kvq_plugin.ops.attention.window import RecentWindow
 from kvq_plugin.ops.cache.op import read_kv
 from kvq_plugin.ops.cache.stats import WriteStats
 from kvq_plugin.ops.cache.view import PagedCache
+from kvq_plugin.ops.matrices.quantize import dequantize, quantize
 from kvq_plugin.runtime import obstacles
 from kvq_plugin.runtime.attention.batch import Batch
 from kvq_plugin.shaping.op import shape_and_write, write_shaped_kv
@@ -29,7 +30,7 @@ from kvq_plugin.shaping.tables import ShapingTables
 
 
 class EngineKernels(NamedTuple):
-    prefill: Kernel
+    prefill: Kernel | None = None  # None for MLA, which the engine prefills by itself
     paged: joined.PagedKernel | None = None  # It reads FP8, if the engine has one for this card.
     is_paged_faster: bool = False  # than the 16-bit one, at prefill
 
@@ -56,6 +57,7 @@ class LayerAttention:
     tables: ShapingTables | None = None
     has_offset: bool = False
     has_feedback: Tensor | None = None  # by KV head
+    query_scale: Tensor | None = None  # of an MLA layer's Q, where it is rounded
     # Of one that reads another layer's cache, and so that one's window.
     shares_cache: bool = False
     writer: "LayerAttention | None" = None
@@ -141,7 +143,9 @@ class LayerAttention:
                 query, key, value, cache, batch.slots, self.tables,
                 stats=self.stats, skip_slot=batch.padding_slot,
             )  # fmt: skip
-        if joins and not self.tables:
+        if joins and self.query_scale is not None:
+            codes, _ = quantize(query, self.query_scale)
+        elif joins and not self.tables:
             codes = query.clamp(-E4M3.max, E4M3.max).to(E4M3.dtype)
         self.attend(query, key, value, output, cache, softmax, batch, kernels, codes, reserved)
 
@@ -171,7 +175,7 @@ class LayerAttention:
             joins = query_codes is not None and self._joins(cache, softmax, batch, kernels)
             codes = query_codes if joins else None
             self._decode(query, codes, output, cache, softmax, batch, kernels, is_chained)
-        if batch.chunks:
+        if batch.chunks and kernels.prefill:
             calls = batch.prefill_calls(
                 self.workspace_tokens, softmax, self.long_prefix, sees_images=self.sees_images
             )
@@ -179,6 +183,10 @@ class LayerAttention:
                 query, key, value, output, cache, batch.block_table, calls, softmax,
                 kernels.prefill, self.workspace, self.has_feedback, query_codes, kernels.paged,
             )  # fmt: skip
+
+    def rounded_query(self, codes: Tensor, dtype: torch.dtype) -> Tensor:
+        scale = self.query_scale
+        return codes.to(dtype) if scale is None else dequantize(codes, scale, dtype)
 
     def _has_long_prefix(self, batch: Batch) -> bool:
         long = self.long_prefix
@@ -213,7 +221,7 @@ class LayerAttention:
             decode(query, output, cache, batch.decoded, softmax, *recent, is_chained=is_chained)
             return
         # Beside keys with offsets, Q's rounding shifts all logits alike. Both parts must have that.
-        query = query if self.tables else codes.to(query.dtype)
+        query = query if self.tables else self.rounded_query(codes, query.dtype)
         joined.decode_joined(
             query, codes, output, cache, batch.decoded, softmax, *recent,
             filled.older_lens[decodes], kernels.paged,
@@ -241,5 +249,5 @@ class LayerAttention:
             key, value, *cache.arguments(), window.ring, window.contents, window.vector_scales,
             spans, leases, batch.block_table, batch.seq_lens, batch.query_starts,
             batch.query_tokens, batch.slots, batch.padding_slot, self.has_feedback, older_lens,
-            is_chained,
+            is_chained, cache.is_latent,
         )  # fmt: skip

@@ -28,7 +28,7 @@ _WORKSPACE_BYTES, _WORKSPACE_TOKENS = 256 * 2**20, 65536
 
 def workspace_tokens(worker: WorkerFacts, layers: Sequence[LayerFacts]) -> int:
     """A step's new tokens should fit with as many cached ones, and must with a sliding window."""
-    affordable = _WORKSPACE_BYTES // (2 * _bytes_per_side(layers))
+    affordable = _WORKSPACE_BYTES // max(2 * _bytes_per_side(layers), 1)
     preferred = min(max(affordable, 2 * worker.batch_tokens), _WORKSPACE_TOKENS)
     sliding = max(layer.sliding_window or 0 for layer in layers)
     needed = worker.batch_tokens + sliding if sliding else 0
@@ -55,7 +55,7 @@ class AttentionMemory:
             layer.name: LayerAttention(
                 name=layer.name,
                 format=window_shape(layer).format,
-                workspace=workspace.view(2, -1),
+                workspace=workspace.view(2, len(workspace) // 2),
                 workspace_tokens=workspace_tokens(worker, layers),
                 on_fallback=on_fallback,
                 sees_images=layer.sees_images,
@@ -145,5 +145,5 @@ class AttentionMemory:
 
 
 def _bytes_per_side(layers: Sequence[LayerFacts]) -> int:
-    """Of one token's K or V, in 16 bits."""
-    return 2 * max(layer.heads.count * max(layer.head_sizes) for layer in layers)
+    """Of one token's K or V, in 16 bits. The engine prefills an MLA layer."""
+    return 2 * max(0 if one.is_mla else one.heads.count * max(one.head_sizes) for one in layers)

@@ -52,7 +52,7 @@ def writers(layers: Sequence[LayerFacts]) -> list[LayerFacts]:
 
 def window_shape(layer: LayerFacts) -> WindowShape:
     assert layer.format
-    return WindowShape(layer.format, layer.heads.count, max(layer.head_sizes))
+    return WindowShape(layer.format, layer.heads.count, max(layer.head_sizes), layer.is_mla)
 
 
 def _typical_request_bytes(worker: WorkerFacts, layers: Sequence[LayerFacts]) -> int:

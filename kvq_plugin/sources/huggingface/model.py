@@ -93,7 +93,6 @@ def load_model(
     trust: dict[str, Any] = {"trust_remote_code": trust_remote_code}
     try:
         config = transformers.AutoConfig.from_pretrained(name, **trust)
-        _refuse_mla(config)
         weights.prepare_quantisation(config)
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, **trust)
         auto = auto_class(config)
@@ -124,11 +123,3 @@ def auto_class(config: Any) -> Any:
     if not is_causal and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForCausalLM
-
-
-def _refuse_mla(config: Any) -> None:
-    if getattr(config.get_text_config(), "kv_lora_rank", None):
-        raise InputError(
-            "it uses MLA, so engines cache a latent, for which kvq cannot fit or verify scales; "
-            "serve it without a profile"
-        )

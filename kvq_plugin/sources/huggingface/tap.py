@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from kvq_plugin.errors import InputError
 from kvq_plugin.profile.identity import numbers_in
+from kvq_plugin.sources.huggingface.latent import Latents
 from kvq_plugin.sources.protocol import Attend, Tap
 
 MAX_WHOLE_MASK_TOKENS = 2048
@@ -38,7 +40,7 @@ def tapped(network: Any, tap: Tap) -> Iterator[None]:
     """Route every attention layer through `tap`, by transformers' attention interface."""
     own = network.config.get_text_config()._attn_implementation
     names = {module: name for name, module in network.named_modules()}
-    kv_owners = WeakIdKeyDictionary()
+    kv_owners, latents = WeakIdKeyDictionary(), Latents(network)
 
     def attention(module: Any, q: Tensor, k: Tensor, v: Tensor, *args: Any, **kw: Any) -> Any:
         eager = getattr(sys.modules[type(module).__module__], "eager_attention_forward", None)
@@ -84,6 +86,8 @@ def tapped(network: Any, tap: Tap) -> Iterator[None]:
             shares_with=None if kv_owner == layer else kv_owner,
             with_recent=with_recent,
         )
+        if latents.has(module):
+            return latents.attend(module, partial(tap, layer), q, k, facts), None
         return tap(layer, q, k, v, facts), None
 
     def make_mask(**arguments: Any) -> Any:
@@ -98,7 +102,8 @@ def tapped(network: Any, tap: Tap) -> Iterator[None]:
     ALL_MASK_ATTENTION_FUNCTIONS.register(_IMPLEMENTATION, make_mask)
     network.set_attn_implementation(_for_text(network, _IMPLEMENTATION))
     try:
-        yield
+        with latents.captured():
+            yield
     finally:
         network.set_attn_implementation(_for_text(network, own))
 

@@ -15,6 +15,7 @@ CASES = {
     "data parallel": "llama --tp 2 --attn-dp-size 2",
     "wide heads": "gemma4 --kv-cache-dtype kvq4",
     "split": "llama --prefill-attention-backend triton --decode-attention-backend flashinfer",
+    "mla": "mla --tp 2",
     "too large": "too-large",
     "too deep": "too-deep",
     "misspelt": "llama --kv-cache-dtype fp8_e4m3fn",
@@ -41,7 +42,7 @@ def test_a_draft_has_a_cache(outcomes):
     assert outcomes["draft"]["capacity"]["bytes_per_token"] == FP8_BYTES * 5 // 4
 
 
-@pytest.mark.parametrize("case", ["draft", "ngram", "data parallel", "wide heads", "split"])
+@pytest.mark.parametrize("case", ["draft", "ngram", "data parallel", "wide heads", "split", "mla"])
 def test_kvq_attends_in_every_layer(outcomes, case):
     assert [one["attention_reason"] for one in outcomes[case]["layers"]] == [None] * 4
 

@@ -41,6 +41,7 @@ CASES = {
     "chosen requests": "llama --kv-cache-dtype kvq4 --kv-cache-memory-bytes 1G --max-num-seqs 1024",
     "draft": f"llama --speculative-config '{DRAFT}'",
     "sparse": "sparse-mla",
+    "mla, kvq4": "mla --kv-cache-dtype kvq4",
     "peers": f"KVQ_PROFILE=auto llama --kv-transfer-config '{NIXL}'",
     "wide heads": "gemma4 --kv-cache-dtype kvq4",
     "context": "llama --max-model-len 9000",
@@ -117,6 +118,7 @@ def test_sparse_mla_has_a_format_of_its_own(outcomes):
     ("case", "field", "cause"),
     [
         ("peers", "refusal", "set KVQ_PEERS_PROFILE="),
+        ("mla, kvq4", "refusal", "cannot have a kvq4 cache: it uses MLA"),
         ("context", "refusal", "greater than the derived max_model_len"),
         ("too large", "refusal", "No available memory"),
         ("too deep", "refusal", "less than or equal to 10000"),
@@ -153,6 +155,8 @@ def test_the_kubernetes_example_with_a_bundled_profile(tmp_path):
 @pytest.mark.newest
 def test_the_card_decides_the_backend_and_kvq_attends_beside_it(tmp_path, card, backends):
     cases = {"fp8": "llama", "kvq4": "llama --kv-cache-dtype kvq4", "sinks": "sinks"}
+    if card == "a100:40":  # Stock vLLM has no FP8 MLA there.
+        cases, backends = cases | {"mla": "mla"}, (*backends, "TRITON_MLA")
     outcomes = check_all(tmp_path, "vllm", card, cases, MODELS)
     for outcome, backend in zip(outcomes.values(), backends, strict=True):
         assert not outcome["refusal"], outcome

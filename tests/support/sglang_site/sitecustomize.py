@@ -9,6 +9,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 _TESTED_FAMILIES = (
+    "deepseek_v2",
     "gemma",
     "llama",
     "mistral",
@@ -40,6 +41,10 @@ def _after_rotary_embedding(module):
         return query.copy_(turned[0]), key.copy_(turned[1])
 
     module.RotaryEmbedding.forward_native = in_place
+
+
+def _after_rope_factory(module):
+    module.get_rope_cpu = lambda *args: module.get_rope(*args[:-1])  # Its own knows only YaRN.
 
 
 def _after_gemma4_overrides(module):
@@ -123,6 +128,7 @@ _AFTER = {
     "sglang.srt.layers.attention.attention_registry": _as_on_hopper,
     "sglang.srt.layers.quantization.unquant": _after_linear_layers,
     "sglang.srt.layers.rotary_embedding.base": _after_rotary_embedding,
+    "sglang.srt.layers.rotary_embedding.factory": _after_rope_factory,
     "sglang.srt.arg_groups.model_overrides.gemma4": _after_gemma4_overrides,
 }
 

@@ -1,0 +1,84 @@
+"""Gives a vLLM MLA layer kvq's shaping, recent window and decode. Prefill stays vLLM's."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.forward_context import get_forward_context
+
+from kvq_plugin.engines.patch import replaced
+from kvq_plugin.engines.vllm.attention import softmax_of
+from kvq_plugin.engines.vllm.formats import CACHE_DTYPES
+from kvq_plugin.ops.cache.mla import write_mla
+from kvq_plugin.ops.cache.view import PagedCache
+from kvq_plugin.runtime.engine_layer import LayerHooks
+from kvq_plugin.shaping.latent import rows_of
+
+
+def forward(
+    layer: Any,
+    hooks: LayerHooks,
+    q: Tensor,
+    k_c_normed: Tensor,
+    k_pe: Tensor,
+    kv_cache: Tensor,
+    attn_metadata: Any,
+    *args: Any,
+    **options: Any,
+) -> Any:
+    """Stands for the layer's `forward_impl`. Nothing reads `q` afterwards."""
+
+    def stock(k_pe: Tensor) -> Any:
+        arguments = (q, k_c_normed, k_pe, kv_cache, attn_metadata, *args)
+        return type(layer).forward_impl(layer, *arguments, **options)
+
+    slots = get_forward_context().slot_mapping.get(layer.layer_name)
+    if attn_metadata is None or slots is None:  # a run that only measures memory
+        return stock(k_pe)
+    if hooks.sampler and (due := hooks.sampler.rows_due(attn_metadata.num_actual_tokens)):
+        sample = (absorbed(layer, q[due]), rows_of(k_c_normed[due], k_pe[due], None))
+        scales = (layer._k_scale, layer._k_scale)
+        hooks.sampler.take(*sample, k_c_normed[due, None], slots[due], scales, layer.scale)
+    if not defers_write(hooks):
+        return stock(k_pe)
+
+    rows = rows_of(k_c_normed, k_pe, hooks.latent)
+    latent, rotary = rows.tensor_split([layer.kv_lora_rank], dim=-1)
+    codes = kv_cache.view(CACHE_DTYPES[layer.kv_cache_dtype].dtype)
+    write_mla(latent[:, 0], rotary[:, 0], codes, slots, layer._k_scale, stats=hooks.stats)
+    hooks.was_written = hooks.was_shaped = True
+    if hooks.latent:
+        hooks.latent.shape_query(q)
+    if (attention := hooks.attention) is None:
+        return stock(rotary)
+    batch: Any = attn_metadata.kvq_batch
+    if not attention.accepts(q, writes_cache=True, options=[] if batch else ["a mask not causal"]):
+        return stock(rotary)
+
+    def attend(parts: tuple[Tensor, ...], *_: Any) -> tuple[Tensor, None]:
+        assert hooks.kernels
+        query = torch.cat(parts, dim=-1)
+        output = query.new_empty(*query.shape[:2], layer.kv_lora_rank)
+        cache = PagedCache.of_latent(codes, layer.kv_lora_rank, layer._k_scale)
+        arguments = (query, rows, latent, output, cache, softmax_of(layer), batch, hooks.kernels)
+        attention.forward(*arguments, is_written=True)
+        return output, None
+
+    if not batch.decodes:
+        attend((q.new_empty(0, layer.num_heads, layer.head_size),))  # It fills the window.
+        return stock(rotary)
+    own = partial(replaced, layer.impl)
+    with own("forward_mqa", attend), own("supports_quant_query_input", False):
+        return stock(rotary)
+
+
+def defers_write(hooks: LayerHooks) -> bool:
+    """To `forward`, which needs the same rows."""
+    return bool(hooks.latent or hooks.attention)
+
+
+def absorbed(layer: Any, q: Tensor) -> Tensor:
+    """Q as it meets the cached rows: [tokens, heads, width]."""
+    plain, rotary = q.tensor_split([layer.qk_nope_head_dim], dim=-1)
+    return torch.cat([torch.einsum("thc,hcl->thl", plain, layer.W_UK_T), rotary], dim=-1)
