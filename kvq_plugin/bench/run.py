@@ -16,6 +16,8 @@ from kvq_plugin.bench import (
     launches,
     matrices,
     mla,
+    mla_decode,
+    mla_steps,
     serving,
     sglang_pool,
     sglang_steps,
@@ -49,10 +51,12 @@ PEER_SUITES: dict[str, Callable[[], Iterator[Measurement]]] = {
     "sglang": sglang_pool.measure,
     "append": append.measure,
     "mla": mla.measure,
+    "mla-decode": mla_decode.measure,
     "caches": caches.measure,
 }
 SERVING_SUITES: dict[str, Callable[[], Iterable[Throughput]]] = {
     "steps": steps.measure,
+    "mla-steps": mla_steps.measure,
     "backends": backends.measure,
     "kvq4": kvq4.measure,
     "serving": serving.measure,

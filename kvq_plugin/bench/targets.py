@@ -11,6 +11,7 @@ from kvq_plugin.bench import (
     launches,
     matrices,
     mla,
+    mla_decode,
     sglang_pool,
     shape,
 )
@@ -18,8 +19,10 @@ from kvq_plugin.bench.results import (
     COMPILED,
     FA4,
     FLASHINFER,
+    FLASHMLA,
     KVQ,
     KVQ4,
+    KVQ_JOINED,
     KVQ_POLLED,
     KVQ_PRECISE,
     KVQ_STATS,
@@ -155,6 +158,20 @@ def _mla(measurement: Measurement, share_of_limit: float) -> Iterator[Check]:
     yield "MLA: speed-up over vLLM", _speedup(measurement, *measurement.timings.keys() - {KVQ}), 1
 
 
+def _mla_decode(measurement: Measurement, share_of_limit: float) -> Iterator[Check]:
+    rows = int(measurement.shape.split()[0])
+    own, joined = (_speedup(measurement, FLASHMLA, ours=way) or 0 for way in (KVQ, KVQ_JOINED))
+    if rows > 32 or measurement.case.startswith("1 x"):
+        yield (
+            "MLA decode, many rows or batch 1: the faster way over FlashMLA",
+            max(own, joined),
+            0.95,
+        )
+    else:
+        name, required = ("32", 1.1) if rows == 32 else ("up to 16", 1.35)
+        yield f"MLA decode, {name} rows: speed-up over FlashMLA", own, required
+
+
 def _token(measurement: Measurement, share_of_limit: float) -> Iterator[Check]:
     speedup = _speedup(measurement, VLLM)
     if measurement.rows <= 256:
@@ -198,6 +215,7 @@ _TARGETS = {
     sglang_pool.SUITE: _pool,
     append.SUITE: _append,
     mla.SUITE: _mla,
+    mla_decode.SUITE: _mla_decode,
     shape.SUITE: lambda *_: iter(()),  # The precise suite has its target.
     "write": _write,
     "static": _static,

@@ -34,8 +34,10 @@ class Suite(str, Enum):
     SGLANG = "sglang"
     APPEND = "append"
     MLA = "mla"
+    MLA_DECODE = "mla-decode"
     CACHES = "caches"
     STEPS = "steps"
+    MLA_STEPS = "mla-steps"
     BACKENDS = "backends"
     KVQ4 = "kvq4"
     SERVING = "serving"
@@ -48,6 +50,7 @@ class Suite(str, Enum):
 _WITH_VLLM = (
     Suite.CACHES,
     Suite.STEPS,
+    Suite.MLA_STEPS,
     Suite.BACKENDS,
     Suite.KVQ4,
     Suite.SERVING,
@@ -70,7 +73,7 @@ def bench(
     suite: Annotated[
         list[Suite] | None,
         typer.Option(
-            help="Repeat for several. By default all but the last nine, which start several "
+            help="Repeat for several. By default all but the last ten, which start several "
             "engines. Those need an 80 GB card, except quality, which runs alone, on MODEL."
         ),
     ] = None,

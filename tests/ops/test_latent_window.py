@@ -27,9 +27,10 @@ class Layer:
         shape = WindowShape(self.cache.format, 1, self.width, is_latent=True)
         recent = RecentWindow.stack(1, 2, window, shape, device)[0]
         assert recent.ring.fill_(0xFF).nbytes == 2 * window * shape.bytes_per_token
+        leases = self.table.new_tensor([[1, 1], [0, 2], [-1, 0]])
         self.attention = LayerAttention(
             name="", format=shape.format, workspace=torch.empty(0), workspace_tokens=0,
-            on_fallback=print, window=recent, leases=self.table.new_tensor([[1, 1], [0, 2], [-1, 0]]),
+            on_fallback=print, window=recent, leases=leases,
         )  # fmt: skip
         self.rows = [torch.empty(0, 1, self.width, dtype=torch.float16, device=device)] * 3
 

@@ -3,6 +3,7 @@
 Random weights attend too evenly to show what a cache's rounding costs.
 """
 
+import os
 import sysconfig
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import torch
 import transformers
 
 from support.architectures import DENSE_DEEPSEEK
-from support.models import save_model
+from support.models import editing, save_model
 
 SHAPES = {"num_hidden_layers": 4, "intermediate_size": 768, "max_position_embeddings": 4096}
 _HELD_OUT_BYTES = 2**16
@@ -44,3 +45,30 @@ def train(folder, *, steps, batch, length, device, **overrides):
         schedule.step()
     network.bfloat16().save_pretrained(folder)
     return loss.item()
+
+
+def on_gpu(folder):
+    """KVQ_TEST_MLA_MODEL names one that was trained before."""
+    if trained := os.environ.get("KVQ_TEST_MLA_MODEL"):
+        return Path(trained)
+    print("Loss:", train(folder, steps=1500, batch=4, length=4096, device="cuda"))
+    return folder
+
+
+def add_mtp_layer(folder):
+    """An untrained one, so nearly all of its drafts are rejected."""
+    with editing(folder) as (weights, config):
+        layers, hidden = config["num_hidden_layers"], config["hidden_size"]
+        own = {
+            name.removeprefix("model.layers.0."): weight
+            for name, weight in weights.items()
+            if name.startswith("model.layers.0.")
+        }
+        norms = ("enorm.weight", "hnorm.weight", "shared_head.norm.weight")
+        own |= dict.fromkeys(norms, weights["model.norm.weight"])
+        own["embed_tokens.weight"] = weights["model.embed_tokens.weight"]
+        own["shared_head.head.weight"] = weights["lm_head.weight"]
+        own["eh_proj.weight"] = torch.eye(hidden, 2 * hidden).to(weights["lm_head.weight"])
+        weights |= {f"model.layers.{layers}.{name}": one.clone() for name, one in own.items()}
+        config |= {"num_nextn_predict_layers": 1, "first_k_dense_replace": layers + 1}
+    return folder

@@ -33,10 +33,8 @@ class Audit:
 
     def check(self):
         batch, self.batch, cache = self.batch, None, self.layer.kv_cache.view(torch.uint8)
-        if self.layer.get_attn_backend().is_mla():
-            attention, cache = self.layer.forward_impl.args[1].attention, cache[:, None]
-        else:
-            attention = self.layer.impl.kvq.attention
+        cache = cache[:, None] if self.layer.get_attn_backend().is_mla() else cache
+        attention = self.layer.impl.kvq.attention
         if batch is None:
             return
         if self.is_sabotaged:

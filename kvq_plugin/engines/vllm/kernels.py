@@ -42,7 +42,10 @@ def for_latent(layer: Any) -> EngineKernels:
         return EngineKernels()
     from kvq_plugin.engines.vllm import flashmla  # It needs that backend's kernels.
 
-    return EngineKernels(paged=functools.partial(flashmla.paged_attention, layer))
+    schedule_of = functools.partial(flashmla.step_schedule, layer)
+    return EngineKernels(
+        None, functools.partial(flashmla.paged_attention, layer._q_scale, schedule_of)
+    )
 
 
 def _fp8_version(heads: dict[str, int], softmax: Softmax) -> Any:

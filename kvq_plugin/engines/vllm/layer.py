@@ -37,10 +37,11 @@ class VllmLayer(EngineLayer):
     def install(self) -> None:
         """On the instance, so that other layers pay nothing."""
         impl, hooks = self._module.impl, self.hooks
+        impl.kvq = hooks
         if self.facts.is_mla:
             self._install_for_latent()
             return
-        impl.kvq, impl.kvq_cast_query = hooks, self._cast_query
+        impl.kvq_cast_query = self._cast_query
         vars(impl).pop("forward", None)
         if hooks.attention:
             hooks.kernels = kernels.for_layer(self._module, self._config)

@@ -106,7 +106,7 @@ def test_quantised_weights_are_fitted_and_served(tmp_path, name, method):
 def test_a_latent_gets_a_scale(tmp_path, backend):
     model, auto = architectures.save_deepseek(tmp_path / "model"), backend == "FLASHMLA"
     kl, log = served_kl(tmp_path, model, model, auto=auto, attention_backend=backend)
-    assert ("kvq fits scales alone" if auto else "it matches the profile") in log
+    assert ("kvq fits the precise recipe" if auto else "it matches the profile") in log
     assert kl["ours"] < kl["stock"] / 3
 
 

@@ -58,3 +58,20 @@ def test_an_a100_serves_a_profile_that_transformers_fitted(model, tmp_path):
     status = cpu.status_of(engine)
     assert (status.mode, status.warnings, status.recent_window.share) == ("attention", [], 1)
     assert status.probe_distance < 0.01
+
+
+@pytest.mark.newest
+@in_an_engine
+def test_no_rejected_draft_of_mtp_is_left_in_the_window(tmp_path):
+    from support import vllm_on_cpu as cpu
+    from support.trained_mla import add_mtp_layer
+    from support.vllm_audit import Audit
+
+    model = add_mtp_layer(save_deepseek(tmp_path, latent_gain=1, **SMALL_MLA))
+    speculation = {"method": "mtp", "num_speculative_tokens": 2}
+    engine = start(model, "FLASHMLA", speculative_config=speculation)
+    (worker,) = engine.collective_rpc(lambda worker: worker)
+    audit = Audit(worker, worker.get_model().model.layers[1].self_attn.mla_attn.mla_attn)
+    assert cpu.error_over_stock(engine, model) < 0.8
+    assert audit.counts["stale"] == 0 < audit.counts["entries"]
+    assert [layer.attended_by_kvq for layer in cpu.status_of(engine).layers] == [True, True, False]
