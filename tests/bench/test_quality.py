@@ -2,9 +2,11 @@
 
 import json
 import math
+import shutil
 
 import pytest
 import transformers
+from huggingface_hub import constants
 
 from kvq_plugin.bench.quality import report, runs
 from kvq_plugin.bench.quality.caches import Cache
@@ -59,6 +61,16 @@ def test_bad_input_is_refused(tiny_model, tmp_path, arguments, cause):
 def test_the_default_length_is_cut_to_the_models(tiny_model):
     (plan,) = make_plans(str(tiny_model), [], None, 4, [])
     assert plan.settings.length == 1024
+
+
+def test_a_hub_model_is_known_by_its_commit(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    repository, commit = tmp_path / "models--org--tiny", "a" * 40
+    shutil.copytree(tiny_model, repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(commit)
+    assert plan_of("org/tiny").settings.weights == commit
 
 
 @pytest.mark.parametrize(("length", "texts"), [(2048, 8), (16384, 1)])

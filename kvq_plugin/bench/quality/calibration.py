@@ -3,11 +3,10 @@
 from pathlib import Path
 
 import torch
-from transformers.utils.hub import cached_file
 
+from kvq_plugin.bench.quality.plan import folder_of
 from kvq_plugin.fit.absmax import SEQUENCE_TOKENS, Maxima
 from kvq_plugin.formats.fp8 import E4M3
-from kvq_plugin.profile.checkpoint import CONFIG_NAME
 from kvq_plugin.profile.overlay import export_overlay
 from kvq_plugin.profile.profile import LayerScales, Profile, Recipe
 from kvq_plugin.sources import text
@@ -28,6 +27,5 @@ def export_calibrated(name: str, target: Path, *, trust_remote_code: bool) -> No
         index: LayerScales(*(one.amax(0, keepdim=True).cpu() / E4M3.max for one in (k, v)))
         for index, (_, k, v) in maxima.layers.items()
     }
-    folder = Path(str(cached_file(name, CONFIG_NAME))).parent
     profile = Profile(layers, Recipe(name="absmax", per="tensor"), model.identity)
-    export_overlay(profile, folder, target, per_head=False)
+    export_overlay(profile, folder_of(name), target, per_head=False)

@@ -9,12 +9,14 @@ from typing import Any, NamedTuple
 
 import torch
 import transformers
+from transformers.utils.hub import cached_file
 
 from kvq_plugin.bench.quality import default_text
 from kvq_plugin.bench.quality.prompts import Prompts, make_prompts
 from kvq_plugin.bench.quality.runs import Settings
 from kvq_plugin.engines.flags import values_of
 from kvq_plugin.errors import FileError, InputError
+from kvq_plugin.profile.checkpoint import CONFIG_NAME
 from kvq_plugin.profile.fingerprint import fingerprint, weights_fingerprint
 from kvq_plugin.version import __version__, installed_version
 
@@ -53,7 +55,7 @@ def make_plans(
     found = {name: installed_version(name) for name in ("vllm", "torch")}
     shared: dict[str, Any] = {
         "model": model,
-        "weights": weights_fingerprint(Path(model)) if is_folder else config._commit_hash,
+        "weights": weights_fingerprint(Path(model)) if is_folder else folder_of(model).name,
         "text": text.name if text else default_text.NAME,
         "engine_flags": flags,
         "variables": {name: value for name in _VARIABLES if (value := os.environ.get(name))},
@@ -64,6 +66,11 @@ def make_plans(
         Plan(Settings(length=length, prompts=fingerprint({"": repr(one)}), **shared), one)
         for length, one in prompts.items()
     ]
+
+
+def folder_of(model: str) -> Path:
+    """A hub model's is named by its commit, and holds only what has been downloaded."""
+    return Path(str(cached_file(model, CONFIG_NAME))).parent
 
 
 def trusts_remote_code(flags: Sequence[str]) -> bool:

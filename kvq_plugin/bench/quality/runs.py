@@ -22,7 +22,7 @@ class Settings(BaseModel):
 
     format_version: Literal[1] = 1
     model: str
-    weights: str | None  # a folder's fingerprint, or the hub's commit
+    weights: str  # a folder's fingerprint, or the hub's commit
     length: int
     text: str
     prompts: str  # their fingerprint
