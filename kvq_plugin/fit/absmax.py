@@ -1,6 +1,6 @@
 """The absmax recipe: each scale covers the largest value seen, with headroom."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import torch
@@ -11,6 +11,8 @@ from kvq_plugin.fit import join
 from kvq_plugin.fit.settings import Settings
 from kvq_plugin.formats.fp8 import dtype_name
 from kvq_plugin.profile.profile import LayerScales, Profile, Recipe, scale_for
+from kvq_plugin.shaping.latent import LatentShaping
+from kvq_plugin.shaping.transform import Shaping
 from kvq_plugin.sources import text
 from kvq_plugin.sources.protocol import Attend, Source, require_attention
 
@@ -36,8 +38,14 @@ class Maxima:
             if not torch.cat(found).isfinite().all():
                 raise InputError(f"layer {index} produced NaN or infinity; try --dtype float32")
 
-    def profile(self, model: Source, settings: Settings, recipe: Recipe) -> Profile:
-        """The whole model's scales."""
+    def profile(
+        self,
+        model: Source,
+        settings: Settings,
+        recipe: Recipe,
+        shaping: Mapping[int, Shaping | LatentShaping],
+    ) -> Profile:
+        """With the whole model's scales."""
         self.require_finite()
         ranks = model.ranks
         own = {
@@ -49,7 +57,7 @@ class Maxima:
             for index, parts in join.shards(ranks, own).items()
         }
         latent = frozenset().union(*ranks.gather(self._latent_layers))
-        return Profile(scales, recipe, model.identity, latent_layers=latent)
+        return Profile(scales, recipe, model.identity, shaping, latent)
 
 
 @torch.inference_mode()
@@ -71,7 +79,7 @@ def calibrate(
     if tokens == 0:
         raise InputError(f"{path}: holds no text")
     recipe = recipe_of(model, settings, path, tokens, max_model_len or model.context)
-    return maxima.profile(model, settings, recipe)
+    return maxima.profile(model, settings, recipe, {})
 
 
 def recipe_of(

@@ -1,7 +1,6 @@
 """The precise recipe for MLA: a scale each for the latent and the rotary part, and an offset."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -90,11 +89,11 @@ def calibrate(
     for sample in corpus.samples(held_out=False, on_progress=on_progress):
         survey(sample)
     require_attention(model, maxima.layers)
-    recipe = absmax.recipe_of(model, settings, path, corpus.tokens, length)
-    scaled = maxima.profile(model, settings, recipe.model_copy(update={"rope": rope}))
+    maxima.require_finite()
     own = {
         layer: one.shaping(settings.headroom, partial(model.ranks.copies, layer))
         for layer, one in sorted(ranges.items())
     }
-    shards = join.shards(model.ranks, own)
-    return replace(scaled, shaping={layer: first for layer, (first,) in shards.items()})
+    shaping = {layer: first for layer, (first,) in join.shards(model.ranks, own).items()}
+    recipe = absmax.recipe_of(model, settings, path, corpus.tokens, length)
+    return maxima.profile(model, settings, recipe.model_copy(update={"rope": rope}), shaping)

@@ -1,7 +1,6 @@
 """The precise recipe: absmax's scales, and for each head the shaping that serves it best."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import partial
 from itertools import groupby
 from pathlib import Path
@@ -170,4 +169,4 @@ def calibrate(
             "rope_pairs": pairs.pop() if len(pairs) == 1 else None,
         }
     )
-    return replace(fit.maxima.profile(model, settings, recipe), shaping=fit.best())
+    return fit.maxima.profile(model, settings, recipe, fit.best())

@@ -74,7 +74,7 @@ def test_every_rank_gets_the_scales_of_the_whole_model():
         maxima = absmax.Maxima()
         maxima(5, q, k, v, ATTEND)
         model = SimpleNamespace(ranks=ranks, identity=ModelIdentity())
-        profile = maxima.profile(model, Settings(), Recipe(name="absmax"))
+        profile = maxima.profile(model, Settings(), Recipe(name="absmax"), {})
         return {name: one.tolist() for name, one in profile.layers[5].items()}
 
     layer = random_layer()
