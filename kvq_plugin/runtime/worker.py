@@ -139,6 +139,7 @@ class WorkerRuntime:
                 attention = hooks.attention = self.attention.by_name[served.state.name]
                 attention.stats, attention.tables = hooks.stats, hooks.tables
                 attention.has_offset = hooks.has_offset
+                attention.has_shaped_latent = hooks.latent is not None
                 attention.has_feedback = hooks.tables.has_feedback() if hooks.tables else None
                 served.layer.install()
         if sampled := self._sampled():

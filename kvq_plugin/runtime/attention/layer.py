@@ -57,7 +57,9 @@ class LayerAttention:
     tables: ShapingTables | None = None
     has_offset: bool = False
     has_feedback: Tensor | None = None  # by KV head
-    query_scale: Tensor | None = None  # of an MLA layer's Q, where it is rounded
+    # Of an MLA layer, whose adapter shapes and writes.
+    has_shaped_latent: bool = False
+    query_scale: Tensor | None = None  # where Q is rounded
     # Of one that reads another layer's cache, and so that one's window.
     shares_cache: bool = False
     writer: "LayerAttention | None" = None
@@ -221,7 +223,8 @@ class LayerAttention:
             decode(query, output, cache, batch.decoded, softmax, *recent, is_chained=is_chained)
             return
         # Beside keys with offsets, Q's rounding shifts all logits alike. Both parts must have that.
-        query = query if self.tables else self.rounded_query(codes, query.dtype)
+        if not (self.tables or self.has_shaped_latent):
+            query = self.rounded_query(codes, query.dtype)
         joined.decode_joined(
             query, codes, output, cache, batch.decoded, softmax, *recent,
             filled.older_lens[decodes], kernels.paged,
