@@ -68,7 +68,8 @@ def _text(tokenizer: Any, all_names: Sequence[str], *, listed: int, asked: int) 
             tokens += encoded[f"\n{name}:"]
             colon = len(tokens) - 1
             for token in encoded[f" {codes[name]}"]:
-                if is_repeat and tokenizer.decode(token).strip().isdigit():
+                spelt = tokenizer.decode(token, clean_up_tokenization_spaces=False)
+                if is_repeat and spelt.strip().isdigit():
                     copied.append(len(tokens))
                 tokens.append(token)
             answers += [(range(colon, len(tokens)), str(codes[name]))] * is_repeat
