@@ -123,9 +123,9 @@ class Profile:
         return self.shaping[index].transforms if index in self.shaping else []
 
     def shaping_of(
-        self, index: int, kv_heads: int, head_size: int, value_size: int
+        self, index: int, kv_heads: int, head_size: int, value_size: int = 0
     ) -> Shaping | LatentShaping:
-        """One layer's shaping, checked against the layer that will use it."""
+        """One layer's shaping, checked against the layer that will use it. MLA needs V's size."""
         shaping = self.shaping[index]
         if isinstance(shaping, LatentShaping):
             fitted = (1, value_size + len(shaping.bias))
