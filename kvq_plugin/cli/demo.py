@@ -39,7 +39,7 @@ def demo(
         profile = precise.calibrate(model, Settings(recipe="precise"), on_progress=advance)
     with progress_bar("Comparing") as advance:
         found = verify(
-            model, profile, length=512, max_tokens=2048, tests_recall=False, on_progress=advance
+            model, profile, length=512, max_tokens=1024, tests_recall=False, on_progress=advance
         )
     plain = PlainCache()
     stock, ours = Reading(fp8_query=True), Reading(False, DEFAULT_TOKENS)

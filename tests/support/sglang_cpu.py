@@ -2,13 +2,16 @@
 
 import contextlib
 import json
+import subprocess
 import time
 from importlib.util import find_spec
+from unittest import mock
 
 import pytest
 import torch
 
 from kvq_plugin.admin.source import MAX_AGE_SECONDS
+from support import sglang_fork
 from support.commands import KVQ
 from support.servers import running
 
@@ -32,7 +35,12 @@ def serving(model, log, *flags, backend="torch_native", **environment):
         *FLAGS,
         *flags,
     ]
-    with running(command, log, {"HF_HUB_OFFLINE": "1", **environment}) as server:
+    may_fork = sglang_fork.READ_AT_IMPORT.isdisjoint(environment)
+    with contextlib.ExitStack() as stack:
+        with mock.patch("subprocess.Popen", sglang_fork.Popen if may_fork else subprocess.Popen):
+            server = stack.enter_context(
+                running(command, log, {"HF_HUB_OFFLINE": "1", **environment})
+            )
         # /health would generate a token, and so be counted.
         deadline = time.monotonic() + 600
         while "ready to roll" not in log.read_text():

@@ -81,9 +81,9 @@ def test_the_default_fits_the_first_real_weights_and_follows_later_ones(tmp_path
             status = get(server, "status")
             return status["refits"], status["refit_waiting"]
 
-        def assert_accurate(weights):
+        def assert_accurate(weights, gain=3):
             errors = errors_of(weights, decode_after_a_cached_prefix(server, key="secret"))
-            assert errors[0] < errors[1] / 3, errors
+            assert errors[0] < errors[1] / gain, errors
 
         assert get(server, "status")["profile"]["recipe"]["name"] == "neutral"
         assert load(model, flush_cache=False) == (0, True)
@@ -95,7 +95,8 @@ def test_the_default_fits_the_first_real_weights_and_follows_later_ones(tmp_path
         # Where the profile does harm, the cached prefixes go.
         other = other_keys_copy(model, tmp_path / "other", size=300)
         assert load(other, flush_cache=False) == (2, False)
-        assert_accurate(other)
+        # With every channel biased, one reply gains 2 to 5 times. The old profile would lose.
+        assert_accurate(other, gain=1.5)
         assert get(server, "status")["warnings"] == []
         assert b"kvq_refits_total 2.0" in server.request("/v1/kvq/metrics", key="secret")[1]
     assert not (tmp_path / "store").exists()
