@@ -2,10 +2,8 @@
 
 import contextlib
 import json
-import subprocess
 import time
 from importlib.util import find_spec
-from unittest import mock
 
 import pytest
 import torch
@@ -35,12 +33,8 @@ def serving(model, log, *flags, backend="torch_native", **environment):
         *FLAGS,
         *flags,
     ]
-    may_fork = sglang_fork.READ_AT_IMPORT.isdisjoint(environment)
-    with contextlib.ExitStack() as stack:
-        with mock.patch("subprocess.Popen", sglang_fork.Popen if may_fork else subprocess.Popen):
-            server = stack.enter_context(
-                running(command, log, {"HF_HUB_OFFLINE": "1", **environment})
-            )
+    start = sglang_fork.running if sglang_fork.READ_AT_IMPORT.isdisjoint(environment) else running
+    with start(command, log, {"HF_HUB_OFFLINE": "1", **environment}) as server:
         # /health would generate a token, and so be counted.
         deadline = time.monotonic() + 600
         while "ready to roll" not in log.read_text():

@@ -3,11 +3,18 @@
 Those imports are two thirds of a start. The plugin is still loaded by the server itself.
 """
 
+import contextlib
 import multiprocessing
 import os
 import runpy
 import sys
+import threading
+from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
+
+from kvq_plugin import server_process
+from support import servers
 
 _PRELOADED = [
     "sglang.launch_server",
@@ -18,7 +25,19 @@ _PRELOADED = [
 READ_AT_IMPORT = {"KVQ_TEST_SPAWN", "TRITON_INTERPRET"}
 
 
-class Popen:
+_starting = threading.Lock()  # Some tests start servers side by side.
+
+
+@contextlib.contextmanager
+def running(command, log, environment):
+    forking = SimpleNamespace(Popen=_Popen, DEVNULL=None)
+    with contextlib.ExitStack() as stack:
+        with _starting, mock.patch.object(server_process, "subprocess", forking):
+            server = stack.enter_context(servers.running(command, log, environment))
+        yield server
+
+
+class _Popen:
     """What `server_process` uses of one."""
 
     def __init__(self, command, *, stdout, env, **_):
@@ -35,7 +54,7 @@ class Popen:
 
 def _serve(command, log, environment):
     os.setsid()
-    with open(log, "w") as file:
+    with Path(log).open("w") as file:
         for stream in (1, 2):
             os.dup2(file.fileno(), stream)
     sys.path += environment.get("PYTHONPATH", "").split(os.pathsep)
