@@ -89,7 +89,6 @@ def calibrate(
     for sample in corpus.samples(held_out=False, on_progress=on_progress):
         survey(sample)
     require_attention(model, maxima.layers)
-    maxima.require_finite()
     own = {
         layer: one.shaping(settings.headroom, partial(model.ranks.copies, layer))
         for layer, one in sorted(ranges.items())

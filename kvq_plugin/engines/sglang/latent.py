@@ -90,7 +90,8 @@ def offer(
     hooks, slots = hooks_of(layer), step.out_cache_loc
     if hooks.sampler and (due := hooks.sampler.rows_due(min(len(k), len(slots)))):
         assert hooks.softmax
-        query, latent, rotary = (x[due] for x in parts_of(layer, q, k, q_rope, k_rope))
+        rotary_parts = (None if x is None else x[due] for x in (q_rope, k_rope))
+        query, latent, rotary = parts_of(layer, q[due], k[due], *rotary_parts)
         scale = hooks.latent_scales[0] if hooks.latent_scales else scale_on_device(1.0, k.device)
         rows = rows_of(latent, rotary, None)
         hooks.sampler.take(query, rows, latent, slots[due], (scale, scale), hooks.softmax.scale)

@@ -10,6 +10,8 @@ from kvq_plugin.engines.vllm.writer import CACHELESS_ATTENTION, BypassUnlessQuan
 from kvq_plugin.formats.registry import ADDED
 from kvq_plugin.ops.attention.softmax import Softmax
 
+NOT_CAUSAL = "a mask that is not causal"  # what a step without a `kvq_batch` attends with
+
 
 class AttentionImpl(CacheWriter):
     """Mixed in before `stock_class`. `attend` replaces `forward` where the plan says so."""
@@ -61,7 +63,7 @@ class AttentionImpl(CacheWriter):
         if attention.accepts(
             query,
             writes_cache=key is not None and value is not None,
-            options=in_use(*args, **options) if batch else ["a mask that is not causal"],
+            options=in_use(*args, **options) if batch else [NOT_CAUSAL],
         ):
             attention.forward(
                 query, key, value, output, self.paged_cache(layer, kv_cache), softmax_of(layer),

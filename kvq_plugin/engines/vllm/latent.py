@@ -8,7 +8,7 @@ from torch import Tensor
 from vllm.forward_context import get_forward_context
 
 from kvq_plugin.engines.patch import replaced
-from kvq_plugin.engines.vllm.attention import softmax_of
+from kvq_plugin.engines.vllm.attention import NOT_CAUSAL, softmax_of
 from kvq_plugin.engines.vllm.formats import CACHE_DTYPES
 from kvq_plugin.ops.cache.mla import write_mla
 from kvq_plugin.ops.cache.view import PagedCache
@@ -53,7 +53,7 @@ def forward(
     if (attention := hooks.attention) is None:
         return stock(rotary)
     batch: Any = attn_metadata.kvq_batch
-    if not attention.accepts(q, writes_cache=True, options=[] if batch else ["a mask not causal"]):
+    if not attention.accepts(q, writes_cache=True, options=[] if batch else [NOT_CAUSAL]):
         return stock(rotary)
 
     def attend(parts: tuple[Tensor, ...], *_: Any) -> tuple[Tensor, None]:

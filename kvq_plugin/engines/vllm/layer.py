@@ -55,7 +55,7 @@ class VllmLayer(EngineLayer):
     def _install_for_latent(self) -> None:
         module, hooks = self._module, self.hooks
         module.impl.do_kv_cache_update = functools.partial(mla.write, module.impl, hooks)
-        if hooks.attention or hooks.latent or hooks.sampler:
+        if latent.defers_write(hooks) or hooks.sampler:
             module.forward_impl = functools.partial(latent.forward, module, hooks)
         if hooks.attention:
             hooks.attention.query_scale, hooks.kernels = module._q_scale, kernels.for_latent(module)

@@ -21,7 +21,7 @@ class Latents:
         self._modules = {one for one in network.modules() if hasattr(one, "kv_b_proj")}
         self._latent: dict[Any, Tensor] = {}
         is_sparse = any(getattr(one, "indexer", None) for one in self._modules)
-        if is_sparse or (uses_mla(network.config.to_dict()) and not self._modules):
+        if is_sparse or (uses_mla(vars(network.config.get_text_config())) and not self._modules):
             raise InputError(
                 "this model's MLA is sparse, or of a kind that kvq does not know; "
                 "serve it without a profile"
