@@ -15,22 +15,6 @@ namespace {
 constexpr int64_t kMaxQueryRows = 4096;  // for each KV head of a sequence
 constexpr int kQueryPackWidth = 4;
 
-QueryRows describe_rows(const Named& rows, int width) {
-  require_aligned_rows(rows, width);
-  return {rows.tensor.data_ptr(), rows.tensor.stride(0), rows.tensor.stride(1)};
-}
-
-void require_like(const Named& rows, const Named& model, int64_t tokens, int64_t heads,
-                  int64_t head_size) {
-  require_one_gpu({model, rows});
-  const auto sizes = rows.tensor.sizes();
-  require(sizes.size() == 3 && sizes[0] == tokens && sizes[1] == heads && sizes[2] == head_size,
-          rows.name, " must be [", tokens, ", ", heads, ", ", head_size, "], not ",
-          ShapeOf{rows.tensor});
-  require(rows.tensor.scalar_type() == model.tensor.scalar_type(), rows.name,
-          " must have the dtype of ", model.name);
-}
-
 void decode_attention_op(Tensor query, Tensor output, Tensor key_cache, Tensor value_cache,
                          Tensor block_table, Tensor seq_lens, Tensor k_scale, Tensor v_scale,
                          int64_t query_tokens, double softmax_scale,
@@ -130,7 +114,7 @@ FloatType describe_fresh(KvSide (&sides)[2], const Tensor& key, const Tensor& va
     require_head_rows(both[side]);
     require_readable_heads(both[side], kv.is_latent * kRopeWidth);
     require_like(both[side], both[0], key.size(0), kv.heads, kv.sides[side].head_size);
-    const QueryRows rows = describe_rows(both[side], kKvPackWidth);
+    const HeadRows rows = describe_rows(both[side], kKvPackWidth);
     sides[side].rows = rows.data;
     sides[side].token_stride = rows.token_stride;
     sides[side].head_stride = rows.head_stride;

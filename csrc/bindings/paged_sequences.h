@@ -20,6 +20,22 @@ inline void require_aligned_rows(const Named& rows, int64_t width) {
           " elements");
 }
 
+inline HeadRows describe_rows(const Named& rows, int width) {
+  require_aligned_rows(rows, width);
+  return {rows.tensor.data_ptr(), rows.tensor.stride(0), rows.tensor.stride(1)};
+}
+
+inline void require_like(const Named& rows, const Named& model, int64_t tokens, int64_t heads,
+                         int64_t head_size) {
+  require_one_gpu({model, rows});
+  const auto sizes = rows.tensor.sizes();
+  require(sizes.size() == 3 && sizes[0] == tokens && sizes[1] == heads && sizes[2] == head_size,
+          rows.name, " must be [", tokens, ", ", heads, ", ", head_size, "], not ",
+          ShapeOf{rows.tensor});
+  require(rows.tensor.scalar_type() == model.tensor.scalar_type(), rows.name,
+          " must have the dtype of ", model.name);
+}
+
 // Of a cache, or of new K or V.
 inline void require_readable_heads(const Named& rows, int64_t extra_channels = 0) {
   const auto sizes = rows.tensor.sizes();

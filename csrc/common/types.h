@@ -40,6 +40,12 @@ struct Mapping {
   Layout input_layout;
 };
 
+// [tokens, heads, head_size]. Strides are in elements.
+struct HeadRows {
+  void* data;
+  int64_t token_stride, head_stride, column_stride = 1;
+};
+
 // One scale in device memory.
 struct Scalar {
   void* data;

@@ -26,9 +26,9 @@ def define_op(
     name = _LIBRARY.define(schema)
 
     def run_reference(*args: Any) -> None:
-        args = unpack(*args)
+        is_cuda, args = args[0].is_cuda, unpack(*args)
         check(*args)
-        if args[0].is_cuda:
+        if is_cuda:
             warnings.warn(
                 f"Running kvq's slow PyTorch reference on the GPU: {kernels.load()}", stacklevel=1
             )

@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-import kvq_plugin as kvq
 from kvq_plugin.ops.attention.softmax import Softmax
 from kvq_plugin.ops.attention.window import RecentWindow, WindowShape
 from kvq_plugin.ops.cache.view import PagedCache
@@ -40,7 +39,6 @@ class Layer:
         self.rows = [torch.cat(pair) for pair in zip(self.rows, new, strict=True)]
         slots = torch.cat([self.slots(index)[-count:] for index, count in enumerate(counts)])
         rows = torch.cat(new)
-        kvq.write_mla(*rows[:, 0].tensor_split([self.latent], 1), self.codes, slots, self.scale)
         batch = Batch(
             block_table=self.table,
             seq_lens=self.table.new_tensor([len(one) for one in self.rows]),
@@ -54,7 +52,7 @@ class Layer:
         output = query.new_empty(len(rows), self.heads, self.latent)
         self.attention.forward(
             query, rows, rows[..., : self.latent], output, self.cache,
-            Softmax(0.1, None, None, None), batch, EngineKernels(), is_written=True,
+            Softmax(0.1, None, None, None), batch, EngineKernels(),
         )  # fmt: skip
         return zip(query.split(counts), output.split(counts), strict=True)
 

@@ -8,6 +8,7 @@ import torch
 
 import kvq_plugin as kvq
 import kvq_plugin.ops.attention.prefill  # Defines gather_context.
+import kvq_plugin.shaping.latent_op  # Defines shape_latent.
 import kvq_plugin.training  # Defines the FP4 ops.
 from kvq_plugin.bench.shape import random_shaping
 from kvq_plugin.ops import kernels
@@ -37,6 +38,7 @@ OPS = [
     "write_shaped_kv",
     "write_shaped_kv in kvq4",
     "shape_qk",
+    "shape_latent",
     "write_recent",
     "gather_context",
 ]
@@ -117,6 +119,13 @@ def op_arguments(name, device, tokens=4):
         ),
         "write_shaped_kv": (*shaped, *fresh, slots, -1, stats, None),
         "shape_qk": (*shaped, key, value, k_scale, stats),
+        "shape_latent": (
+            *key.split(8, -1),
+            *value.split(8, -1),
+            by_channel[0, :8],
+            v_scale,
+            *shaped[:2],
+        ),
         "quantize per channel": (x, by_channel, q),
         "quantize_dynamic per token": (x, q, by_token),
         "quantize_dynamic per channel": (x, q, by_channel),

@@ -9,19 +9,13 @@ namespace kvq {
 constexpr int kNoSlidingWindow = INT32_MAX;
 constexpr int kMaxTreeTokens = 32;
 
-// [tokens, query heads, head_size], with contiguous channels. Strides are in elements.
-struct QueryRows {
-  void* data;
-  int64_t token_stride, head_stride;
-};
-
 struct AttentionParams {
   PagedSequences kv;
   const int32_t* lengths;  // [sequences], the query tokens included
   RecentRing recent;
   const RecentSpan* recent_spans;  // [sequences]
 
-  QueryRows query, output;
+  HeadRows query, output;  // with contiguous channels
   FloatType float_type;
   const int32_t* query_starts;  // [sequences + 1]; null where each has `query_tokens`
   int query_tokens;             // the most that a sequence has

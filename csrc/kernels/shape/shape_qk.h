@@ -26,12 +26,6 @@ struct ShapeTables {
   const void* feedback;  // fp16 [heads, side, feedback_weights]
 };
 
-// [tokens, heads, head_size]. Strides are in elements.
-struct HeadRows {
-  void* data;
-  int64_t token_stride, head_stride, column_stride;
-};
-
 inline bool is_packed(const HeadRows& rows) {
   return rows.column_stride == 1 && (rows.token_stride | rows.head_stride) % kKvPackWidth == 0 &&
          reinterpret_cast<uintptr_t>(rows.data) % kVectorBytes == 0;

@@ -1,5 +1,6 @@
 """Gives a vLLM MLA layer kvq's shaping, recent window and decode. Prefill stays vLLM's."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -14,6 +15,7 @@ from kvq_plugin.ops.cache.mla import write_mla
 from kvq_plugin.ops.cache.view import PagedCache
 from kvq_plugin.runtime.engine_layer import LayerHooks
 from kvq_plugin.shaping.latent import rows_of
+from kvq_plugin.shaping.latent_op import Parts, shape_latent
 
 
 def forward(
@@ -43,34 +45,44 @@ def forward(
     if not defers_write(hooks):
         return stock(k_pe)
 
-    rows = rows_of(k_c_normed, k_pe, hooks.latent)
-    latent, rotary = rows.tensor_split([layer.kv_lora_rank], dim=-1)
+    attention, size = hooks.attention, layer.kv_lora_rank
+    batch: Any = attention and attn_metadata.kvq_batch
+    unknown = [] if batch else [NOT_CAUSAL]
+    if attention and not attention.accepts(q, writes_cache=True, options=unknown):
+        attention = None
     codes = kv_cache.view(CACHE_DTYPES[layer.kv_cache_dtype].dtype)
-    write_mla(latent[:, 0], rotary[:, 0], codes, slots, layer._k_scale, stats=hooks.stats)
     hooks.was_written = hooks.was_shaped = True
-    if hooks.latent:
-        hooks.latent.shape_query(q)
-    if (attention := hooks.attention) is None:
-        return stock(rotary)
-    batch: Any = attn_metadata.kvq_batch
-    if not attention.accepts(q, writes_cache=True, options=[] if batch else [NOT_CAUSAL]):
-        return stock(rotary)
 
-    def attend(parts: tuple[Tensor, ...], *_: Any) -> tuple[Tensor, None]:
-        assert hooks.kernels
-        query = torch.cat(parts, dim=-1)
-        output = query.new_empty(*query.shape[:2], layer.kv_lora_rank)
-        cache = PagedCache.of_latent(codes, layer.kv_lora_rank, layer._k_scale)
-        arguments = (query, rows, latent, output, cache, softmax_of(layer), batch, hooks.kernels)
-        attention.forward(*arguments, is_written=True)
+    def attend(query: Tensor, rows: Tensor, *, is_written: bool = True) -> tuple[Tensor, None]:
+        assert attention and hooks.kernels  # noqa: PT018
+        output = query.new_empty(*query.shape[:2], size)
+        cache, softmax = PagedCache.of_latent(codes, size, layer._k_scale), softmax_of(layer)
+        arguments = (query, rows, rows[..., :size], output, cache, softmax, batch, hooks.kernels)
+        attention.forward(*arguments, is_written=is_written)
         return output, None
 
-    if not batch.decodes:
-        attend((q.new_empty(0, layer.num_heads, layer.head_size),))  # It fills the window.
-        return stock(rotary)
-    own = partial(replaced, layer.impl)
-    with own("forward_mqa", attend), own("supports_quant_query_input", False):
-        return stock(rotary)
+    def decode_with(attend_to: Callable[[Parts], Any], k_pe: Tensor) -> Any:
+        with (
+            replaced(layer.impl, "forward_mqa", lambda parts, *_: attend_to(parts)),
+            replaced(layer.impl, "supports_quant_query_input", False),
+        ):
+            return stock(k_pe)
+
+    # With no prefill to read the cache, one launch shapes Q and the rows, once Q is absorbed.
+    if attention and batch.decodes and not attn_metadata.num_prefills:
+        shape = partial(shape_latent, key=(k_c_normed[:, None], k_pe), shaping=hooks.latent)
+        return decode_with(lambda parts: attend(*shape(parts), is_written=False), k_pe)
+
+    rows = rows_of(k_c_normed, k_pe, hooks.latent)
+    latent, rotary = rows.tensor_split([size], dim=-1)
+    write_mla(latent[:, 0], rotary[:, 0], codes, slots, layer._k_scale, stats=hooks.stats)
+    if hooks.latent:
+        hooks.latent.shape_query(q)
+    if attention and batch.decodes:
+        return decode_with(lambda parts: attend(torch.cat(parts, -1), rows), rotary)
+    if attention:  # It fills the window.
+        attend(q.new_empty(0, layer.num_heads, layer.head_size), rows)
+    return stock(rotary)
 
 
 def defers_write(hooks: LayerHooks) -> bool:

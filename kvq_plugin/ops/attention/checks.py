@@ -53,10 +53,10 @@ def check_decode(
         _check_integers(query_starts, "query_starts", (batch + 1,), query=query)
     elif tokens != batch * query_tokens:
         raise ValueError(f"query must have one entry for each of block_table's {batch} rows")
-    _check_like(output, "output", (tokens, heads, value_size), query=query)
+    check_like(output, "output", (tokens, heads, value_size), query=query)
     require_no_overlap(output, "output")
-    _require_aligned(query, "query", QUERY_PACK)
-    _require_aligned(output, "output", QUERY_PACK)
+    require_aligned(query, "query", QUERY_PACK)
+    require_aligned(output, "output", QUERY_PACK)
     _check_softmax(query, softmax)
     if ancestors is not None:
         most = min(softmax.sliding_window or MAX_TREE_TOKENS, MAX_TREE_TOKENS)
@@ -135,7 +135,7 @@ def check_gather(
     _check_integers(starts, "starts", (count + 1,), key=key)
     check_rows(key_out, "key_out")
     for side, (name, output) in enumerate((("key_out", key_out), ("value_out", value_out))):
-        _check_like(output, name, (key_out.shape[0], *cache.head_shape(side)), key=key)
+        check_like(output, name, (key_out.shape[0], *cache.head_shape(side)), key=key)
         if not output.is_contiguous():
             raise ValueError(f"{name} must be contiguous")
 
@@ -146,7 +146,7 @@ def has_aligned_rows(rows: Tensor, width: int) -> bool:
     return rows.stride(-1) == 1 and all(size <= 1 or stride % width == 0 for size, stride in outer)
 
 
-def _require_aligned(rows: Tensor, name: str, width: int) -> None:
+def require_aligned(rows: Tensor, name: str, width: int) -> None:
     if rows.numel() and not has_aligned_rows(rows, width):
         raise ValueError(
             f"{name} must have contiguous channels, "
@@ -161,7 +161,7 @@ def _check_heads(rows: Tensor, name: str, cache: PagedCache) -> None:
             f"{name} must have heads whose size is a multiple of 8, up to 512, "
             f"not {list(rows.shape)}"
         )
-    _require_aligned(rows, name, PACK)
+    require_aligned(rows, name, PACK)
 
 
 def _check_sequences(cache: PagedCache, block_table: Tensor) -> None:
@@ -188,7 +188,7 @@ def _check_fresh(
     for side, (name, rows) in enumerate((("key", key), ("value", value))):
         check_rows(rows, name)
         _check_heads(rows, name, cache)
-        _check_like(rows, name, (key.shape[0], *cache.head_shape(side)), key=key)
+        check_like(rows, name, (key.shape[0], *cache.head_shape(side)), key=key)
     if has_feedback is not None:
         _check_integers(has_feedback, "has_feedback", (key.shape[1],), key=key)
 
@@ -222,7 +222,7 @@ def _check_integers(tensor: Tensor, name: str, shape: tuple[int, ...], **beside:
         )
 
 
-def _check_like(rows: Tensor, name: str, shape: tuple[int, ...], **model: Tensor) -> None:
+def check_like(rows: Tensor, name: str, shape: tuple[int, ...], **model: Tensor) -> None:
     require_one_device({**model, name: rows})
     if rows.shape != shape:
         raise ValueError(f"{name} must be {list(shape)}, not {list(rows.shape)}")

@@ -109,16 +109,13 @@ def _time(
         for table in tables
     ]
     entry = WindowShape(cache.format, key.shape[1], key.shape[2], cache.is_latent)
-    window = RecentWindow.stack(1, requests, worker.recent_tokens, entry, device)[0]
-    window.ring.zero_()
-    window.contents[:] = torch.tensor([1, max(context - window.tokens, 0), context])
+    window = RecentWindow.random(1, lengths, worker.recent_tokens, entry)[0]
     leases = lengths.new_tensor([(row, 1) for row in range(requests)])
 
     def launches(joined_from: int | None) -> None:
         copy = replace(layer, stats=None, window=window, leases=leases, joined_from=joined_from)
         for step in steps:
-            arguments = (query, key, value, output, cache, softmax, step, kernels)
-            copy.forward(*arguments, is_written=cache.is_latent)
+            copy.forward(query, key, value, output, cache, softmax, step, kernels)
 
     own, joined = (_microseconds(functools.partial(launches, one)) for one in (None, 1))
     return _Timing(requests, own, joined)

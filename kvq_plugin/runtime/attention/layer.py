@@ -19,6 +19,7 @@ from kvq_plugin.ops.attention.prefill import Kernel, prefill_attention
 from kvq_plugin.ops.attention.prefill_plan import LongPrefix
 from kvq_plugin.ops.attention.softmax import Softmax
 from kvq_plugin.ops.attention.window import RecentWindow
+from kvq_plugin.ops.cache.mla import write_mla
 from kvq_plugin.ops.cache.op import read_kv
 from kvq_plugin.ops.cache.stats import WriteStats
 from kvq_plugin.ops.cache.view import PagedCache
@@ -40,7 +41,7 @@ class _Filled(NamedTuple):
 
     window: RecentWindow
     spans: Tensor  # its row, and the first position that the row holds
-    older_lens: Tensor  # its tokens before the window
+    older_lens: Tensor  # its tokens before the window, or 1 if it has only later ones
     leases: Tensor
 
 
@@ -57,7 +58,7 @@ class LayerAttention:
     tables: ShapingTables | None = None
     has_offset: bool = False
     has_feedback: Tensor | None = None  # by KV head
-    # Of an MLA layer, whose adapter shapes and writes.
+    # Of an MLA layer, whose adapter shapes.
     has_shaped_latent: bool = False
     query_scale: Tensor | None = None  # where Q is rounded
     # Of one that reads another layer's cache, and so that one's window.
@@ -131,7 +132,7 @@ class LayerAttention:
             x if has_aligned_rows(x, PACK) else x.contiguous() for x in (query, key, value)
         )
         codes = None
-        joins = self._joins(cache, softmax, batch, kernels) or self._has_long_prefix(batch)
+        joins = self._joins(cache, softmax, batch, kernels) or self._long_prefix_in(batch)
         reserved = None if is_written else self._reserve(batch)
         if joins and self.tables:
             shaped_query, shaped_key = query.new_empty(query.shape), key.new_empty(key.shape)
@@ -140,6 +141,12 @@ class LayerAttention:
                 key_copy=shaped_key, query_copy=shaped_query, skip_slot=batch.padding_slot,
             )  # fmt: skip
             query, key = shaped_query, shaped_key
+        elif cache.is_latent and not is_written:
+            latent, rotary = key[:, 0].tensor_split([value.shape[-1]], dim=-1)
+            write_mla(
+                latent, rotary, cache.key[:, :, 0], batch.slots, cache.k_scale,
+                stats=self.stats, skip_slot=batch.padding_slot,
+            )  # fmt: skip
         elif not is_written:
             query, key = shape_and_write(
                 query, key, value, cache, batch.slots, self.tables,
@@ -178,8 +185,9 @@ class LayerAttention:
             codes = query_codes if joins else None
             self._decode(query, codes, output, cache, softmax, batch, kernels, is_chained)
         if batch.chunks and kernels.prefill:
+            long = self._long_prefix_in(batch)
             calls = batch.prefill_calls(
-                self.workspace_tokens, softmax, self.long_prefix, sees_images=self.sees_images
+                self.workspace_tokens, softmax, long, sees_images=self.sees_images
             )
             prefill_attention(
                 query, key, value, output, cache, batch.block_table, calls, softmax,
@@ -190,9 +198,9 @@ class LayerAttention:
         scale = self.query_scale
         return codes.to(dtype) if scale is None else dequantize(codes, scale, dtype)
 
-    def _has_long_prefix(self, batch: Batch) -> bool:
+    def _long_prefix_in(self, batch: Batch) -> LongPrefix | None:
         long = self.long_prefix
-        return long is not None and any(chunk.context >= long.cached for chunk in batch.chunks)
+        return long if long and long.pays_for(batch.chunks) else None
 
     def _joins(
         self, cache: PagedCache, softmax: Softmax, batch: Batch, kernels: EngineKernels
