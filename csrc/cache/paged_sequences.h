@@ -34,10 +34,14 @@ struct TokenPlace {
 };
 
 #ifdef __CUDACC__
+__device__ inline const int32_t* pages_of(const PagedSequences& kv, int sequence) {
+  return kv.block_table + sequence * kv.table_stride;
+}
+
 // `position` must be under max_length.
 __device__ inline TokenPlace place_of(const PagedSequences& kv, int sequence, uint32_t position) {
   const uint32_t index = kv.page_size.divide(position);
-  const uint32_t page = __ldg(kv.block_table + sequence * kv.table_stride + index);
+  const uint32_t page = __ldg(pages_of(kv, sequence) + index);
   return {page, position - index * kv.page_size.divisor()};
 }
 

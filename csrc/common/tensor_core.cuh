@@ -3,12 +3,9 @@
 // Of each 8 x 8 matrix, lane 4r + t holds row r, columns 2t and 2t + 1.
 #pragma once
 
-#include "common/types.h"
+#include "common/warp.cuh"
 
 namespace kvq {
-
-__device__ inline int lane_index() { return threadIdx.x % kWarpSize; }
-__device__ inline int warp_index() { return threadIdx.x / kWarpSize; }
 
 // A lane's share of a 16 x 8 result: [upper or lower matrix, column].
 struct Accumulator {

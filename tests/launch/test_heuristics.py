@@ -91,8 +91,7 @@ def test_attention_is_one_wave_with_a_bounded_workspace(
     assert columns == combine.grid[0] == heads * -(-rows // block_rows)
     if batch * heads > 4:
         assert block_rows == min(rows, 64 if size <= 128 else 32)
-    gains = block_rows > 8 or (64 < size <= 128 and batch * heads > 8)
-    assert uses_wgmma == (card.has_wgmma and gains and size <= 256)
+    assert uses_wgmma == (card.has_wgmma and size <= 256)
     assert ranges == 1 or columns * ranges <= 4 * card.multiprocessors
     assert 1 <= sequences <= batch
     assert sequences * (length // 32 + 2) < 2**31

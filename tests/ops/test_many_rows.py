@@ -1,4 +1,4 @@
-"""More than eight query rows in a batch that fills the card: on Hopper, the wgmma kernel's work."""
+"""More than eight query rows in a batch that fills the card."""
 
 import pytest
 import torch

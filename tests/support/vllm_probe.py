@@ -114,7 +114,7 @@ def kernel_counts(run):
     names = [event.name for event in profile.events()]
     return result, {
         "kvq_writes": sum("kvq::" in name for name in names),
-        "kvq_reads": sum("attend_kernel" in name for name in names),
+        "kvq_reads": sum("kvq::" in name and "attend_" in name for name in names),
         "stock_writes": sum("_and_cache" in name for name in names),
         "graph_launches": sum("cudaGraphLaunch" in name for name in names),
     }

@@ -6,6 +6,8 @@
 // head. The blocks of a range run side by side, and between them read whole tokens, wherever the
 // layout puts the heads.
 //
+// A few empty stages follow each sequence, for the time that a block takes to turn to the next.
+//
 // A sequence that lies in one range gets its output at once. One that is split leaves a partial
 // result in each range, and a second kernel combines those.
 #pragma once
@@ -40,6 +42,11 @@ struct StageShape {
   }
 };
 
+// On Hopper, more blocks with less in flight are faster: other loads queue behind the stages.
+constexpr __host__ __device__ int pipeline_depth(StageShape stage, bool is_on_hopper) {
+  return stage.is_latent || (is_on_hopper && stage.key_width > 64) ? 2 : 3;
+}
+
 // A query row is one query head of one token. Rows come in sets, and those beyond what a block
 // serves take further passes over the cache.
 constexpr int kSetRows = 8;
@@ -65,8 +72,6 @@ constexpr int wgmma_residency(int width, int sets, int values_per_byte) {
 constexpr int most_wgmma_sets(int width, int values_per_byte) {
   return width <= 128 && values_per_byte == 1 ? 8 : 4;
 }
-
-constexpr int fewest_wgmma_sets(int width) { return width == 128 ? 1 : 2; }
 
 // Beside the stages.
 constexpr int kMmaSharedBytes = 256;
@@ -95,6 +100,8 @@ struct AttentionPlan {
   int block_rows;  // the most that a block serves
   FastDivisor<> by_group;
   int whole_stages;  // A sequence that has no more is never split.
+  int turn_stages;
+  int least_stages;  // of a range, unless the whole batch has few
   bool splits_sequences;
   bool has_whole_vectors;  // every row of the caches is made of aligned 16-byte pieces
   bool fills_tiles;        // and no head is padded
@@ -123,9 +130,7 @@ inline bool has_whole_vectors(const AttentionParams& params) {
   return counts % kVectorBytes == 0;
 }
 
-// Hopper's kernel decodes a byte once for up to 64 rows. With eight or fewer it gains only at a
-// width of 128, where one more block then fits, and it is slower to start. Returns whether it is
-// used.
+// Returns whether Hopper's kernel is used. It decodes a byte once for up to 64 rows.
 inline bool divide_rows(AttentionPlan& plan, const DeviceTraits& device) {
   const PagedSequences& kv = plan.work.kv;
   const int rows = plan.work.query_tokens * plan.work.group;
@@ -135,13 +140,13 @@ inline bool divide_rows(AttentionPlan& plan, const DeviceTraits& device) {
   const int passes = std::max<int64_t>(kFewSequences / (int64_t{kv.sequences} * kv.heads), 1);
   const int sets = power_of_two_above(ceil_div(rows, passes * kSetRows));
 
-  const bool gains =
-      sets > 1 || (plan.width == 128 && int64_t{kv.sequences} * kv.heads > kFewSequences);
-  // A latent leaves the MMA kernel too few registers.
-  const bool uses_wgmma = device.has_wgmma && (kv.is_latent || (plan.width <= 256 && gains));
-  const int most = uses_wgmma ? most_wgmma_sets(plan.width, traits_of(kv.format).values_per_byte)
-                              : 1 + (plan.width <= 128);
-  plan.sets = std::clamp(sets, uses_wgmma ? fewest_wgmma_sets(plan.width) : 1, most);
+  const bool uses_wgmma = device.has_wgmma && (kv.is_latent || plan.width <= 256);
+  // Over a latent's window alone, loading Q and writing the output take longer than the products.
+  const bool is_narrow = kv.is_latent && plan.work.older_lse;
+  const int most = !uses_wgmma ? 1 + (plan.width <= 128)
+                   : is_narrow ? 2
+                               : most_wgmma_sets(plan.width, traits_of(kv.format).values_per_byte);
+  plan.sets = std::min(sets, most);
   const int block_sets = uses_wgmma ? plan.sets : std::min(sets, kAttentionWarps * plan.sets);
   plan.block_rows = std::min(rows, block_sets * kSetRows);
   plan.passes = ceil_div(rows, plan.block_rows);
@@ -166,8 +171,7 @@ inline AttentionLaunch plan_attention(const AttentionParams& params, int first_s
                      std::min(kv.sides[0].head_size, kv.sides[1].head_size) == plan.width;
   const bool uses_wgmma = divide_rows(plan, device);
 
-  // On Hopper, more blocks with less in flight are faster: other loads queue behind the stages.
-  plan.depth = kv.is_latent || (device.has_wgmma && plan.width > 64) ? 2 : 3;
+  plan.depth = pipeline_depth(stage, device.has_wgmma);
 
   // Each block lists where the sequences start, in shared memory and in 32 bits.
   const int pipeline_bytes = plan.depth * stage.bytes() +
@@ -200,6 +204,10 @@ inline AttentionLaunch plan_attention(const AttentionParams& params, int first_s
   // Starting on a sequence and finishing it cost as much as this.
   const bool fills_card = int64_t{columns} * plan.sequences >= device.multiprocessors;
   plan.whole_stages = !plan.splits_sequences ? INT32_MAX : fills_card ? 2 + plan.sets : 0;
+
+  plan.turn_stages = plan.sets > 2 ? 3 : 2;
+  // A latent's partial result is about as large as a stage.
+  plan.least_stages = kv.is_latent ? 3 : 1;
 
   plan.splits_per_column = std::min(plan.sequences, plan.ranges);
   const int64_t splits = int64_t{columns} * plan.splits_per_column;

@@ -36,14 +36,12 @@ struct Fp8Tiles {
     using Lane = LoaderLane<kStage.tile_width>;
     const AttentionParams& work;
     const int head;
-    const bool has_whole_vectors;
     const PagedRows rows;
     const int bytes_left;  // to the end of the head
 
     __device__ Source(const AttentionPlan& plan, int head)
         : work(plan.work),
           head(head),
-          has_whole_vectors(plan.has_whole_vectors),
           rows(work.kv, work.kv.sides[side()].cache, head),
           bytes_left(work.kv.sides[side()].head_size - chunk_start(false)) {}
 
@@ -58,8 +56,9 @@ struct Fp8Tiles {
     }
 
     // Two lanes have found each token, and share its rotary part.
-    __device__ void fetch_extras(uint32_t stage, TokenPlace place, bool is_recent,
-                                 bool exists) const {
+    __device__ void fetch_extras(uint32_t stage, TokenPlace place, bool is_recent, bool exists,
+                                 bool has_whole_vectors) const {
+      if constexpr (!kIsLatent) return;
       const char* rope = (is_recent ? recent_row(place) : rows[place]) + kWidth;
       const int size = exists ? work.kv.sides[0].head_size - kWidth : 0;
       const auto copy = [&](auto bytes) {
@@ -68,8 +67,7 @@ struct Fp8Tiles {
         for (int piece = 0; piece < kRopeWidth / (2 * kBytes); ++piece) {
           const int byte = (piece * 2 + Lane::row_of_pair()) * kBytes;
           const uint32_t to = rope_address(stage, plane(), Lane::token(), byte / kVectorBytes);
-          copy_async<kBytes>(to + byte % kVectorBytes, byte < size ? rope + byte : nullptr,
-                             byte < size);
+          copy_async<kBytes>(to + byte % kVectorBytes, rope + byte, byte < size);
         }
       };
       has_whole_vectors ? copy(std::integral_constant<int, kVectorBytes>{})
@@ -77,9 +75,9 @@ struct Fp8Tiles {
     }
 
    private:
-    __device__ static uint32_t plane() { return Lane::warp() >> kIsWide; }
+    __device__ static uint32_t plane() { return uint32_t(warp_index()) >> kIsWide; }
     __device__ static uint32_t side() {
-      return kIsWide ? Lane::warp() % 2 : kIsLatent ? 0 : Lane::row_of_pair();
+      return kIsWide ? uint32_t(warp_index()) % 2 : kIsLatent ? 0 : Lane::row_of_pair();
     }
   };
 
@@ -100,8 +98,12 @@ struct Fp8Tiles {
 
     // 32 channels, from 16 times `chunk` on.
     template <bool kIsValue>
-    __device__ Operands<kTiles> load(int chunk) const {
-      const uint4 codes = load_codes<kIsValue>(stage, plane, chunk);
+    __device__ uint4 load(int chunk) const {
+      return load_codes<kIsValue>(stage, plane, chunk);
+    }
+
+    template <bool kIsValue>
+    __device__ static Operands<kTiles> decode(uint4 codes) {
       const auto widen = [](uint32_t word) {
         return Codec::widen(kIsValue ? __byte_perm(word, 0, 0x3120) : word);
       };
@@ -116,10 +118,19 @@ struct Fp8Tiles {
     __device__ Recent(uint32_t stage, int tile) : stage(stage), plane(2 * tile) {}
     __device__ VectorScales vector_scales(int) const { return {}; }
 
+    struct Bytes {
+      uint4 low, high;
+    };
+
     template <bool kIsValue>
-    __device__ Operands<kTiles> load(int chunk) const {
-      const uint4 low = load_codes<kIsValue>(stage, plane, chunk);
-      const uint4 high = load_codes<kIsValue>(stage, plane + 1, chunk);
+    __device__ Bytes load(int chunk) const {
+      return {load_codes<kIsValue>(stage, plane, chunk),
+              load_codes<kIsValue>(stage, plane + 1, chunk)};
+    }
+
+    template <bool kIsValue>
+    __device__ static Operands<kTiles> decode(Bytes bytes) {
+      const auto& [low, high] = bytes;
       const auto join = [](uint32_t lows, uint32_t highs) {
         return uint2{__byte_perm(lows, highs, kIsValue ? 0x6240 : 0x5140),
                      __byte_perm(lows, highs, kIsValue ? 0x7351 : 0x7362)};
@@ -139,7 +150,7 @@ struct Fp8Tiles {
   __device__ static int output_channel(int chunk, int r) { return chunk * 16 + r * 2; }
 
   // From what the warps have summed to the values over their scale.
-  __device__ static void restore(Partial&, int /* head_size */) {}
+  __device__ static float4 restored(float4 sums, int /* head_size */) { return sums; }
 
  private:
   // Permuted as a tile's chunks are, for rows of half the length.

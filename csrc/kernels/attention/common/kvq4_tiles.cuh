@@ -47,7 +47,7 @@ struct Kvq4Tiles {
           bytes_left(work.kv.sides[0].head_size / Codec::kValuesPerByte - start_in_side()) {}
 
     __device__ static uint32_t tile(bool is_recent) {
-      return (is_recent ? 0 : Lane::row_of_pair() * kAttentionWarps) + Lane::warp();
+      return (is_recent ? 0 : Lane::row_of_pair() * kAttentionWarps) + uint32_t(warp_index());
     }
 
     __device__ const char* recent_row(TokenPlace place) const {
@@ -60,14 +60,14 @@ struct Kvq4Tiles {
       return start_in_side() + (Lane::chunk() < kSideChunks ? 0 : to_value);
     }
 
-    __device__ void fetch_extras(uint32_t stage, TokenPlace place, bool is_recent,
-                                 bool exists) const {
+    __device__ void fetch_extras(uint32_t stage, TokenPlace place, bool is_recent, bool exists,
+                                 bool /* has_whole_vectors */) const {
       const char* pair =
           is_recent ? work.recent.vector_scales +
                           work.recent.entry(place.page, head, place.within) * kVectorScalePairBytes
                     : vector_scales[place];
       copy_async<kVectorScalePairBytes>(vector_scales_address(stage, tile(false), Lane::token()),
-                                        exists ? pair : nullptr, exists);
+                                        pair, exists);
     }
 
    private:
@@ -78,7 +78,7 @@ struct Kvq4Tiles {
     __half2 pairs[2];
 
     __device__ VectorScales(uint32_t stage, int tile) {
-      const uint32_t address = vector_scales_address(stage, tile, threadIdx.x % kWarpSize / 4);
+      const uint32_t address = vector_scales_address(stage, tile, lane_index() / 4);
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         pairs[i] = *static_cast<const __half2*>(
@@ -102,8 +102,12 @@ struct Kvq4Tiles {
     }
 
     template <bool kIsValue>
-    __device__ Operands<kTiles> load(int chunk) const {
-      const uint4 codes = load_pairs<kIsValue>(stage, tile, chunk);
+    __device__ uint4 load(int chunk) const {
+      return load_pairs<kIsValue>(stage, tile, chunk);
+    }
+
+    template <bool kIsValue>
+    __device__ static Operands<kTiles> decode(uint4 codes) {
       return {arrange<kIsValue>(Codec::widen(codes.x), Codec::widen(codes.y)),
               arrange<kIsValue>(Codec::widen(codes.z), Codec::widen(codes.w))};
     }
@@ -118,8 +122,12 @@ struct Kvq4Tiles {
     __device__ VectorScales vector_scales(int) const { return {stage, tile}; }
 
     template <bool kIsValue>
-    __device__ Operands<kTiles> load(int chunk) const {
-      const uint4 codes = load_pairs<kIsValue>(stage, tile, chunk);
+    __device__ uint4 load(int chunk) const {
+      return load_pairs<kIsValue>(stage, tile, chunk);
+    }
+
+    template <bool kIsValue>
+    __device__ static Operands<kTiles> decode(uint4 codes) {
       return {arrange<kIsValue>(join(codes.x, codes.z), join(codes.y, codes.w))};
     }
 
@@ -148,11 +156,11 @@ struct Kvq4Tiles {
   }
 
   // V's rotation is linear, so each partial result can undo it. Half a warp shares a row.
-  __device__ static void restore(Partial& result, int head_size) {
-    Pack<float, Partial::kChannels> x;
-    x.set(0, result.values);
+  __device__ static float4 restored(float4 sums, int head_size) {
+    Pack<float, kLaneChannels> x;
+    x.set(0, sums);
     x = Codec::rotated(x, head_size, 0xffffu << (threadIdx.x & 16));
-    result.values = Codec::times(x, Codec::kLevelsPerOperand).template get<float4>(0);
+    return Codec::times(x, Codec::kLevelsPerOperand).template get<float4>(0);
   }
 
  private:

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "common/prefetch.cuh"
+#include "common/warp.cuh"
 #include "kernels/attention/common/schedule.cuh"
 
 namespace kvq {
@@ -72,7 +73,6 @@ struct LoaderLane {
   static constexpr int kRounds = TileLayout<kWidth>::kChunks;
   static constexpr int kTokensPerRound = kTileTokens / kRounds;
 
-  __device__ static uint32_t warp() { return threadIdx.x / kWarpSize; }
   __device__ static uint32_t chunk() { return threadIdx.x % kRounds; }
   __device__ static uint32_t row_of_pair() { return threadIdx.x / kRounds % 2; }
   __device__ static uint32_t token_in_round() {
@@ -83,7 +83,11 @@ struct LoaderLane {
 };
 
 // Keeps a lane's constant in a register. The compiler would work it out again for every stage.
-__device__ inline uint32_t held(uint32_t x) { return __shfl_sync(~0u, x, threadIdx.x % kWarpSize); }
+__device__ inline uint32_t held(uint32_t x) { return __shfl_sync(~0u, x, lane_index()); }
+
+__device__ inline const char* held(const char* address) {
+  return reinterpret_cast<const char*>(__shfl_sync(~0u, uint64_t(address), lane_index()));
+}
 
 // One head's rows in a paged cache.
 class PagedRows {
@@ -93,9 +97,10 @@ class PagedRows {
         slot_stride_(cache.slot_stride),
         page_stride_(cache.page_gap + cache.slot_stride * kv.page_size.divisor()) {}
 
-  __device__ const char* operator[](TokenPlace place) const {
-    return first_ + place.page * page_stride_ + place.within * slot_stride_;
+  __device__ int64_t offset(TokenPlace place) const {
+    return place.page * page_stride_ + place.within * slot_stride_;
   }
+  __device__ const char* operator[](TokenPlace place) const { return first_ + offset(place); }
   __device__ int64_t slot_stride() const { return slot_stride_; }
 
  private:
@@ -108,6 +113,7 @@ class StageLoader : LoaderLane<Tiles::kStage.tile_width> {
   using Tile = TileLayout<Tiles::kStage.tile_width>;
   using Lane = LoaderLane<Tiles::kStage.tile_width>;
   using Lane::kRounds, Lane::kTokensPerRound, Lane::chunk;
+  static constexpr int kStageTokens = 1 << Tiles::kStage.bits;
 
  public:
   __device__ StageLoader(const AttentionPlan& plan, const Schedule& schedule,
@@ -123,21 +129,19 @@ class StageLoader : LoaderLane<Tiles::kStage.tile_width> {
 
   // Starts on the next stage. Past the last, it only counts one.
   __device__ void fetch(uint32_t stage_address) {
-    if (cursor_.has_stage()) {
+    const Stage& stage = cursor_.stage;
+    // ptxas 13.0 garbles a copy that has both a cache hint and an address in a uniform register.
+    const uint32_t target = held(stage_address + target_);
+    stage_address = target - target_;
+    if (__all_sync(~0u, (stage.left > kStageTokens) & !stage.is_recent &
+                            (place_.within >= least_within_))) {
+      fetch_plain(stage_address, target);
+    } else if (cursor_.has_stage()) {
       constexpr int kPackBytes = 8 / Tiles::Codec::kValuesPerByte;
-      const uint32_t target = stage_address + target_;
-      const bool is_recent = cursor_.stage.is_recent;
-      const bool is_in_first_page =
-          (place_.page < plan_.work.kv.page_count) & (place_.within >= token_ % kTileTokens);
-      if (__all_sync(~0u, plan_.fills_tiles & !is_recent & is_in_first_page)) {
-        copy_from_one_page(target);
-      } else {
-        const char* found = row();
-        plan_.has_whole_vectors ? copy<kVectorBytes>(target, found)
-                                : copy<kPackBytes>(target, found);
-      }
-      if constexpr (Tiles::kStage.extra_bytes > 0)
-        source_.fetch_extras(stage_address, place_, is_recent, exists());
+      const char* found = row();
+      plan_.has_whole_vectors ? copy<kVectorBytes>(target, found) : copy<kPackBytes>(target, found);
+      source_.fetch_extras(stage_address, place_, stage.is_recent, exists(),
+                           plan_.has_whole_vectors);
       cursor_.advance();
       look_up();
     }
@@ -150,13 +154,17 @@ class StageLoader : LoaderLane<Tiles::kStage.tile_width> {
     while (!cursor_.has_stage() && schedule_.goes_past(cursor_.index))
       cursor_ = {schedule_, schedule_.after(cursor_.index)};
     const Stage& stage = cursor_.stage;
-    place_ = {UINT32_MAX, 0};
-    if (stage.is_recent) {
-      const int token = source_.tile(true) * kTileTokens + token_ % kTileTokens;
-      if (token < stage.left) place_ = {uint32_t(cursor_.sequence.recent_row), stage.start + token};
-    } else if (int(token_) < stage.left) {
-      place_ = place_of(plan_.work.kv, plan_.first_sequence + cursor_.index, stage.start + token_);
-    }
+    pages_ = pages_of(plan_.work.kv, plan_.first_sequence + cursor_.index);
+    if (!stage.is_recent) return look_up_cached();
+    const int token = source_.tile(true) * kTileTokens + token_ % kTileTokens;
+    place_ = {token < stage.left ? cursor_.sequence.recent_row : UINT32_MAX, stage.start + token};
+  }
+
+  __device__ void look_up_cached() {
+    const auto& page_size = plan_.work.kv.page_size;
+    const uint32_t position = cursor_.stage.start + token_, index = page_size.divide(position);
+    place_ = {UINT32_MAX, position - index * page_size.divisor()};
+    if (int(token_) < cursor_.stage.left) place_.page = __ldg(pages_ + index);
   }
 
   __device__ bool exists() const {
@@ -168,21 +176,26 @@ class StageLoader : LoaderLane<Tiles::kStage.tile_width> {
     return cursor_.stage.is_recent ? source_.recent_row(place_) : source_.rows[place_];
   }
 
-  // A lane's rows then follow from the one that it found.
-  __device__ void copy_from_one_page(uint32_t target) const {
-    const TokenPlace first{place_.page, place_.within - chunk() * kTokensPerRound};
-    const char* from = source_.rows[first] + source_.chunk_start(false);
+  // Nearly every stage: a full one, with another after it, whose tile lies in one page. A lane's
+  // rows then follow from the one that it found. Branches would take longer than the copies.
+  __device__ void fetch_plain(uint32_t stage_address, uint32_t target) {
+    const bool exists = place_.page < plan_.work.kv.page_count;
+    const char* from = first_chunk_ + source_.rows.offset(place_);
     const int64_t step = kTokensPerRound * source_.rows.slot_stride();
 #pragma unroll
     for (int round = 0; round < kRounds; ++round, from += step)
-      copy_async<kVectorBytes>(Tile::moved(target, round * kTokensPerRound, 0), from, true);
+      copy_async<kVectorBytes>(Tile::moved(target, round * kTokensPerRound, 0), from, exists);
+    source_.fetch_extras(stage_address, place_, false, exists, true);
+    cursor_.stage.start += kStageTokens;
+    cursor_.stage.left -= kStageTokens;
+    look_up_cached();
   }
 
   template <int kPiece>
   __device__ void copy(uint32_t target, const char* found_row) const {
     constexpr int kUnroll = kPiece == kVectorBytes ? kRounds : 1;
     const uint32_t rounds_with_rows =
-        __ballot_sync(~0u, found_row != nullptr) >> (threadIdx.x % kWarpSize - chunk());
+        __ballot_sync(~0u, found_row != nullptr) >> (lane_index() - chunk());
     const auto chunk_start = source_.chunk_start(cursor_.stage.is_recent);
 #pragma unroll kUnroll
     for (int round = 0; round < kRounds; ++round) {
@@ -202,9 +215,13 @@ class StageLoader : LoaderLane<Tiles::kStage.tile_width> {
   Cursor<Tiles::kStage.bits> cursor_;
   const typename Tiles::Source source_;
   const uint32_t target_ =
-      held(Lane::warp() * Tile::kBytes +
+      held(warp_index() * Tile::kBytes +
            Tile::offset(Lane::token_in_round(), Lane::row_of_pair() * Tile::kChunks + chunk()));
   const uint32_t token_ = held(Tiles::Source::tile(false) * kTileTokens + Lane::token());
+  const uint32_t least_within_ = held(plan_.fills_tiles ? token_ % kTileTokens : UINT32_MAX);
+  const char* const first_chunk_ = held(source_.rows[{0, 0}] + source_.chunk_start(false) -
+                                        chunk() * kTokensPerRound * source_.rows.slot_stride());
+  const int32_t* pages_;
   TokenPlace place_;  // of the row that this lane finds; in the window, its row and the position
 };
 

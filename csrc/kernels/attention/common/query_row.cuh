@@ -31,7 +31,7 @@ struct QueryRow {
         head((column.head - token) * plan.work.group + column.first_row + row) {}
 
   // Where it starts, in Q or in the output.
-  __device__ int64_t element_in(const QueryRows& rows, int first_token) const {
+  __device__ int64_t element_in(const HeadRows& rows, int first_token) const {
     return (first_token + token) * rows.token_stride + head * rows.head_stride;
   }
 };
@@ -85,11 +85,13 @@ struct RowMask {
   }
 };
 
-// Lanes 4r to 4r + 3 load one row, as the narrow operand of a product. It is scaled by a power of
-// two into fp16's range, which bf16 can leave. Returns what turns its products into logits.
-template <typename Tiles, int kChunks>
+// Four lanes load each of a row's kParts, as the narrow operand of a product. It is scaled by a
+// power of two into fp16's range, which bf16 can leave. Returns what turns its products into
+// logits.
+template <typename Tiles, int kParts = 1, int kChunks>
 __device__ float load_query(uint2 (&operands)[kChunks], const AttentionPlan& plan,
-                            const Column& column, const Sequence& sequence, int row) {
+                            const Column& column, const Sequence& sequence, int row,
+                            int first_chunk = 0) {
   const AttentionParams& work = plan.work;
   const float scale =
       column.scale_of(work.kv.sides[0]) * work.softmax_scale * (kLog2E * Tiles::kKeyFactor);
@@ -100,7 +102,7 @@ __device__ float load_query(uint2 (&operands)[kChunks], const AttentionPlan& pla
     Pack<T, 4> packs[kChunks] = {};
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) {
-      const int channel = Tiles::query_channel(chunk, threadIdx.x % 4);
+      const int channel = first_chunk * kVectorBytes + Tiles::query_channel(chunk, threadIdx.x % 4);
       if (channel < channels)
         packs[chunk] = load_pack<4>(static_cast<const T*>(work.query.data) + element + channel);
     }
@@ -108,8 +110,9 @@ __device__ float load_query(uint2 (&operands)[kChunks], const AttentionPlan& pla
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) amax.add(packs[chunk]);
     float peak = fmaxf(amax.value(), 0x1p-100f);
-    peak = fmaxf(peak, __shfl_xor_sync(~0u, peak, 1));
-    peak = fmaxf(peak, __shfl_xor_sync(~0u, peak, 2));
+#pragma unroll
+    for (int distance = 1; distance < 4 * kParts; distance *= 2)
+      peak = fmaxf(peak, __shfl_xor_sync(~0u, peak, distance));
 
     const uint32_t inverse = (__float_as_uint(peak) & 0x7f800000) - (13 << 23);
     const float factor = __uint_as_float((254 << 23) - inverse);

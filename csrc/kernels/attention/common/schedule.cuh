@@ -2,6 +2,7 @@
 // captured graph follows them.
 #pragma once
 
+#include "common/warp.cuh"
 #include "kernels/attention/heuristics.h"
 
 namespace kvq {
@@ -70,9 +71,9 @@ struct Sequence {
   }
 
   // An empty sequence still has one, which writes its zeros.
-  __device__ int stages(int stage_bits) const {
-    const int recent = stages_of(length - recent_start, stage_bits - 1);
-    return rows > 0 ? max(cached_stages(stage_bits) + recent, 1) : 0;
+  __device__ int stages(const AttentionPlan& plan) const {
+    const int recent = stages_of(length - recent_start, plan.stage_bits - 1);
+    return rows > 0 ? max(cached_stages(plan.stage_bits) + recent, 1) + plan.turn_stages : 0;
   }
 };
 
@@ -82,13 +83,13 @@ class Schedule {
   __device__ Schedule(const AttentionPlan& plan, const Column& column, int* starts)
       : plan_(plan), column_(column), starts_(starts) {
     __shared__ int warp_totals[kAttentionWarps];
-    const int lane = threadIdx.x % kWarpSize, warp = threadIdx.x / kWarpSize;
+    const int lane = lane_index(), warp = warp_index();
     const int share = uint32_t(plan.sequences + kAttentionThreads - 1) / kAttentionThreads;
     const int first = threadIdx.x * share, end = min(first + share, plan.sequences);
     int own = 0;
 #pragma unroll 2
     for (int index = first; index < end; ++index) {
-      starts[index + 1] = own += Sequence(plan, column, index).stages(plan.stage_bits);
+      starts[index + 1] = own += Sequence(plan, column, index).stages(plan);
     }
     int through = own;
 #pragma unroll
@@ -109,14 +110,16 @@ class Schedule {
     }
 #pragma unroll 1
     for (int index = first; index < end; ++index) starts[index + 1] += before;
-    per_range_ = max(uint32_t(total + plan.ranges - 1) / plan.ranges, 1u);
+    const uint32_t before_last_turn = max(total - plan.turn_stages, 0);
+    constexpr uint32_t kFewRanges = 96;
+    const int least = min(before_last_turn / kFewRanges + 1, plan.least_stages);
+    per_range_ = max((before_last_turn + plan.ranges - 1) / plan.ranges, least);
     __syncthreads();
 
     const auto boundary = [&](int stage) {
       if (stage >= total) return total;
-      if (plan.whole_stages == 0) return stage;
-      const int index = find(stage);
-      return starts[index + 1] - starts[index] > plan.whole_stages ? stage : starts[index];
+      const int index = find(stage), start = starts[index], turn = turn_of(index);
+      return stage >= turn ? starts[index + 1] : turn - start > plan.whole_stages ? stage : start;
     };
     begin_ = boundary(blockIdx.y * per_range_);
     end_ = boundary((blockIdx.y + 1) * per_range_);
@@ -154,7 +157,7 @@ class Schedule {
 #pragma unroll 1
     for (int entry = threadIdx.x; entry < plan_.splits_per_column; entry += kAttentionThreads) {
       const int index = is_by_sequence ? entry : find((entry + 1) * per_range_ - 1);
-      const int start = starts_[index], end = starts_[index + 1];
+      const int start = starts_[index], end = turn_of(index);
       const int first = uint32_t(start) / per_range_;
       const bool is_listed = end - start > plan_.whole_stages && (is_by_sequence || first == entry);
       const int ranges = is_listed ? uint32_t(end - 1) / per_range_ - first + 1 : 0;
@@ -165,6 +168,8 @@ class Schedule {
   }
 
  private:
+  __device__ int turn_of(int sequence) const { return starts_[sequence + 1] - plan_.turn_stages; }
+
   const AttentionPlan& plan_;
   const Column column_;
   const int* starts_;

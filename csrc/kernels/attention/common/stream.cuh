@@ -1,7 +1,7 @@
 // The loop that every attention kernel runs: a block streams its range through shared memory.
 //
 // `Rows` is what a kernel adds. It is built for a sequence, attends to each of its stages, and then
-// gives each row's result to `emit`, four channels at a time.
+// gives each row's result to `emit`, a `Partial` at a time.
 #pragma once
 
 #include "common/launch.cuh"
@@ -49,8 +49,9 @@ __device__ void attend_to_range(const AttentionPlan& plan) {
   char* stages = memory + Rows::kSharedBytes;
   static_assert(sizeof shared <= Rows::kSharedBytes && Rows::kSharedBytes % 128 == 0);
 
+  const int depth = Rows::kIsHoppers ? pipeline_depth(Tiles::kStage, true) : plan.depth;
   const Column column(plan);
-  const Schedule schedule(plan, column, reinterpret_cast<int*>(stages + plan.depth * kStageBytes));
+  const Schedule schedule(plan, column, reinterpret_cast<int*>(stages + depth * kStageBytes));
   // Up to here, a chained launch overlaps with the writes before it.
   const auto wait_for_writes = [&] {
     wait_for_previous_kernel();
@@ -65,7 +66,7 @@ __device__ void attend_to_range(const AttentionPlan& plan) {
   loader.prefetch();
   wait_for_writes();
   const uint32_t first_buffer = shared_address(stages);
-  const uint32_t last_buffer = first_buffer + (plan.depth - 1) * kStageBytes;
+  const uint32_t last_buffer = first_buffer + (depth - 1) * kStageBytes;
 #pragma unroll 1
   for (uint32_t ahead = first_buffer; ahead < last_buffer; ahead += kStageBytes)
     loader.fetch(ahead);
@@ -77,7 +78,7 @@ __device__ void attend_to_range(const AttentionPlan& plan) {
     const FirstQuery first_query = cursor.sequence.first_of_queries();
     Rows rows(plan, column, cursor.sequence, shared);
     for (; cursor.has_stage(); cursor.advance()) {
-      wait_for_stage(plan.depth);
+      wait_for_stage(depth);
       __syncthreads();
       loader.fetch(spent);
       spent = spent == last_buffer ? first_buffer : spent + kStageBytes;
@@ -90,11 +91,13 @@ __device__ void attend_to_range(const AttentionPlan& plan) {
     const bool has_start = schedule.start_of(index) >= schedule.begin();
     const bool has_end = schedule.start_of(index + 1) <= schedule.end();
     auto& results = *reinterpret_cast<Results*>(stages + (spent - first_buffer));
-    rows.finish(results, [&](Partial result, int row, int channel) {
-      Tiles::restore(result, plan.work.kv.sides[1].head_size);
+    rows.finish(results, [&](auto result, int row, int channel) {
+      result.for_each_run(channel, [&](float4& sums, int) {
+        sums = Tiles::restored(sums, plan.work.kv.sides[1].head_size);
+      });
       if (has_start && has_end)
         return result.write_output(plan, column, value_scale, first_query, row, channel);
-      result.save(plan, Partial::index_of(plan, blockIdx.y, has_start, row), channel);
+      result.save(plan, partial_index(plan, blockIdx.y, has_start, row), channel);
     });
     if (is_last) return;
     cursor = {schedule, schedule.after(index)};

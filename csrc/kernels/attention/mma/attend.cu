@@ -12,6 +12,7 @@ template <typename TileFormat, int kSets>
 class WarpRows {
  public:
   using Tiles = TileFormat;
+  static constexpr bool kIsHoppers = false;
   static constexpr int kSharedBytes = kMmaSharedBytes;
 
   struct Shared {
@@ -48,7 +49,7 @@ class WarpRows {
 
   template <int kWidth, typename Emit>
   __device__ void finish(StagedResults<kWidth>& results, Emit emit) {
-    constexpr int kParts = Tiles::kWidth / kWidth, kItemsPerRow = kWidth / Partial::kChannels;
+    constexpr int kParts = Tiles::kWidth / kWidth, kItemsPerRow = kWidth / kLaneChannels;
 #pragma unroll
     for (int round = 0; round < kSets * kParts; ++round) {
       const int set = round / kParts, part = round % kParts;
@@ -59,9 +60,9 @@ class WarpRows {
       for (uint32_t item = threadIdx.x;; item += kAttentionThreads) {
         const int team = item / kItemsPerRow / kSetRows, own = item / kItemsPerRow % kSetRows;
         const int row = (team * kSets + set) * kSetRows + own,
-                  channel = item % kItemsPerRow * Partial::kChannels;
+                  channel = item % kItemsPerRow * kLaneChannels;
         if (row >= rows_) break;
-        Partial parts[kAttentionWarps];
+        Partial<> parts[kAttentionWarps];
 #pragma unroll
         for (int i = 0; i < kAttentionWarps; ++i) {
           const int warp = team + (i << team_bits_);
@@ -69,7 +70,7 @@ class WarpRows {
           const float2 totals = shared_.totals[warp][own];
           parts[i] = {totals.x, totals.y, results.load(warp * kSetRows + own, channel)};
         }
-        emit(Partial::merged(parts), row, part * kWidth + channel);
+        emit(merged(parts), row, part * kWidth + channel);
       }
     }
   }

@@ -141,7 +141,7 @@ __device__ void attend_to_tiles(const AttentionParams& work, RowSet<Tiles> (&set
   Accumulator products[kSets][kTiles][2] = {};  // Two chains of products overlap.
 #pragma unroll
   for (int chunk = 0; chunk < kKeyChunks; chunk += 2) {
-    const auto keys = tile.template load<false>(chunk);
+    const auto keys = Tile::template decode<false>(tile.template load<false>(chunk));
 #pragma unroll
     for (int set = 0; set < kSets; ++set) {
 #pragma unroll
@@ -162,7 +162,7 @@ __device__ void attend_to_tiles(const AttentionParams& work, RowSet<Tiles> (&set
   }
 #pragma unroll
   for (int chunk = 0; chunk < kChunks; chunk += 2) {
-    const auto values = tile.template load<true>(chunk);
+    const auto values = Tile::template decode<true>(tile.template load<true>(chunk));
 #pragma unroll
     for (int set = 0; set < kSets; ++set) {
 #pragma unroll

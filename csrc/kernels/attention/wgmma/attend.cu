@@ -2,7 +2,8 @@
 //
 // K and V are the tall operands, and each of their bytes is decoded once, in registers. A warp
 // takes a quarter of the tokens for the logits, and a quarter of the channels for the output. Q and
-// the weights lie in shared memory, so the whole block has one softmax.
+// the weights lie in shared memory, so the whole block has one softmax. With few rows, each warp's
+// own products are faster, and take the place of some or all.
 #include "kernels/attention/common/stream.cuh"
 #include "kernels/attention/kernels.h"
 #include "kernels/attention/wgmma/product.cuh"
@@ -27,9 +28,18 @@ class BlockRows {
   // Two blocks fit on an SM only if the weights take the place of a latent's spent rotary parts.
   static constexpr bool kOwnWeights = !Tiles::kStage.is_latent;
 
+  static constexpr int kGroupsAhead = kOwnChunks * kSets > 16 ? 1 : 2;  // as registers allow
+
+  static constexpr bool kWarpsMultiplyValues = kSets <= 2;
+  using KeyProducts = std::conditional_t<kSets == 1 && !Tiles::kStage.is_latent,
+                                         WarpProducts<kSets, kKeyChunks>, BlockProducts<kSets>>;
+  using ValueProducts =
+      std::conditional_t<kWarpsMultiplyValues, WarpProducts<kSets, kTiles * kAttentionWarps>,
+                         BlockProducts<kSets>>;
   using Scores = Accumulator[kTiles][kSets];
 
  public:
+  static constexpr bool kIsHoppers = true;
   static constexpr int kSharedBytes = wgmma_shared_bytes(Tiles::kStage, kSets);
 
   struct Shared {
@@ -43,14 +53,19 @@ class BlockRows {
   __device__ BlockRows(const AttentionPlan& plan, const Column& column, const Sequence& sequence,
                        Shared& shared)
       : shared_(shared), common_(plan.work, sequence), rows_(sequence.rows) {
+    // As many parts of a row as keep all warps busy, while each has a pair of chunks.
+    constexpr int kParts = kSets > 2 ? 1 : kSets == 2 || kKeyChunks == 4 ? 2 : 4;
 #pragma unroll 1
-    for (int set = warp_index(); set < kSets; set += kAttentionWarps) {
-      const int row = set * kSetRows + lane_index() / 4;
-      uint2 query[kKeyChunks];
-      const float scale = load_query<Tiles>(query, plan, column, sequence, row);
+    for (int row = threadIdx.x / (4 * kParts); row < kRows; row += kAttentionThreads / 4) {
+      const int first = threadIdx.x / 4 % kParts * (kKeyChunks / kParts);
+      uint2 query[kKeyChunks / kParts];
+      const float scale = load_query<Tiles, kParts>(query, plan, column, sequence, row, first);
 #pragma unroll
-      for (int chunk = 0; chunk < kKeyChunks; ++chunk) shared.query[chunk][set].store(query[chunk]);
-      if (threadIdx.x % 4 == 0) {
+      for (int chunk = 0; chunk < kKeyChunks / kParts; ++chunk) {
+        shared.query[first + chunk][row / kSetRows].store(row % kSetRows * 4 + threadIdx.x % 4,
+                                                          query[chunk]);
+      }
+      if (threadIdx.x % (4 * kParts) == 0) {
         shared.logit_scales[row] = scale;
         shared.masks[row] = {plan, column, sequence, row};
       }
@@ -88,7 +103,6 @@ class BlockRows {
   __device__ void finish(StagedResults<kPartWidth>& results, Emit emit) {
     constexpr int kRoundSets = kSets < kAttentionWarps ? kSets : kAttentionWarps;
     constexpr int kParts = kWidth / kPartWidth, kPartChunks = kOwnChunks / kParts;
-    constexpr int kItemsPerRow = kPartWidth / Partial::kChannels;
     __syncthreads();
     for_own_rows([&](int set, int i, int row) {
       share(row, sum_across_tokens(sums_[set][i]));
@@ -105,15 +119,18 @@ class BlockRows {
                       output_[part * kPartChunks + own][first + set]);
       }
       __syncthreads();
-      const int channel = threadIdx.x % kItemsPerRow * Partial::kChannels;
+      const int channel = threadIdx.x % kRowLanes * kLaneChannels;
       const int end = min(rows_, (first + kRoundSets) * kSetRows);
 #pragma unroll 1
-      for (int row = first * kSetRows + threadIdx.x / kItemsPerRow; row < end;
-           row += kAttentionThreads / kItemsPerRow) {
+      for (int row = first * kSetRows + threadIdx.x / kRowLanes; row < end;
+           row += kAttentionThreads / kRowLanes) {
         const float4 sums = shared_.by_warp[row];
-        emit(Partial{shared_.bases[row], sums.x + sums.y + sums.z + sums.w,
-                     results.load(row - first * kSetRows, channel)},
-             row, part * kPartWidth + channel);
+        Partial<kPartWidth / kRunChannels> result{shared_.bases[row],
+                                                  sums.x + sums.y + sums.z + sums.w};
+        result.for_each_run(channel, [&](float4& values, int own) {
+          values = results.load(row - first * kSetRows, own);
+        });
+        emit(result, row, part * kPartWidth + channel);
       }
     }
   }
@@ -159,27 +176,27 @@ class BlockRows {
   // Four operands are decoded while the four before them are multiplied.
   template <typename Tile>
   __device__ void multiply_keys(Scores& scores, const Tile& tile) const {
-    constexpr int kGroupChunks = 4 / Tile::kTiles;
-    const Descriptor query(shared_.query[0]);
+    constexpr int kGroup = 2 / Tile::kTiles;  // of loads
+    const KeyProducts query(shared_.query[0]);
+    const auto load = [&](int at) { return tile.template load<false>(2 * at); };
+    for_each_group<kKeyChunks / 2, kGroup, kGroupsAhead>(load, [&](int first, const auto* codes) {
+      uint4 keys[2 * kGroup][Tile::kTiles];
 #pragma unroll
-    for (int first = 0; first < kKeyChunks; first += kGroupChunks) {
-      uint4 keys[kGroupChunks][Tile::kTiles];
-#pragma unroll
-      for (int chunk = 0; chunk < kGroupChunks; chunk += 2) {
-        const auto loaded = tile.template load<false>(first + chunk);
+      for (int at = 0; at < kGroup; ++at) {
+        const auto decoded = Tile::template decode<false>(codes[at]);
 #pragma unroll
         for (int j = 0; j < 2 * Tile::kTiles; ++j)
-          keys[chunk + j % 2][j / 2] = loaded.of_tile[j / 2].operands[j % 2];
+          keys[2 * at + j % 2][j / 2] = decoded.of_tile[j / 2].operands[j % 2];
       }
-      start_group(keys, [&] {
+      query.start_group(keys, [&] {
 #pragma unroll
-        for (int j = 0; j < 4; ++j) {
-          const int chunk = first + j / Tile::kTiles, i = j % Tile::kTiles;
-          start_product(scores[i], keys[chunk - first][i], query + chunk * kSets, chunk > 0);
+        for (int j = 0; j < 2 * kGroup * Tile::kTiles; ++j) {
+          const int at = j / Tile::kTiles, i = j % Tile::kTiles, chunk = 2 * first + at;
+          query.add(scores[i], keys[at][i], chunk, chunk > 0);
         }
       });
-    }
-    wait_for_products(scores);
+    });
+    query.wait(scores);
     if constexpr (Tile::kTiles < kTiles) {
 #pragma unroll
       for (Accumulator& unused : scores[1]) unused = {};
@@ -276,7 +293,7 @@ class BlockRows {
       weights[(tile * kAttentionWarps + warp_index()) * kSets + set].store_transposed(pair(0),
                                                                                       pair(1));
     }
-    publish_operands();
+    if constexpr (!kWarpsMultiplyValues) publish_operands();
     __syncthreads();
   }
 
@@ -284,33 +301,36 @@ class BlockRows {
   __device__ void multiply_values(uint32_t address, const NarrowOperand* first_weights) {
     constexpr int kKept = kOwnChunks == 1 ? 1 : 2;
     constexpr int kGroup = kCount / (kKept * Tile::kTiles);  // of loads
-    const Descriptor weights(first_weights);
+    const ValueProducts weights(first_weights);
+    const auto load = [&](int at) {
+      return Tile(address, at % kCount).template load<true>(chunk_of(at / kCount * kKept) & ~1);
+    };
     pin(output_);
-#pragma unroll
-    for (int step = 0; step < kOwnChunks / kKept * kCount; step += kGroup) {
+    constexpr int kLoads = kOwnChunks / kKept * kCount;
+    for_each_group<kLoads, kGroup, kGroupsAhead>(load, [&](int step, const auto* codes) {
       const int own = step / kCount * kKept, first = step % kCount;
       uint4 values[kGroup][Tile::kTiles][kKept];
-      const auto load = [&](int first_kept) {
+      const auto decode = [&](int first_kept) {
 #pragma unroll
         for (int at = 0; at < kGroup; ++at) {
-          const auto loaded = Tile(address, first + at).template load<true>(chunk_of(own) & ~1);
+          const auto decoded = Tile::template decode<true>(codes[at]);
 #pragma unroll
           for (int j = 0; j < Tile::kTiles * kKept; ++j)
             values[at][j / kKept][j % kKept] =
-                loaded.of_tile[j / kKept].operands[first_kept + j % kKept];
+                decoded.of_tile[j / kKept].operands[first_kept + j % kKept];
         }
       };
-      kKept == 1 && warp_index() % 2 ? load(2 - kKept) : load(0);
-      start_group(values, [&] {
+      kKept == 1 && warp_index() % 2 ? decode(2 - kKept) : decode(0);
+      weights.start_group(values, [&] {
 #pragma unroll
         for (int j = 0; j < kGroup * Tile::kTiles * kKept; ++j) {
           const int at = j / kKept / Tile::kTiles, i = j / kKept % Tile::kTiles;
-          start_product(output_[own + j % kKept], values[at][i][j % kKept],
-                        weights + (i * kAttentionWarps + first + at) * kSets);
+          weights.add(output_[own + j % kKept], values[at][i][j % kKept],
+                      i * kAttentionWarps + first + at);
         }
       });
-    }
-    wait_for_products(output_);
+    });
+    weights.wait(output_);
   }
 
   Shared& shared_;
@@ -336,9 +356,7 @@ auto kernel_for(int sets) {
   if constexpr (most_wgmma_sets(kWidth, Codec::kValuesPerByte) == 8) {
     if (sets == 8) return attend_on_hopper_kernel<Codec, kWidth, kIsLatent, 8>;
   }
-  if constexpr (fewest_wgmma_sets(kWidth) == 1) {
-    if (sets == 1) return attend_on_hopper_kernel<Codec, kWidth, kIsLatent, 1>;
-  }
+  if (sets == 1) return attend_on_hopper_kernel<Codec, kWidth, kIsLatent, 1>;
   return sets == 2 ? attend_on_hopper_kernel<Codec, kWidth, kIsLatent, 2>
                    : attend_on_hopper_kernel<Codec, kWidth, kIsLatent, 4>;
 }

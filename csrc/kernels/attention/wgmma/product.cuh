@@ -13,9 +13,9 @@ namespace kvq {
 struct alignas(128) NarrowOperand {
   uint32_t words[2][kWarpSize];
 
-  __device__ void store(uint2 operand) {
-    words[0][lane_index()] = operand.x;
-    words[1][lane_index()] = operand.y;
+  __device__ void store(int lane, uint2 operand) {
+    words[0][lane] = operand.x;
+    words[1][lane] = operand.y;
   }
 
   // From the upper and the lower matrix of a result.
@@ -31,21 +31,6 @@ struct alignas(128) NarrowOperand {
 __device__ inline void publish_operands() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
-
-// Names a row of operands: their address, the step to their second matrix, and that to the next.
-class Descriptor {
- public:
-  __device__ explicit Descriptor(const NarrowOperand* first)
-      : low_((shared_address(first) & 0x3ffff) >> 4 | kStep / 2 << 16) {}
-
-  __device__ uint64_t operator+(int operands) const {
-    return uint64_t{kStep} << 32 | (low_ + operands * kStep);
-  }
-
- private:
-  static constexpr uint32_t kStep = sizeof(NarrowOperand) >> 4;
-  uint32_t low_;
-};
 
 // The compiler does not know when a product uses its registers. These keep its own use in place.
 __device__ inline void pin(uint4& a) {
@@ -104,19 +89,85 @@ __device__ void start_product(Accumulator (&d)[kSets], uint4 a, uint64_t b, bool
 #undef KVQ_WGMMA
 #undef KVQ_SUMS
 
-// Starts the products of `body` as one group, and waits for the group before it.
-template <typename Operands, typename Body>
-__device__ void start_group(Operands& tall, Body body) {
-  pin(tall);
-  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-  body();
-  asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 1;" ::: "memory");
-}
+// The products of tall operands with rows of kSets narrow ones.
+template <int kSets>
+class BlockProducts {
+ public:
+  __device__ explicit BlockProducts(const NarrowOperand* first)
+      : address_((shared_address(first) & 0x3ffff) >> 4) {}
 
-template <typename Sums>
-__device__ void wait_for_products(Sums& sums) {
-  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
-  pin(sums);
+  // Starts the products of `body` as one group, and waits for the group before it.
+  template <typename Tall, typename Body>
+  __device__ void start_group(Tall& tall, Body body) const {
+    pin(tall);
+    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+    body();
+    asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 1;" ::: "memory");
+  }
+
+  __device__ void add(Accumulator (&sums)[kSets], uint4 tall, int row, bool adds = true) const {
+    // The operands' address, the step to their second matrix, and that to the next.
+    const uint32_t low = address_ + row * kSets * kStep + (kStep / 2 << 16);
+    start_product(sums, tall, uint64_t{kStep} << 32 | low, adds);
+  }
+
+  template <typename Sums>
+  __device__ void wait(Sums& sums) const {
+    asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+    pin(sums);
+  }
+
+ private:
+  static constexpr uint32_t kStep = sizeof(NarrowOperand) >> 4;
+  uint32_t address_;
+};
+
+// The same by each warp alone, from kRows rows in its registers. That is the faster way for one or
+// two sets: a wgmma takes at least 13 cycles, and a warp's own product 7.
+template <int kSets, int kRows>
+class WarpProducts {
+ public:
+  __device__ explicit WarpProducts(const NarrowOperand* first) {
+#pragma unroll
+    for (int at = 0; at < kRows * kSets; at += 2) {
+      const uint4 two =
+          load_matrices<false>(shared_address(first + at) + lane_index() * kVectorBytes);
+      narrow_[at] = {two.x, two.y};
+      narrow_[at + 1] = {two.z, two.w};
+    }
+  }
+
+  template <typename Tall, typename Body>
+  __device__ void start_group(Tall&, Body body) const {
+    body();
+  }
+
+  __device__ void add(Accumulator (&sums)[kSets], uint4 tall, int row, bool adds = true) const {
+#pragma unroll
+    for (int set = 0; set < kSets; ++set) {
+      if (!adds) sums[set] = {};
+      add_product(sums[set], tall, narrow_[row * kSets + set]);
+    }
+  }
+
+  template <typename Sums>
+  __device__ void wait(Sums&) const {}
+
+ private:
+  uint2 narrow_[kRows * kSets];
+};
+
+// Calls `multiply` with each group of codes, which are loaded kAhead groups sooner. The compiler
+// moves no load past a product, so each would otherwise be waited for.
+template <int kLoads, int kGroup, int kAhead, typename Load, typename Multiply>
+__device__ void for_each_group(Load load, Multiply multiply) {
+  decltype(load(0)) codes[kLoads];
+#pragma unroll
+  for (int at = 0; at < kLoads + kAhead * kGroup; ++at) {
+    if (at < kLoads) codes[at] = load(at);
+    const int first = at + 1 - (kAhead + 1) * kGroup;
+    if (first >= 0 && first % kGroup == 0) multiply(first, codes + first);
+  }
 }
 
 }  // namespace kvq
