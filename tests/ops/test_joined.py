@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import torch
 
-from kvq_plugin.ops.attention.prefill_plan import LongPrefix
+from kvq_plugin.ops.attention.prefill_plan import Chunk, LongPrefix
 from support.serving import Layer, plain_kernel, plain_paged_kernel
 
 pytestmark = pytest.mark.sanitizer
@@ -27,6 +27,31 @@ def test_the_two_parts_give_what_kvqs_kernel_alone_would(device, rows, options):
         layer.rewind("c", 5)
 
 
+def test_the_engines_kernel_is_given_no_empty_sequence(device):
+    """FlashMLA would read the entry before the block table."""
+    layer = Layer(device, paged_kernel=(paged := mock.Mock(wraps=plain_paged_kernel)))
+    window = layer.attention.window.tokens
+    for place, (name, cached) in enumerate({"a": 0, "b": window - 1, "c": window + 4}.items()):
+        layer.start(name, place, cached)
+    layer.step(a=1, b=1, c=1)
+    assert paged.call_args.args[3].seq_lens.tolist() == [1, 1, 5]
+
+
+@pytest.mark.parametrize(
+    ("chunks", "pays"),
+    [
+        ([(32768, 256)], False),
+        ([(32768, 256), (32768, 20)], True),
+        ([(32768, 512)], True),
+        ([(65536, 20)], True),
+        ([(16000, 8192)], False),
+    ],
+    ids=str,
+)
+def test_a_small_step_dequantises_even_a_long_prefix(chunks, pays):
+    assert LongPrefix().pays_for([Chunk(0, cached, 0, new) for cached, new in chunks]) == pays
+
+
 @pytest.mark.parametrize("capacity", [20, 1000])
 @pytest.mark.parametrize("options", [{}, {"cap": 3.0, "sinks": True}], ids=str)
 def test_prefill_leaves_most_of_a_long_prefix_in_the_cache(device, capacity, options):
@@ -36,7 +61,7 @@ def test_prefill_leaves_most_of_a_long_prefix_in_the_cache(device, capacity, opt
         device,
         capacity=capacity,
         paged_kernel=plain_paged_kernel,
-        long_prefix=LongPrefix(50, 12),
+        long_prefix=LongPrefix(50, 12, pairs=1),
         **options,
     )
     layer.kernels = layer.kernels._replace(prefill=(prefill := mock.Mock(wraps=plain_kernel)))

@@ -195,6 +195,6 @@ def test_the_write_equals_its_reference(dtype, heads, size, fp8):
         )  # fmt: skip
         results.append(outputs)
     assert results[0][2].tolist() == [[2, 8], [-1, 0], [0, 268], [-1, 0], [1, 0]]
-    assert results[0][3].tolist() == [0, 0, 268, 0, 0]
+    assert results[0][3].tolist() == [1, 0, 268, 1, 1]
     for expected, actual in zip(*results, strict=True):
         assert_same_bytes(actual, expected)

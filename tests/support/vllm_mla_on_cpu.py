@@ -64,6 +64,7 @@ def _flash_mla(
 ):  # fmt: skip
     assert (q.dtype, causal, num_splits) == (k_cache.dtype, True, q.shape[1] * q.shape[2])
     assert torch.equal(tile_scheduler_metadata, cache_seqlens), "another step's schedule"
+    assert cache_seqlens[0] > 0, "FlashMLA would read the entry before the block table"
     outputs, totals = [], []
     for query, pages, length in zip(q.float() * descale_q, block_table, cache_seqlens, strict=True):
         rows = _rows(k_cache, pages, descale_k)[:length]

@@ -104,7 +104,8 @@ __global__ void write_recent_kernel(const __grid_constant__ RecentWriteParams pa
                    : RecentContents{};
     if (has_row) params.contents[lease.row] = now;
     params.spans[sequence] = {is_written ? lease.row : -1, now.start};
-    if (params.older_lengths) params.older_lengths[sequence] = max(length - ring.tokens, 0);
+    if (params.older_lengths)
+      params.older_lengths[sequence] = max(length - ring.tokens, int(length > 0));
     __threadfence();
   }
   // With the spans, attention can plan its work while the tokens are still on their way.

@@ -31,7 +31,9 @@ struct RecentWriteParams {
   RecentRing ring;
   RecentContents* contents;  // [rows]
   RecentSpan* spans;         // [sequences], the result
-  int32_t* older_lengths;    // [sequences] or null: how many tokens precede a whole window
+  // [sequences] or null: how many tokens precede a whole window. It is at least 1 unless the
+  // sequence is empty, since FlashMLA would read the entry before its row of the block table.
+  int32_t* older_lengths;
   // The kernel before this one is the cache's write, and it touches nothing else of these.
   bool is_chained;
 };

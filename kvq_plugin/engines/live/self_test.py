@@ -139,7 +139,7 @@ class _Check:
     def begin(self, step: Step, *, joins: bool) -> None:
         self._step, self._is_compared, self._difference = step, False, ""
         self._attention.joined_from, self.was_joined = 1 if joins else None, False
-        long = LongPrefix(step.first, nearest=step.first)  # The new tokens stay unrounded.
+        long = LongPrefix(step.first, nearest=step.first, pairs=1)  # New tokens stay unrounded.
         self._attention.long_prefix = long if joins and self._may_join_prefill else None
         if step.is_new_request:
             self._request_start = step.first

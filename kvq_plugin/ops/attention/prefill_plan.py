@@ -13,6 +13,8 @@ from torch import Tensor
 
 from kvq_plugin.ops.attention.softmax import Softmax
 
+_COSTLY_QUERIES = 256  # Fewer take about as long, since their prefix must still be dequantised.
+
 
 class Chunk(NamedTuple):
     """A sequence's new tokens."""
@@ -64,6 +66,12 @@ class LongPrefix(NamedTuple):
 
     cached: int = 16384  # With fewer, joining two results takes what the FP8 kernel saves.
     nearest: int = 1024
+    # Of a query and a cached key, in a step. With fewer, the GPU waits for the host's launches.
+    pairs: int = 2**24
+
+    def pays_for(self, chunks: Sequence[Chunk]) -> bool:
+        long = (one for one in chunks if one.context >= self.cached)
+        return sum(one.context * max(one.tokens, _COSTLY_QUERIES) for one in long) >= self.pairs
 
 
 class Older(NamedTuple):

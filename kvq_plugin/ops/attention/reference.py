@@ -85,7 +85,7 @@ def write_recent(
 ) -> None:
     starts, window = query_starts.tolist(), recent.shape[2]
     if older_lens is not None:
-        older_lens.copy_((seq_lens - window).clamp_min(0))
+        older_lens.copy_((seq_lens - window).maximum(seq_lens.clamp(0, 1)))
     recent_spans.copy_(torch.tensor([-1, 0]))
     for index, (length, (row, ticket)) in enumerate(
         zip(seq_lens.tolist(), leases.tolist(), strict=True)

@@ -94,6 +94,19 @@ class RecentWindow:
                 pairs = torch.empty(*entries, 2, dtype=VECTOR_SCALE_DTYPE, device=device)
         return cls(ring, torch.zeros(layers, rows, 3, dtype=torch.int32, device=device), pairs)
 
+    @classmethod
+    def random(
+        cls, layers: int, lengths: Tensor, tokens: int, shape: WindowShape
+    ) -> "RecentWindow":
+        """For timing: row i holds the last tokens of a request of `lengths[i]`, under ticket 1."""
+        stack = cls.stack(layers, len(lengths), tokens, shape, lengths.device)
+        stack.ring.random_(0x30, 0x40)  # As either byte of fp16, these give values near 1.
+        if stack.vector_scales is not None:
+            stack.vector_scales.fill_(0.01)
+        starts = (lengths - tokens).clamp_min(0)
+        stack.contents[:] = torch.stack([torch.ones_like(lengths), starts, lengths], dim=1)
+        return stack
+
     def __getitem__(self, layer: int) -> "RecentWindow":
         pairs = None if self.vector_scales is None else self.vector_scales[layer]
         return RecentWindow(self.ring[layer], self.contents[layer], pairs)

@@ -28,7 +28,7 @@ def test_flash_attention_reads_the_older_keys_of_several_chunks(version):
         scale=0.05,
         kernel=functools.partial(kernels.flash_attention, version),
         paged_kernel=functools.partial(kernels.paged_flash_attention, version, 0),
-        long_prefix=LongPrefix(50, 12),
+        long_prefix=LongPrefix(50, 12, pairs=1),
     )
     for place, (name, cached) in enumerate({"a": 330, "b": 50, "c": 7, "d": 99}.items()):
         layer.start(name, place, cached)
@@ -56,7 +56,7 @@ def test_the_error_is_near_that_of_a_dequantised_prefix(tmp_path):
     tokens = tokens_of(BASE_MODEL, TEXT, 8191)
     exact, kl = exact_log_probs(BASE_MODEL, tokens)[CHUNK:], {}
     # The model's context is shorter than the prefix that is joined by default.
-    for name, long_prefix in {"dequantised": None, "joined": LongPrefix(CHUNK)}.items():
+    for name, long_prefix in {"dequantised": None, "joined": LongPrefix(CHUNK, pairs=1)}.items():
         for layer in layers:
             layer.long_prefix = long_prefix
         sampling = SamplingParams(max_tokens=1, prompt_logprobs=TOP, detokenize=False)
