@@ -75,12 +75,9 @@ class AttentionCase:
         return self._ours(PagedCache(kvq4.KVQ4, key, value, self.scale, self.scale, pairs))
 
     def _ours(self, cache: PagedCache) -> Call:
-        batch, (heads, head_size) = len(self.lengths), self.caches[0].shape[2:]
+        heads, head_size = self.caches[0].shape[2:]
         shape = WindowShape(cache.format, heads, head_size)
-        stack = RecentWindow.stack(self.sets, batch, DEFAULT_TOKENS, shape, "cuda")
-        stack.ring.random_(0x30, 0x40)  # As either byte of fp16, these give values near 1.
-        if stack.vector_scales is not None:
-            stack.vector_scales.fill_(0.01)
+        stack = RecentWindow.random(self.sets, self.lengths, DEFAULT_TOKENS, shape)
         spans = torch.stack([self.starts[:-1] // self.tokens, self.lengths - DEFAULT_TOKENS], dim=1)
         output, softmax = torch.empty_like(self.query), Softmax(head_size**-0.5, None, None, None)
         steps = [Sequences(table, self.lengths, self.starts, self.tokens) for table in self.tables]

@@ -77,7 +77,10 @@ class TimedEngine:
 
     def prefill(self, requests: int, cached: int, new: int) -> float:
         """New tokens a second."""
-        prefixes = [self._tokens(cached) for _ in range(requests)]
+        # The same in every round, so that only the first has to prefill them.
+        prefixes = [
+            random.Random(one).choices(self._vocabulary, k=cached) for one in range(1, requests + 1)
+        ]
         if cached:
             self._generate([{"prompt_token_ids": one} for one in prefixes])
         prompts = [{"prompt_token_ids": one + self._tokens(new)} for one in prefixes]

@@ -57,9 +57,6 @@ class _Step:
     def kvq(self) -> Call:
         case, requests = self.case, len(self.case.lengths)
         shape = WindowShape(case.cache.format, self.heads, HEAD_SIZE)
-        window = RecentWindow.stack(1, requests, DEFAULT_TOKENS, shape, "cuda")[0]
-        window.ring.random_(0x30, 0x40)
-        window.contents[:] = torch.tensor([1, self.context - DEFAULT_TOKENS, self.context])
         layer = LayerAttention(
             name=SUITE,
             format=shape.format,
@@ -69,7 +66,7 @@ class _Step:
             stats=WriteStats(self.heads, "cuda"),
             tables=ShapingTables.of(random_shaping(self.heads, HEAD_SIZE), "cuda"),
             has_feedback=case.lengths.new_ones(self.heads),
-            window=window,
+            window=RecentWindow.random(1, case.lengths, DEFAULT_TOKENS, shape)[0],
             leases=case.lengths.new_tensor([(row, 1) for row in range(requests)]),
         )
         batch = Batch(

@@ -49,8 +49,7 @@ def _calls(cache: PagedCache, tables: torch.Tensor, heads: int, tokens: int) -> 
     query = torch.randn(requests * tokens, heads, _WIDTH, dtype=torch.bfloat16, device="cuda")
     codes, output = query.to(E4M3.dtype), query.new_empty(*query.shape[:2], LATENT)
     shape = WindowShape(E4M3, 1, _WIDTH, is_latent=True)
-    windows = RecentWindow.stack(sets, requests, DEFAULT_TOKENS, shape, "cuda")
-    windows.ring.random_(0x30, 0x40)  # As either byte of fp16, these give values near 1.
+    windows = RecentWindow.random(sets, lengths, DEFAULT_TOKENS, shape)
     spans = torch.stack([rows.to(older), older], dim=1)
     softmax = Softmax(_WIDTH**-0.5, None, None, None)
 

@@ -13,7 +13,12 @@ import transformers
 from support.architectures import DENSE_DEEPSEEK
 from support.models import editing, save_model
 
-SHAPES = {"num_hidden_layers": 4, "intermediate_size": 768, "max_position_embeddings": 4096}
+SHAPES = {
+    "num_hidden_layers": 4,
+    "hidden_size": 512,  # the least that SGLang's MTP takes
+    "intermediate_size": 768,
+    "max_position_embeddings": 4096,
+}
 _HELD_OUT_BYTES = 2**16
 
 

@@ -55,6 +55,16 @@ def test_smollm2_at_8192_tokens(tmp_path, backend):
         assert kl[name] < kl["stock"] / gain
 
 
+def test_the_default_times_both_ways_and_serves(tmp_path):
+    with serving(tmp_path, BASE_MODEL, ours=(default_in(tmp_path), *BACKENDS["fa3"])) as servers:
+        kl = kl_along(BASE_MODEL, servers, tokens_of(BASE_MODEL, TEXT, 2032), 254)["ours"]
+        status = status_of(servers["ours"])
+    (reason,) = {layer["kernel_reason"] for layer in status["layers"]}
+    print(f"KL {kl}; {reason}")
+    assert "and the joined one" in reason
+    assert (status["warnings"], kl < 0.003) == ([], True)
+
+
 def prompt_with_an_image(server):
     """The log-probabilities of what follows the image, which rest on its tokens' keys."""
     from PIL import Image

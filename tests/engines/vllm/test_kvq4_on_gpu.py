@@ -1,6 +1,7 @@
 """A kvq4 cache in real vLLM, with its default compilation. Every figure is of decoded tokens."""
 
 import json
+import re
 
 import pytest
 import transformers
@@ -52,6 +53,17 @@ def test_smollm2_at_8192_tokens_and_its_recall(tmp_path, profile):
     assert "torch.compile" in ours["log"]
     assert min(ours["kvq_reads"], ours["graph_launches"]) > 0
     status = merge_reports([ours["report"]]).status
+    assert (status.recent_window.share, status.warnings) == (1, [])
+
+
+def test_no_more_requests_run_than_have_a_window(tmp_path):
+    tokens = tokens_of(BASE_MODEL, TEXT, 4097)
+    arguments = SMOLLM2 | KVQ4 | {"kv_cache_memory_bytes": 2**28, "score": [tokens, 16]}
+    auto = {"KVQ_PROFILE": "auto", "KVQ_PROFILE_DIR": str(tmp_path)}
+    run = run_all(tmp_path, arguments, ours=(auto, {}))["ours"]
+    (most,) = re.findall(r"kvq runs at most (\d+) requests at once", run["log"])
+    status = merge_reports([run["report"]]).status
+    assert int(most) < 256
     assert (status.recent_window.share, status.warnings) == (1, [])
 
 
