@@ -100,6 +100,7 @@ def test_every_finite_code_is_read_exactly(device, fp8):
     codes[~codes.view(fp8).float().isfinite()] = 0
     batch.caches[1].view(torch.uint8)[batch.table[0, 0], 0, 0] = codes
     batch.scales[1].fill_(1)
+    batch.query.zero_()  # The one key's weight is then a power of two in every kernel.
     assert torch.equal(batch.to(device).attend().cpu().flatten(), codes.view(fp8).float())
 
 

@@ -67,7 +67,7 @@ class LongPrefix(NamedTuple):
     cached: int = 16384  # With fewer, joining two results takes what the FP8 kernel saves.
     nearest: int = 1024
     # Of a query and a cached key, in a step. With fewer, the GPU waits for the host's launches.
-    pairs: int = 2**24
+    pairs: int = 2**25
 
     def pays_for(self, chunks: Sequence[Chunk]) -> bool:
         long = (one for one in chunks if one.context >= self.cached)
