@@ -112,6 +112,7 @@ def test_a_planted_fault_leaves_fp8_to_vllms_kernel(model, profiles, fault, caus
 
 
 @pytest.mark.parametrize("is_faulty", [False, True])
+@pytest.mark.newest
 @in_an_engine
 def test_vllms_kernel_is_joined_only_if_it_passes_the_self_test(model, profiles, is_faulty):
     os.environ |= {"KVQ_PROFILE": profiles["fp8"], "KVQ_ATTENTION": "joined"}

@@ -61,6 +61,7 @@ def test_llama_4s_keys_are_shaped_as_they_were_fitted(tmp_path, calibrated, load
 
 
 @pytest.mark.parametrize("shared", [0, 2])
+@pytest.mark.newest
 def test_gemma_4s_layers_have_heads_of_their_own_on_four_ranks(
     tmp_path, calibrated, load_model, monkeypatch, shared
 ):
@@ -80,6 +81,7 @@ def test_gemma_4s_layers_have_heads_of_their_own_on_four_ranks(
         assert [head.scale for head in layer.v] == stored.v_scale.tolist()
 
 
+@pytest.mark.newest
 def test_check_foresees_gemma_4s_shared_caches(tmp_path, calibrated, load_model):
     model = save_gemma4(tmp_path / "model", num_kv_shared_layers=2)
     calibrated(model)

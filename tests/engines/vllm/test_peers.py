@@ -53,6 +53,7 @@ def test_a_peer_without_the_named_profile_is_refused(model, use_profile, monkeyp
         start(model, cache_dtype="bfloat16")
 
 
+@pytest.mark.newest
 def test_so_is_one_whose_kvq_is_turned_off():
     script = (
         "from support.vllm_cpu import Worker, make_config; import vllm.config as c\n"
