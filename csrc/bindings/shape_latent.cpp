@@ -18,8 +18,8 @@ LatentShapeParams::Side describe_parts(const Named& latent, const Named& rotary,
   require_like(rotary, model, tokens, heads, params.width - params.latent_size);
   require(output.tensor.is_contiguous() && tokens * heads <= kMaxCount, output.name,
           " must be contiguous, with under 2^31 rows");
-  return {describe_rows(latent, kLatentPackWidth), describe_rows(rotary, kLatentPackWidth),
-          describe_rows(output, kLatentPackWidth).data, int(heads), int(tokens * heads)};
+  return {describe_rows(latent, kKvPackWidth), describe_rows(rotary, kKvPackWidth),
+          describe_rows(output, kKvPackWidth).data, int(heads), int(tokens * heads)};
 }
 
 const float* table(const Named& named, int64_t size, const Named& model) {
@@ -38,7 +38,7 @@ void shape_latent_op(Tensor query_latent, Tensor query_rotary, Tensor latent, Te
   require_head_rows(model);
   require_head_rows({"rows", rows});
   require_readable_heads({"rows", rows}, kRopeWidth);
-  require(latent.size(2) % kLatentPackWidth == 0, "latent must have a multiple of 8 channels");
+  require(latent.size(2) % kKvPackWidth == 0, "latent must have a multiple of 8 channels");
   LatentShapeParams params{};
   params.float_type = float_type_of(latent, "latent");
   params.latent_size = latent.size(2);

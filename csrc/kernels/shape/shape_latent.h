@@ -1,11 +1,9 @@
 // Joins the latent and the rotary part of MLA's Q and new rows, and shapes the rotary parts.
 #pragma once
 
-#include "common/types.h"
+#include "cache/kv_cache.h"
 
 namespace kvq {
-
-constexpr int kLatentPackWidth = 8;
 
 struct LatentShapeParams {
   struct Side {
