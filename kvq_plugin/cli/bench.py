@@ -135,15 +135,13 @@ def _compare_caches(plans: "list[Plan]", caches: list[Cache], output: Path) -> N
     from kvq_plugin.bench.quality import report
     from kvq_plugin.bench.quality.suite import run_suite
 
-    has_failed = False
-    for plan in plans:
-        with exit_on_signals():  # An engine must not outlive a command that timed out.
-            quality = run_suite(plan, caches, output, lambda line: typer.echo(line, err=True))
+    with exit_on_signals():  # An engine must not outlive a command that timed out.
+        tables = run_suite(plans, caches, output, lambda line: typer.echo(line, err=True))
+    for quality in tables:
         files = report.save(quality, output)
         console().print(Markdown(report.markdown(quality)))
         typer.echo(f"Wrote {', '.join(files)} in {output}")
-        has_failed |= any(row.failure for row in quality.rows if row.cache in caches)
-    if has_failed:
+    if any(row.failure for quality in tables for row in quality.rows if row.cache in caches):
         raise typer.Exit(1)
 
 

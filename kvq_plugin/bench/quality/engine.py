@@ -22,10 +22,14 @@ class FlagError(InputError):
 
 
 def measure(
-    model: str, cache: Cache, length: int, flags: Sequence[str], prompts: Prompts
-) -> Measured:
-    llm = _start(model, cache, length, flags)
+    model: str, cache: Cache, longest: int, flags: Sequence[str], prompts: Sequence[Prompts]
+) -> list[Measured]:
+    llm = _start(model, cache, longest, flags)
     confirm_serving(llm, cache, model)  # before minutes go into the wrong cache
+    return [_measure(llm, model, cache, one) for one in prompts]
+
+
+def _measure(llm: Any, model: str, cache: Cache, prompts: Prompts) -> Measured:
     top_tokens = [
         [_top_tokens(position) for position in reply.logprobs[1:]]
         for text in prompts.texts
@@ -47,7 +51,7 @@ def measure(
     )
 
 
-def _start(model: str, cache: Cache, length: int, flags: Sequence[str]) -> Any:
+def _start(model: str, cache: Cache, longest: int, flags: Sequence[str]) -> Any:
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     from vllm import LLM, EngineArgs
     from vllm.utils.argparse_utils import FlexibleArgumentParser
@@ -62,7 +66,7 @@ def _start(model: str, cache: Cache, length: int, flags: Sequence[str]) -> Any:
         model=model,
         dtype=SETUPS[cache].model_dtype,
         kv_cache_dtype=SETUPS[cache].cache_dtype,
-        max_model_len=length,
+        max_model_len=longest,
         enable_trace_replay=True,
         disable_log_stats=False,
     )

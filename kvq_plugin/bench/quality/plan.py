@@ -56,6 +56,7 @@ def make_plans(
     shared: dict[str, Any] = {
         "model": model,
         "weights": weights_fingerprint(Path(model)) if is_folder else folder_of(model).name,
+        "longest": wanted[-1],
         "text": text.name if text else default_text.NAME,
         "engine_flags": flags,
         "variables": {name: value for name in _VARIABLES if (value := os.environ.get(name))},

@@ -1,9 +1,8 @@
 """Runs one cache in a process of its own, and turns any failure there into a reason."""
 
 import tempfile
-import time
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -23,9 +22,10 @@ class _Failure(Exception):
     pass
 
 
-def run_cache(plan: Plan, cache: Cache, log: Path) -> Run:
-    settings, began = plan.settings, time.monotonic()
-    run, model, flags = Run(settings=settings, cache=cache), settings.model, settings.engine_flags
+def run_cache(plans: Sequence[Plan], cache: Cache, log: Path) -> list[Run]:
+    """The plans differ only in length, so one engine serves them all."""
+    settings, prompts = plans[0].settings, [plan.prompts for plan in plans]
+    model, flags = settings.model, settings.engine_flags
     variables = {"KVQ_DISABLE": "1"}
     if SETUPS[cache].uses_kvq:
         # Where a fit fails, auto stops. The default would serve without a profile.
@@ -37,12 +37,11 @@ def run_cache(plan: Plan, cache: Cache, log: Path) -> Run:
                 overlay, trust = Path(scratch, "calibrated"), trusts_remote_code(flags)
                 _apart(partial(export_calibrated, model, overlay, trust_remote_code=trust), {}, log)
                 model = str(overlay)
-            job = partial(engine.measure, model, cache, settings.length, flags, plan.prompts)
-            run.measured = _apart(job, variables, log)
+            job = partial(engine.measure, model, cache, settings.longest, flags, prompts)
+            found = zip(plans, _apart(job, variables, log), strict=True)
     except _Failure as failure:
-        run.failure = str(failure)
-    run.seconds = round(time.monotonic() - began)
-    return run
+        return [Run(settings=plan.settings, cache=cache, failure=str(failure)) for plan in plans]
+    return [Run(settings=plan.settings, cache=cache, measured=one) for plan, one in found]
 
 
 def _apart(job: Callable[[], T], variables: Mapping[str, str], log: Path) -> T:

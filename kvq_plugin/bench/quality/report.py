@@ -45,9 +45,9 @@ def markdown(quality: Quality) -> str:
 def _sections(quality: Quality) -> Iterator[str]:
     settings = quality.settings
     versions = ", ".join(f"{name} {version}" for name, version in settings.versions.items())
-    changes = [*map("=".join, settings.variables.items()), *settings.engine_flags]
+    changes = [*map("=".join, settings.variables.items()), f"--max-model-len={settings.longest}"]
     yield f"# {Path(settings.model).name} at {settings.length:,} tokens, on {settings.card}"
-    yield f"{versions}." + (f" With `{shlex.join(changes)}`." if changes else "")
+    yield f"{versions}. With `{shlex.join([*changes, *settings.engine_flags])}`."
     yield table(_HEADER, map(_cells, quality.rows))
     counts = quality.model_dump(include={"scored_tokens", "spans", "texts", "codes"})
     yield _METHOD.format(

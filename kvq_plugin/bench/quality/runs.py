@@ -24,6 +24,7 @@ class Settings(BaseModel):
     model: str
     weights: str  # a folder's fingerprint, or the hub's commit
     length: int
+    longest: int  # of the lengths that one engine serves, and so its --max-model-len
     text: str
     prompts: str  # their fingerprint
     engine_flags: list[str]
@@ -43,7 +44,6 @@ class Measured(BaseModel):
 class Run(BaseModel):
     settings: Settings
     cache: Cache
-    seconds: int = 0
     measured: Measured | None = None
     failure: str | None = None
 

@@ -1,6 +1,7 @@
 """Runs the caches that have no result yet, and reports all that have one."""
 
-from collections.abc import Callable, Collection
+import time
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 from kvq_plugin.bench.quality import runs
@@ -12,21 +13,32 @@ from kvq_plugin.errors import about_file
 
 
 def run_suite(
-    plan: Plan, caches: Collection[Cache], output: Path, on_progress: Callable[[str], None]
-) -> Quality:
-    settings = plan.settings
+    plans: Sequence[Plan],
+    caches: Collection[Cache],
+    output: Path,
+    on_progress: Callable[[str], None],
+) -> list[Quality]:
     with about_file(output):
         (output / runs.FOLDER).mkdir(exist_ok=True)
     for cache in caches:
-        name, path = f"{cache.value} at {settings.length:,}", runs.path_of(output, settings, cache)
-        # A failure is tried again: it may have come from a busy card.
-        if (kept := runs.load(output, settings, cache)) and kept.measured:
-            on_progress(f"{name}: kept from {path}")
+        if not (wanted := [plan for plan in plans if not _is_measured(plan, cache, output)]):
+            on_progress(f"{cache.value}: kept from {output / runs.FOLDER}")
             continue
-        on_progress(f"{name}: running, with its log in {path.with_suffix('.log')}")
-        run = run_cache(plan, cache, path.with_suffix(".log"))
-        runs.save(run, output)
-        on_progress(f"{name}: {run.failure or 'done'} ({run.seconds} s)")
+        log = runs.path_of(output, wanted[-1].settings, cache).with_suffix(".log")
+        on_progress(f"{cache.value}: running, with its log in {log}")
+        began = time.monotonic()
+        for run in run_cache(wanted, cache, log):
+            runs.save(run, output)
+        on_progress(f"{cache.value}: {run.failure or 'done'} ({time.monotonic() - began:.0f} s)")
     # Read last, since other commands may be filling the same folder.
-    found = {cache: one for cache in Cache if (one := runs.load(output, settings, cache))}
-    return summarise(plan, found)
+    return [summarise(plan, _stored(plan, output)) for plan in plans]
+
+
+def _is_measured(plan: Plan, cache: Cache, output: Path) -> bool:
+    """A failure is tried again: it may have come from a busy card."""
+    kept = runs.load(output, plan.settings, cache)
+    return bool(kept and kept.measured)
+
+
+def _stored(plan: Plan, output: Path) -> dict[Cache, runs.Run]:
+    return {cache: run for cache in Cache if (run := runs.load(output, plan.settings, cache))}

@@ -39,7 +39,8 @@ def test_runs_add_up_to_one_table_and_a_refused_cache_stops_no_other(tmp_path):
     importlib.import_module("vllm.entrypoints.common.cli_args")
     gc.freeze()
     model = save_model(tmp_path / "model", num_hidden_layers=1, initializer_range=0.1)
-    command = ["bench", "--suite=quality", model, "--length=128", "--tokens=4", "-o", tmp_path]
+    command = ["bench", "--suite=quality", model, "--tokens=4", "-o", tmp_path]
+    command += ["--length=128", "--length=160"]
     # A spawned process would import vLLM anew, without the CPU's kernels.
     forking = mock.Mock(get_context=lambda _: multiprocessing.get_context("fork"))
     with (
@@ -50,7 +51,7 @@ def test_runs_add_up_to_one_table_and_a_refused_cache_stops_no_other(tmp_path):
         first = run(*command, "--cache=kvq4", "--cache=bf16", "--cache=kvq-fp8", "--", *FLAGS)
         second = run(*command, "--cache=bf16", "--cache=fp8-calibrated", "--", *FLAGS)
     assert (first.exit_code, second.exit_code) == (1, 0), first.output + second.output
-    assert "bf16 at 128: kept" in second.stderr
+    assert "bf16: kept" in second.stderr
 
     saved = json.loads((tmp_path / "quality-128.json").read_text())
     rows = {row["cache"]: row for row in saved["rows"]}
@@ -59,3 +60,6 @@ def test_runs_add_up_to_one_table_and_a_refused_cache_stops_no_other(tmp_path):
     assert "kvq's attention in 1 of 1 layers" in ours["served_by"]
     assert 0 < ours["kl_from_bf16"]["value"] < stock["kl_from_bf16"]["value"] < 0.5
     assert (rows["bf16"]["capacity"], stock["capacity"]) == (8192, 16384)
+    longer = json.loads((tmp_path / "quality-160.json").read_text())["rows"]
+    longer_ours = next(row for row in longer if row["cache"] == "kvq-fp8")
+    assert 0 < longer_ours["kl_from_bf16"]["value"] != ours["kl_from_bf16"]["value"]
