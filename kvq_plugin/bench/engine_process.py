@@ -3,13 +3,14 @@
 import multiprocessing
 import os
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 # Calls the engine's method of that name, with the remaining arguments.
 EngineProcess = Callable[..., Any]
+_EXIT_SECONDS = 5
 
 
 @contextmanager
@@ -32,6 +33,10 @@ def started(
 
     try:
         yield call
+        # A killed engine leaves its semaphores, and Python warns the user of them.
+        with suppress(BrokenPipeError):
+            ours.send(None)
+        process.join(_EXIT_SECONDS)
     finally:
         process.kill()
         process.join()
@@ -45,6 +50,5 @@ def _serve(
             os.dup2(file.fileno(), stream)
     os.environ.update(environment)
     engine = load()
-    while True:
-        method, arguments = pipe.recv()
+    for method, arguments in iter(pipe.recv, None):
         pipe.send(getattr(engine, method)(*arguments))
