@@ -16,6 +16,7 @@ from kvq_plugin.bench.results import Throughput
 from kvq_plugin.runtime.snapshot import LayerStatus
 
 REPEATS, STEPS = 5, 48
+SHORT_CASE_REPEATS = 20  # They take milliseconds, so the host's noise counts.
 STOCK = {"KVQ_DISABLE": "1"}
 DEFAULT = {"KVQ_DISABLE": "0"}  # KVQ_ATTENTION is inherited
 OURS = DEFAULT | {"KVQ_ATTENTION": "kvq"}
@@ -94,7 +95,8 @@ def decode(
 def prefill(
     engines: Engines, requests: int, cached: int, new: int, note: str = "", *, required: float
 ) -> Throughput:
-    rates = in_turns(calls(engines, "prefill", requests, cached, new))
+    repeats = SHORT_CASE_REPEATS if cached else REPEATS
+    rates = in_turns(calls(engines, "prefill", requests, cached, new), repeats)
     scenario = f"prefill, {requests} x {new:,} after {cached:,} cached{note}"
     return Throughput(scenario, rates, required)
 

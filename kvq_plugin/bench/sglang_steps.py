@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from kvq_plugin.bench.contenders import OURS, REPEATS, STOCK, calls, in_turns
+from kvq_plugin.bench.contenders import OURS, REPEATS, SHORT_CASE_REPEATS, STOCK, calls, in_turns
 from kvq_plugin.bench.engine_process import started
 from kvq_plugin.bench.results import KVQ, SGLANG, Throughput
 from kvq_plugin.bench.steps import HALF_MODEL, LONG_BATCH
@@ -17,7 +17,6 @@ MODEL = HALF_MODEL | {"max_position_embeddings": 17408}
 SHORT_BATCHES = ((1, 128), (128, 128), (256, 128))
 PREFILLS = ((2, 0, 8192), (4, 4096, 4096), (8, 4096, 256))  # requests, cached tokens, new tokens
 SHORT_REPLY, LONG_REPLY = 8, 264
-SHORT_CASE_REPEATS = 20  # they are the noisy ones
 _ENGINE = {
     "load_format": "dummy",
     "skip_tokenizer_init": True,
