@@ -84,12 +84,21 @@ def decode(
     """Each of `starts` begins new requests, which adds repeats without lengthening the contexts."""
     rates: dict[str, list[float]] = {name: [] for name in engines}
     for _ in range(starts):
-        for engine in engines.values():
-            engine("start_decoding", requests, context)
-        for name, found in in_turns(calls(engines, "decode", STEPS)).items():
+        for name, found in decode_rates(engines, dict.fromkeys(engines, requests), context).items():
             rates[name] += found
-            engines[name]("stop_decoding")
     return Throughput(f"decode, {requests} x {context:,}{note}", rates, required)
+
+
+def decode_rates(
+    engines: Engines, requests: Mapping[str, int], context: int
+) -> dict[str, list[float]]:
+    """Starts each engine's number of requests, times them in turns, and ends them."""
+    for name, engine in engines.items():
+        engine("start_decoding", requests[name], context)
+    rates = in_turns(calls(engines, "decode", STEPS))
+    for engine in engines.values():
+        engine("stop_decoding")
+    return rates
 
 
 def prefill(

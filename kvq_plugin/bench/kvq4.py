@@ -4,13 +4,11 @@ from collections.abc import Iterator
 
 from kvq_plugin.bench.contenders import (
     DEFAULT,
-    STEPS,
     STOCK,
     Contender,
     Engines,
-    calls,
     decode,
-    in_turns,
+    decode_rates,
     loaded,
     prefill,
 )
@@ -52,12 +50,9 @@ def measure() -> Iterator[Throughput]:
 
 def full_cache(engines: Engines) -> Throughput:
     """Each engine decodes as many requests as it has room for."""
-    for engine in engines.values():
-        requests = engine("capacity") // (FULL_CONTEXT + _DECODED_TOKENS)
-        engine("start_decoding", requests, FULL_CONTEXT)
-    rates = in_turns(calls(engines, "decode", STEPS))
-    for engine in engines.values():
-        engine("stop_decoding")
+    each = FULL_CONTEXT + _DECODED_TOKENS
+    requests = {name: engine("capacity") // each for name, engine in engines.items()}
+    rates = decode_rates(engines, requests, FULL_CONTEXT)
     scenario = f"decode, as many of {FULL_CONTEXT:,} as fit in {SMALL_CACHE_GIB} GiB"
     return Throughput(scenario, rates, required=1.6)
 
