@@ -22,14 +22,18 @@ def model(tmp_path_factory):
     return trained_mla.on_gpu(tmp_path_factory.mktemp("model"))
 
 
+def mtp_flags(model, folder):
+    draft = trained_mla.add_mtp_layer(shutil.copytree(model, folder))
+    with editing(draft) as (_, config):
+        config |= {"n_routed_experts": 256, "num_experts_per_tok": 8, "n_group": 8, "topk_group": 4}
+    return [*MTP, f"--speculative-draft-model-path={draft}"]
+
+
 @pytest.mark.parametrize("drafts", [False, True], ids=["plain", "MTP"])
 @pytest.mark.parametrize("backend", ["fa3", "triton"])
 def test_decoded_tokens_have_far_less_kl_than_stocks(tmp_path, model, backend, drafts):
     flags = [f"--attention-backend={backend}", "--chunked-prefill-size=256"]
-    draft = trained_mla.add_mtp_layer(shutil.copytree(model, tmp_path / "mtp"))
-    with editing(draft) as (_, config):
-        config |= {"n_routed_experts": 256, "num_experts_per_tok": 8, "n_group": 8, "topk_group": 4}
-    drafting = [*MTP, f"--speculative-draft-model-path={draft}"] * drafts
+    drafting = mtp_flags(model, tmp_path / "mtp") if drafts else []
     default = {"KVQ_PROFILE": "", "KVQ_PROFILE_DIR": str(tmp_path)}
     audited = default | sglang_audit.install(tmp_path / "audit")
     with serving(
