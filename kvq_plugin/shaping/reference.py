@@ -146,9 +146,8 @@ def _mixed(rows: Tensor, tables: ShapingTables, side: int, scale: Tensor) -> Ten
     if side == KEY:
         x = x - tables.offset[:, None]
     x = _as_half(x * (tables.gain[:, side] * scale.reciprocal())[:, None])
-    # fp16 factors are exact in TF32 too, so torch's matmul precision does not matter.
     mixing, _ = tables.matrices(side)
-    return (x @ mixing.mT)[..., :head_size]
+    return _product(x, mixing)[..., :head_size]
 
 
 def _fed_back(
@@ -157,8 +156,13 @@ def _fed_back(
     head_size, (_, feedback) = x.shape[-1], tables.matrices(side)
     for end in range(PANEL, head_size, PANEL):
         error = error_of(_as_half(x[..., end - PANEL : end]))
-        x[..., end:] += error @ feedback[:, end:head_size, end - PANEL : end].mT
+        x[..., end:] += _product(error, feedback[:, end:head_size, end - PANEL : end])
     return x
+
+
+def _product(x: Tensor, matrix: Tensor) -> Tensor:
+    """In fp32, a sum would round by its order, which a matmul chooses by the batch."""
+    return (x.double() @ matrix.double().mT).float()
 
 
 def _as_half(x: Tensor) -> Tensor:

@@ -172,6 +172,16 @@ def test_a_token_does_not_depend_on_its_batch(device, head_size):
         assert_same_bytes(part[side], whole[side][277:280])
 
 
+def test_the_reference_does_not_depend_on_the_order_in_which_it_adds():
+    """On several threads, a CPU's matmul chooses that order by the batch."""
+    shaping, (query, key, value) = random_shaping(8, 256), random_qkv(30, 8, 256)
+    order = torch.randperm(256)
+    plain = write(shaping, query, key, value, "cpu")
+    permuted = write(shaping.for_channels(order), query[..., order], key[..., order], value, "cpu")
+    for side in (QUERY, KEY):
+        assert_same_bytes(permuted[side], plain[side])
+
+
 def test_no_tokens(device):
     shaped, _, _, counts = write(random_shaping(2, 64), *random_qkv(0, 2, 64), device)
     assert (shaped.shape, counts.tokens) == ((0, 6, 64), 0)
