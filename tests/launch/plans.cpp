@@ -37,7 +37,7 @@ void write_plan(int64_t* out, const DeviceTraits*, int64_t tokens, int64_t heads
 }
 
 void shape_plan(int64_t* out, const DeviceTraits* device, int64_t tokens, int64_t heads,
-                int64_t group, int64_t size, int64_t bytes_with_tables) {
+                int64_t group, int64_t size, int64_t rounds_query, int64_t bytes_with_tables) {
   ShapeParams params{};
   params.kv.tokens = tokens;
   params.kv.heads = heads;
@@ -47,7 +47,8 @@ void shape_plan(int64_t* out, const DeviceTraits* device, int64_t tokens, int64_
     side.column_stride = side.cache_column_stride = 1;
   }
   const HeadRows rows{nullptr, 0, 0, 1};
-  params.sides[0] = {rows, rows, ShapedForm::kCodes, uint32_t(group)};
+  const ShapedForm form = rounds_query ? ShapedForm::kCodes : ShapedForm::kUnrounded;
+  params.sides[0] = {rows, rows, form, uint32_t(group)};
   params.sides[1] = {rows, rows, ShapedForm::kCache, 1};
   const auto [plan, config, is_decode] = plan_shaping(params, *device, bytes_with_tables, 1024);
   report(out, config, is_decode, plan.rows_per_block, plan.query_blocks, plan.key_blocks,

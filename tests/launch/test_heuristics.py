@@ -42,9 +42,9 @@ def test_a_write_has_a_thread_for_each_pack(plan, tokens, heads, packs):
     assert found.grid[1] * found.grid[2] * found.block[2] >= tokens
 
 
-@given(sizes(2**24), sizes(64), sizes(16), st.sampled_from([32, 64, 80, 128, 256]))
-def test_shaping_covers_q_k_and_v_in_whole_tiles(plan, tokens, heads, group, size):
-    found = plan("shape", tokens, heads, group, size, 200_000)
+@given(sizes(2**24), sizes(64), sizes(16), st.sampled_from([32, 64, 80, 128, 256]), st.booleans())
+def test_shaping_covers_q_k_and_v_in_whole_tiles(plan, tokens, heads, group, size, rounds_query):
+    found = plan("shape", tokens, heads, group, size, rounds_query, 200_000)
     is_decode, rows, query_blocks, key_blocks, values, *_ = found.rest
     assert rows == 16 if is_decode else rows % 16 == 0
     assert 0 <= query_blocks * rows - tokens * group < rows
@@ -52,8 +52,10 @@ def test_shaping_covers_q_k_and_v_in_whole_tiles(plan, tokens, heads, group, siz
     assert 0 <= (found.grid[1] - query_blocks - key_blocks) * values - tokens < values
 
 
-def test_one_token_takes_the_decode_shaper_and_a_long_prompt_does_not(plan):
-    assert [plan("shape", tokens, 8, 4, 128, 90_000).rest[0] for tokens in (1, 8192)] == [1, 0]
+@given(st.sampled_from([64, 128, 256]), st.booleans())
+def test_one_token_takes_the_decode_shaper_and_a_long_prompt_does_not(plan, size, rounds_query):
+    plans = [plan("shape", tokens, 8, 4, size, rounds_query, 90_000) for tokens in (1, 8192)]
+    assert [one.rest[0] for one in plans] == [1, 0]
 
 
 @given(sizes(2**32), st.booleans())

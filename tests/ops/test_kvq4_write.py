@@ -55,7 +55,7 @@ def test_the_cache_holds_shaped_keys_and_the_values(device, size, layout):
 @pytest.mark.gpu
 @pytest.mark.sanitizer
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize("tokens", [37, 1500])  # They take different kernels.
+@pytest.mark.parametrize("tokens", [37, 9000])  # They take different kernels.
 @pytest.mark.parametrize("size", [64, 80, 128, 200, 256])
 def test_the_kernel_equals_its_reference_but_for_the_order_of_ks_sums(size, tokens, dtype):
     shaping, rows = random_shaping(HEADS, size), random_rows(tokens, size, dtype)
@@ -69,7 +69,7 @@ def test_the_kernel_equals_its_reference_but_for_the_order_of_ks_sums(size, toke
     assert found.counts.value == expected.counts.value
 
 
-@pytest.mark.parametrize("tokens", [20, 1500])
+@pytest.mark.parametrize("tokens", [20, 9000])
 def test_zeros_nan_and_infinities_are_defined_and_counted_and_spoil_no_other_vector(device, tokens):
     shaping, (query, key, value) = random_shaping(HEADS, 64), random_rows(tokens, 64)
     shaping.offset[0] = key[1, 0].float()  # so that this key is all zeros once it is shaped

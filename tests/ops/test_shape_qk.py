@@ -307,7 +307,7 @@ def test_an_output_of_another_shape_is_refused_with_both_shapes(device):
 
 
 @pytest.mark.sanitizer
-@pytest.mark.parametrize("tokens", [5, 1500])  # On a GPU, they take different kernels.
+@pytest.mark.parametrize("tokens", [5, 7000])  # On a GPU, they take different kernels.
 @pytest.mark.parametrize("head_size", [20, 64, 128, 256])
 def test_the_copy_of_k_is_shaped_but_not_rounded_and_changes_nothing_else(
     device, head_size, tokens

@@ -83,9 +83,9 @@ inline ShapeLaunch plan_shaping(const ShapeParams& params, const DeviceTraits& d
   plan.is_packed = traits_of(kv.format).has_vector_scales || is_packed(params);
 
   // The decode kernel fetches its tables for each tile, which pays only while the tiles are few.
-  // Unrounded Q needs fewer of them.
-  const bool is_light = params.sides[kQuery].form == ShapedForm::kUnrounded && width <= 128;
-  const int blocks_per_multiprocessor = is_light ? 8 : 2;
+  // Unrounded Q and narrow heads have smaller tables.
+  const bool rounds_query = params.sides[kQuery].form != ShapedForm::kUnrounded;
+  const int blocks_per_multiprocessor = rounds_query ? 2 : 1024 / width;
   if (plan.is_packed &&
       rows * kv.heads <= device.multiprocessors * blocks_per_multiprocessor * kTileRows) {
     const dim3 grid = divide(plan, kTileRows);
