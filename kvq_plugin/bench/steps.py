@@ -23,13 +23,18 @@ PREFILLS = ((2, 0, 8192), (1, 0, 65536), *((one, 32768, 256) for one in (1, 2, 4
 _ENGINE = {"kv_cache_memory_bytes": 18 * 2**30}
 
 
+def required_in_decode(requests: int) -> float:
+    """Of stock's rate, on vLLM's default backend."""
+    return 1 if requests == 1 else 0.99
+
+
 def measure() -> Iterator[Throughput]:
     contenders = {VLLM: Contender(STOCK, _ENGINE), KVQ: Contender(DEFAULT, _ENGINE, is_shaped=True)}
     for note, model in {"": HALF_MODEL, ", heads of 256": HALF_MODEL | WIDE_HEADS}.items():
         with loaded(model, contenders) as engines:
-            yield decode(engines, *LONG_BATCH, note, required=0.99)
+            yield decode(engines, *LONG_BATCH, note, required=required_in_decode(LONG_BATCH[0]))
             for requests, context in SHORT_BATCHES:  # The host's noise is as long as a short step.
-                required = 1 if requests == 1 else 0.99
+                required = required_in_decode(requests)
                 yield decode(engines, requests, context, note, required=required, starts=4)
             for sizes in PREFILLS:
                 yield prefill(engines, *sizes, note, required=0.96)
