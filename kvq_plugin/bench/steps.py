@@ -19,7 +19,7 @@ WIDE_HEADS = {"num_attention_heads": 16, "num_key_value_heads": 4}
 LONG_BATCH = (32, 16384)  # requests, context
 SHORT_BATCHES = ((1, 128), (256, 128))
 # Requests, cached tokens and new tokens.
-PREFILLS = ((2, 0, 8192), (1, 0, 65536), *((one, 32768, 256) for one in (1, 2, 4)))
+PREFILLS = ((2, 0, 8192), (1, 0, 65536), *((one, 32768, 256) for one in (1, 2, 4, 8)))
 _ENGINE = {"kv_cache_memory_bytes": 18 * 2**30}
 
 

@@ -40,10 +40,11 @@ def test_the_engines_kernel_is_given_no_empty_sequence(device):
 @pytest.mark.parametrize(
     ("chunks", "pays"),
     [
-        ([(32768, 256)] * 2, False),
-        ([(32768, 20)] * 4, True),
-        ([(32768, 1024)], True),
-        ([(131072, 20)], True),
+        ([(32768, 256)] * 4, False),
+        ([(32768, 256)] * 8, True),
+        ([(131072, 20)] * 3, True),
+        ([(16384, 2048)], True),
+        ([(32768, 256), (0, 4096)], True),
         ([(16000, 8192)], False),
     ],
     ids=str,

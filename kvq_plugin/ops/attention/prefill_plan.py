@@ -14,6 +14,7 @@ from torch import Tensor
 from kvq_plugin.ops.attention.softmax import Softmax
 
 _COSTLY_QUERIES = 256  # Fewer take about as long, since their prefix must still be dequantised.
+_WEIGHTS_IN_KEYS = 2**15  # An 8B model's weights take a token as long as this many keys do.
 
 
 class Chunk(NamedTuple):
@@ -67,11 +68,13 @@ class LongPrefix(NamedTuple):
     cached: int = 16384  # With fewer, joining two results takes what the FP8 kernel saves.
     nearest: int = 1024
     # Of a query and a cached key, in a step. With fewer, the GPU waits for the host's launches.
-    pairs: int = 2**25
+    pairs: int = 3 * 2**25
 
     def pays_for(self, chunks: Sequence[Chunk]) -> bool:
-        long = (one for one in chunks if one.context >= self.cached)
-        return sum(one.context * max(one.tokens, _COSTLY_QUERIES) for one in long) >= self.pairs
+        long = [one for one in chunks if one.context >= self.cached]
+        attention = sum(one.context * max(one.tokens, _COSTLY_QUERIES) for one in long)
+        weights = sum(one.tokens for one in chunks) * _WEIGHTS_IN_KEYS
+        return bool(long) and attention + weights >= self.pairs
 
 
 class Older(NamedTuple):
