@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from kvq_plugin.bench.contenders import DEFAULT, STOCK, Contender, decode, loaded, prefill
+from kvq_plugin.bench.contenders import DEFAULT, STOCK, Contender, loaded, prefill
 from kvq_plugin.bench.results import KVQ, VLLM, Throughput
-from kvq_plugin.bench.steps import HALF_MODEL, LONG_BATCH, required_in_decode
+from kvq_plugin.bench.steps import HALF_MODEL, LONG_BATCH, decodes, default_targets
 
 DEFAULT_BACKEND = "FLASH_ATTN"
 BACKENDS = (DEFAULT_BACKEND, "FLASHINFER", "TRITON_ATTN")
@@ -62,10 +62,8 @@ def of_70b(backend: str) -> Iterator[Throughput]:
 def _measure(model: dict[str, Any], arguments: dict[str, Any], note: str) -> Iterator[Throughput]:
     contenders = {VLLM: Contender(STOCK, arguments), KVQ: Contender(DEFAULT, arguments, True)}
     is_default = arguments["attention_backend"] == DEFAULT_BACKEND
+    targets = default_targets(*BATCHES) if is_default else dict.fromkeys(BATCHES, 0.97)
     with loaded(model, contenders) as engines:
-        for batch in BATCHES:
-            required = required_in_decode(batch[0]) if is_default else 0.97
-            starts = 1 if batch == LONG_BATCH else 4  # The host's noise is as long as a short step.
-            yield decode(engines, *batch, note, required=required, starts=starts)
+        yield from decodes(engines, targets, note)
         for sizes in PREFILLS if "speculative_config" not in arguments else PREFILLS[:1]:
             yield prefill(engines, *sizes, note, required=0.95)

@@ -4,9 +4,9 @@ The model is half of Llama-8B, in layers and vocabulary, so that all contenders 
 80 GB card and take turns. A step's parts keep their proportions.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
-from kvq_plugin.bench.contenders import DEFAULT, STOCK, Contender, decode, loaded, prefill
+from kvq_plugin.bench.contenders import DEFAULT, STOCK, Contender, Engines, decode, loaded, prefill
 from kvq_plugin.bench.models import LLAMA_8B
 from kvq_plugin.bench.results import KVQ, VLLM, Throughput
 
@@ -23,18 +23,24 @@ PREFILLS = ((2, 0, 8192), (1, 0, 65536), *((one, 32768, 256) for one in (1, 2, 4
 _ENGINE = {"kv_cache_memory_bytes": 18 * 2**30}
 
 
-def required_in_decode(requests: int) -> float:
-    """Of stock's rate, on vLLM's default backend."""
-    return 1 if requests == 1 else 0.99
+Targets = Mapping[tuple[int, int], float]  # for each batch, the share of stock's rate
+
+
+def default_targets(*batches: tuple[int, int]) -> Targets:
+    """On vLLM's default backend."""
+    return {(requests, context): 1 if requests == 1 else 0.99 for requests, context in batches}
+
+
+def decodes(engines: Engines, targets: Targets, note: str) -> Iterator[Throughput]:
+    for batch, required in targets.items():
+        starts = 1 if batch == LONG_BATCH else 4  # The host's noise is as long as a short step.
+        yield decode(engines, *batch, note, required=required, starts=starts)
 
 
 def measure() -> Iterator[Throughput]:
     contenders = {VLLM: Contender(STOCK, _ENGINE), KVQ: Contender(DEFAULT, _ENGINE, is_shaped=True)}
     for note, model in {"": HALF_MODEL, ", heads of 256": HALF_MODEL | WIDE_HEADS}.items():
         with loaded(model, contenders) as engines:
-            yield decode(engines, *LONG_BATCH, note, required=required_in_decode(LONG_BATCH[0]))
-            for requests, context in SHORT_BATCHES:  # The host's noise is as long as a short step.
-                required = required_in_decode(requests)
-                yield decode(engines, requests, context, note, required=required, starts=4)
+            yield from decodes(engines, default_targets(LONG_BATCH, *SHORT_BATCHES), note)
             for sizes in PREFILLS:
                 yield prefill(engines, *sizes, note, required=0.96)
