@@ -37,6 +37,7 @@ class Batch:
     chunks: Sequence[Chunk] = ()
     ancestors: Tensor | None = None  # of each token, where the drafts form a tree
     _calls: dict[object, list[Call]] = field(default_factory=dict)
+    _pays: dict[LongPrefix, bool] = field(default_factory=dict)
 
     @cached_property
     def decoded(self) -> Sequences:
@@ -48,6 +49,11 @@ class Batch:
             self.decode_tokens,
             self.ancestors,
         )
+
+    def pays_to_join(self, long: LongPrefix) -> bool:
+        if long not in self._pays:
+            self._pays[long] = long.pays_for(self.chunks)
+        return self._pays[long]
 
     def prefill_calls(
         self, capacity: int, softmax: Softmax, long: LongPrefix | None, *, sees_images: bool

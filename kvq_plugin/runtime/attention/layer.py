@@ -200,7 +200,7 @@ class LayerAttention:
 
     def _long_prefix_in(self, batch: Batch) -> LongPrefix | None:
         long = self.long_prefix
-        return long if long and long.pays_for(batch.chunks) else None
+        return long if long and batch.pays_to_join(long) else None
 
     def _joins(
         self, cache: PagedCache, softmax: Softmax, batch: Batch, kernels: EngineKernels
